@@ -1,0 +1,3 @@
+from c10dplug.cli import main
+
+raise SystemExit(main())
