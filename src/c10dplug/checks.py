@@ -1,0 +1,116 @@
+"""Reject, when a plugin registers, the mistakes that pluggy would let through in silence."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+from c10dplug.errors import PluginError
+from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp
+
+COLLECTIVES = (
+    "all_reduce",
+    "broadcast",
+    "reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "gather",
+    "scatter",
+    "barrier",
+)
+DATA_HOOKS = (*COLLECTIVES, "send", "recv")
+
+
+def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
+    """Map each hook of a specification class to its parameter names."""
+    return {
+        name: tuple(inspect.signature(spec).parameters)[1:]
+        for name, spec in vars(specs).items()
+        if hasattr(spec, "c10dplug_spec")
+    }
+
+
+def check_hooks(label: str, holder: object, specs: type, *, wrappers: bool = False) -> dict[str, inspect.Signature]:
+    """Return the signature of each hook on a module, class or object, having checked it against `specs`."""
+    known = parameters_of(specs)
+    found = {}
+    for attribute in dir(holder):
+        member = inspect.getattr_static(holder, attribute, None)  # Static, so that no property runs.
+        function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
+        options = getattr(function, "c10dplug_impl", None) if inspect.isroutine(function) else None
+        if options is None:
+            if attribute in known and inspect.isroutine(function):
+                raise PluginError(f"{label}: {attribute} is named like a hook but lacks @hookimpl, so it never runs")
+            continue
+        name = options["specname"] or attribute
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"the hooks here are {', '.join(known)}"
+            raise PluginError(f"{label}: unknown hook {name}; {advice}")
+        if name in found:
+            raise PluginError(f"{label}: hook {name} is implemented twice")
+        if options["hookwrapper"] or options["wrapper"] != wrappers:
+            raise PluginError(f"{label}: hook {name} must {'' if wrappers else 'not '}be marked wrapper=True")
+        signature = inspect.signature(getattr(holder, attribute))
+        if inspect.isclass(holder) and inspect.isfunction(member):
+            signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+        _check_parameters(f"{label}: hook {name}", signature, known[name])
+        found[name] = signature
+    return found
+
+
+def _check_parameters(label: str, signature: inspect.Signature, known: Collection[str]) -> None:
+    for parameter in signature.parameters.values():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.POSITIONAL_ONLY):
+            raise PluginError(f"{label} would never be passed {parameter.name}, which is {parameter.kind.description}")
+        if parameter.default is not parameter.empty:
+            raise PluginError(f"{label} would never be passed {parameter.name}, which has a default")
+        if parameter.name not in known:
+            raise PluginError(f"{label} has the unknown parameter {parameter.name}; it takes ({', '.join(known)})")
+
+
+def check_backend(label: str, info: Any) -> frozenset[str]:
+    """Return the hooks of a backend's communicator, having checked that they fit its description."""
+    if not isinstance(info, BackendInfo):
+        raise PluginError(f"{label}: hook describe_backend returned {info!r}, not a BackendInfo")
+    if info.spec_version != SPEC_VERSION:
+        raise PluginError(
+            f"{label} was written for version {info.spec_version!r} of the hook specification, "
+            f"and this c10dplug has version {SPEC_VERSION}"
+        )
+    if not inspect.isclass(info.communicator):
+        raise PluginError(f"{label}: BackendInfo.communicator is {info.communicator!r}, not a class")
+    if not all(isinstance(op, ReduceOp) for op in info.reduce_ops):
+        raise PluginError(f"{label}: BackendInfo.reduce_ops takes members of c10dplug.ReduceOp")
+    hooks = check_hooks(label, info.communicator, GroupHooks)
+    _check_data_hooks(label, info, hooks)
+    for first, second in ("send", "recv"), ("start_coalescing", "end_coalescing"):
+        if (first in hooks) != (second in hooks):
+            raise PluginError(f"{label}: hooks {first} and {second} come together, and one is missing")
+    if "send" not in hooks and "all_gather" not in hooks:
+        raise PluginError(f"{label} needs the hook all_gather, or send and recv, to derive the other operations from")
+    if ("supports_coalescing" in hooks) != ("start_coalescing" in hooks):
+        raise PluginError(f"{label}: hook supports_coalescing comes with start_coalescing and end_coalescing")
+    if info.interruptible and "abort" not in hooks:
+        raise PluginError(f"{label} claims interruptible without the hook abort")
+    for claim in "tags", "any_source", "concurrent_p2p":
+        if getattr(info, claim) and "send" not in hooks:
+            raise PluginError(f"{label} claims {claim} without the hooks send and recv")
+    blocks_host = info.blocking and not info.streams
+    if info.concurrent_p2p and blocks_host and (not info.thread_safe or "start_coalescing" in hooks):
+        raise PluginError(f"{label} blocks, so concurrent_p2p needs thread_safe and no coalescing hooks")
+    return frozenset(hooks)
+
+
+def _check_data_hooks(label: str, info: BackendInfo, hooks: dict[str, inspect.Signature]) -> None:
+    known = parameters_of(GroupHooks)
+    optional = {"async_op"} if info.tags else {"async_op", "tag"}
+    for name in hooks.keys() & DATA_HOOKS:
+        missing = [p for p in known[name] if p not in hooks[name].parameters and p not in optional]
+        if missing:
+            raise PluginError(f"{label}: hook {name} leaves out {', '.join(missing)}, which it cannot ignore")
+        if not info.blocking and hooks[name].return_annotation in (None, "None"):
+            raise PluginError(f"{label}: hook {name} returns None; return a Handle, or declare blocking=True")

@@ -1,0 +1,357 @@
+"""The whole contract between c10dplug and a plugin.
+
+A plugin is the module, or the object, that its entry point names. It implements the process hooks. Its
+*communicator*, one object per process group, implements the others. Mark each with ``@c10dplug.hookimpl``.
+
+**Tensors.** Hooks get validated, contiguous, one-dimensional tensors on the backend's device, detached from autograd.
+Ranks are ranks in the group. No tensor is empty, except in ``all_to_all``. Inputs must be left unchanged, and never
+overlap outputs, except in ``all_gather``. Reductions get only the declared ``dtypes`` and ``reduce_ops``. Hooks that
+just copy get one of ``dtypes``, or ``torch.uint8`` in place of any other.
+
+**Completion.** With ``blocking=True`` a data hook returns when it is finished, and the framework makes it
+asynchronous. Otherwise it starts the transfer and returns a ``Handle``. With ``streams=True``, "finished" means that
+later work on the current stream sees the result. An exception from a data hook or a handle fails the group.
+
+**Declining.** A collective hook may return ``NotImplemented`` before it has sent anything, and the framework then
+derives that call from the other hooks. Every rank must decide alike.
+
+**Threads.** Any thread may call a hook. Collectives come one at a time, in the order issued, each after the one
+before has finished (in a batch: has been called). Unless the plugin is ``thread_safe``, no two data or coalescing
+hooks of a communicator run at once. ``abort``, ``get_error``, ``Handle.wait`` and the work and memory hooks are
+outside that rule: they can be called at any moment, also while a data hook is blocked.
+
+**Arguments.** A hook names the parameters of its specification, without defaults. ``async_op`` may be left out, as
+may ``tag`` without the ``tags`` capability. Later versions of the specification add only optional parameters.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Protocol, runtime_checkable
+
+import pluggy
+import torch
+import torch.distributed as dist
+
+SPEC_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("c10dplug")
+hookimpl = pluggy.HookimplMarker("c10dplug")
+
+
+class ReduceOp(enum.Enum):
+    """How a reduction combines the ranks' values. torch's ``PREMUL_SUM`` arrives as ``SUM``, already multiplied."""
+
+    SUM = "sum"
+    PRODUCT = "product"
+    MIN = "min"
+    MAX = "max"
+    AVG = "avg"
+    BAND = "band"
+    BOR = "bor"
+    BXOR = "bxor"
+
+    __hash__ = object.__hash__  # Enum's own hash runs Python code, and these are looked up on every call.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    """What a backend does on one device type."""
+
+    spec_version: int
+    """The version of this specification that the plugin was written for. Write the number: ``1``."""
+
+    device: str
+    """The device type of the tensors, such as ``"cpu"`` or ``"cuda"``."""
+
+    communicator: type
+    """The class with the group's hooks. It is called with a ``GroupContext``, unless the plugin has
+    ``create_communicator``."""
+
+    blocking: bool
+    """Whether data hooks return when finished, instead of returning a ``Handle``."""
+
+    dtypes: Collection[torch.dtype] = (
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.float64,
+        torch.int8,
+        torch.uint8,
+        torch.int32,
+        torch.int64,
+    )
+    """The dtypes that the reduction hooks get right. The framework fills in the others."""
+
+    reduce_ops: Collection[ReduceOp] = (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX)
+    """The ops that the reduction hooks get right. The framework fills in the others."""
+
+    tags: bool = False
+    """Whether ``send`` and ``recv`` match on tags from 0 to 2**31 - 1. Without it the user's tags are refused, and
+    derived operations get a second communicator."""
+
+    any_source: bool = False
+    """Whether ``recv`` takes ``peer=None``."""
+
+    concurrent_p2p: bool = False
+    """Whether a pending send or receive holds up no other message and no collective. Without it they all take turns,
+    in the order issued. A blocking plugin needs ``thread_safe`` for this, and cannot also coalesce."""
+
+    thread_safe: bool = False
+    """Whether data hooks of one communicator may run at once, on several threads."""
+
+    interruptible: bool = False
+    """Whether ``abort`` promptly ends every collective that is in progress. A synchronous collective on an idle group
+    then runs on the caller's thread. The framework calls ``abort`` on a timeout too."""
+
+    streams: bool = False
+    """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
+    enqueue after the current stream, which for an asynchronous operation is one of the framework's."""
+
+    exports: Collection[str] = ()
+    """Attributes of the communicator that users reach through ``backend_of``, such as ``register_mem_pool``."""
+
+    rank_imports: Sequence[str] = ()
+    """Modules that a process imports to make the device exist. ``c10dplug conform`` imports them in every rank."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupContext:
+    """The group that a communicator is made for."""
+
+    store: dist.Store
+    """A key-value store for rendezvous. It is the communicator's own, and starts empty."""
+
+    rank: int
+    size: int
+
+    global_ranks: Sequence[int]
+    """The rank in the default group of each member."""
+
+    name: str
+    """The group's name in torch."""
+
+    device: torch.device
+    """The device. It has an index if the user bound the group with ``device_id``: connect at once in that case."""
+
+    timeout: timedelta
+    """The time allowed for connecting. The framework times operations itself, and the user can extend their limit."""
+
+    options: Any = None
+    """The user's ``pg_options``."""
+
+
+class Handle(Protocol):
+    """A transfer in progress. A ``torch.distributed.Work`` of a native backend is one."""
+
+    def wait(self) -> object:
+        """Return when the transfer is finished, and raise if it failed. Called once.
+
+        With ``streams=True``, order the current stream after the transfer instead of blocking. The handle of a receive
+        from any source returns the sender's rank.
+        """
+
+
+@runtime_checkable
+class Allocator(Protocol):
+    """What ``mem_allocator`` returns on a device that has no memory pools."""
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """Return a one-dimensional tensor. Its memory is freed with its storage, which may outlive the group."""
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        """Say whether the tensor, or the tensor that it is a view of, came from ``allocate``."""
+
+    def live_bytes(self) -> int:
+        """Count the bytes that are allocated and not yet freed."""
+
+
+class ProcessHooks:
+    """Hooks of the plugin itself."""
+
+    @hookspec(firstresult=True)
+    def describe_backend(self) -> BackendInfo | Sequence[BackendInfo]:
+        """Say what the backend does. Required. It must work without the hardware.
+
+        Return one ``BackendInfo`` per device type, the preferred one first. A group serves one device type: the one
+        that the user names, or else the first that can run here.
+        """
+
+    @hookspec(firstresult=True)
+    def unavailable_reason(self, device: str) -> str | None:
+        """Say why the backend cannot run here on this device type, or return ``None`` if it can."""
+
+    @hookspec(firstresult=True)
+    def create_communicator(self, context: GroupContext) -> object:
+        """Connect to the other ranks, and return an instance of ``BackendInfo.communicator``.
+
+        Called on every member of a new group. Without this hook the class is called with the context.
+        """
+
+
+class ObserverHooks:
+    """The hook of a plugin in the entry-point group ``c10dplug.observers``."""
+
+    @hookspec(firstresult=True)
+    def create_observer(
+        self, context: GroupContext, all_gather: Callable[[torch.Tensor, torch.Tensor], None]
+    ) -> object:
+        """Return an object whose ``wrapper=True`` hooks watch one group.
+
+        It can wrap the collectives, native or derived, with the user's dtypes and ops, and the work and lifecycle
+        hooks. From inside a collective's wrapper, ``all_gather(output, input)`` exchanges data unobserved. An
+        exception from a collective's wrapper fails the group. Observed collectives are not coalesced.
+        """
+
+
+class GroupHooks:
+    """Hooks of a communicator. Either ``all_gather``, or ``send`` with ``recv``, is required."""
+
+    # Collectives. `async_op` is False when the caller waits at once.
+
+    @hookspec(firstresult=True)
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
+        """Replace ``tensor`` by its reduction over all ranks. Every rank must get the same bits."""
+
+    @hookspec(firstresult=True)
+    def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool) -> Handle | None:
+        """Copy the root's ``tensor`` into that of every other rank."""
+
+    @hookspec(firstresult=True)
+    def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool) -> Handle | None:
+        """Replace the root's ``tensor`` by the reduction over all ranks, and leave the others unchanged."""
+
+    @hookspec(firstresult=True)
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle | None:
+        """Fill ``output`` with every rank's ``input``, in rank order.
+
+        ``input`` may be exactly this rank's block of ``output``.
+        """
+
+    @hookspec(firstresult=True)
+    def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
+        """Reduce ``input``, which has one equal block per rank, and put this rank's block in ``output``."""
+
+    @hookspec(firstresult=True)
+    def all_to_all(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        async_op: bool,
+    ) -> Handle | None:
+        """Send block ``r`` of ``input`` to rank ``r``, and receive block ``r`` of ``output`` from it.
+
+        The splits give each block's length in elements. They may be unequal or zero, and differ between ranks.
+        """
+
+    @hookspec(firstresult=True)
+    def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool) -> Handle | None:
+        """Fill the root's ``output`` with every rank's ``input``, in rank order. Elsewhere ``output`` is ``None``."""
+
+    @hookspec(firstresult=True)
+    def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int, async_op: bool) -> Handle | None:
+        """Fill rank ``r``'s ``output`` with block ``r`` of the root's ``input``. Elsewhere ``input`` is ``None``."""
+
+    @hookspec(firstresult=True)
+    def barrier(self, async_op: bool) -> Handle | None:
+        """Finish on no rank before every rank has called it."""
+
+    # Point to point
+
+    @hookspec(firstresult=True)
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle | None:
+        """Send ``tensor`` to ``peer``, which is never this rank.
+
+        Messages with one peer and tag arrive in the order sent. A send may stay unfinished until the peer receives:
+        the framework orders the messages of a batch so that this cannot deadlock.
+        """
+
+    @hookspec(firstresult=True)
+    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle | int | None:
+        """Fill ``tensor`` with the next message from ``peer``.
+
+        With ``any_source``, ``peer`` may be ``None``. The hook if it blocks, or else its handle, then returns the
+        sender's rank.
+        """
+
+    # Coalescing
+
+    @hookspec(firstresult=True)
+    def supports_coalescing(self) -> bool:
+        """Say whether ``start_coalescing`` and ``end_coalescing`` work. Asked once; without this hook, ``False``."""
+
+    @hookspec(firstresult=True)
+    def start_coalescing(self) -> None:
+        """Begin a batch. Batches do not nest, and one thread makes all the calls of a batch.
+
+        The data hooks that follow must not block, even with ``blocking=True``, and may return ``None``.
+        """
+
+    @hookspec(firstresult=True)
+    def end_coalescing(self) -> Handle | None:
+        """Run the batch so that all its members make progress together, and finish like a data hook.
+
+        Also called when a member has raised.
+        """
+
+    # Memory
+
+    @hookspec(firstresult=True)
+    def mem_allocator(self) -> object:
+        """Return what the device's memory pool takes (``torch.cuda.MemPool``), or an ``Allocator`` if it has none."""
+
+    @hookspec(firstresult=True)
+    def allocate_tensor(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Return a one-dimensional tensor in memory that suits the library. Not needed with an ``Allocator``."""
+
+    # Work. These may leave out any parameter.
+
+    @hookspec
+    def register_work(self, work: object, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """Note an asynchronous operation, once, as it is issued: pin its buffers, for example.
+
+        The tensors are the user's, before staging. ``work`` is a hashable token. The framework keeps the tensors alive
+        and deals with torch's work registry, so most plugins need neither work hook.
+        """
+
+    @hookspec
+    def release_work(self, work: object) -> None:
+        """Undo ``register_work``, once, also after a failure.
+
+        It fires when the data hooks are done with the tensors, which is before a successful ``wait()`` returns. With
+        ``streams=True`` it fires at ``wait()`` or, if nobody waits, soon after the device is done.
+        """
+
+    # Lifecycle
+
+    @hookspec(firstresult=True)
+    def abort(self) -> None:
+        """Make the calls and handles in progress raise, as far as the library can. Called at most once.
+
+        It follows the user's abort, a timeout, or an error on any rank. The user's waits raise whether or not it
+        succeeds, and the buffers of a call that stays stuck are kept alive.
+        """
+
+    @hookspec(firstresult=True)
+    def shutdown(self) -> None:
+        """Free the communicator. Called at most once, after ``abort`` too, when no data hook is in progress."""
+
+    @hookspec(firstresult=True)
+    def get_error(self) -> str | None:
+        """Describe an error that the library met in the background, which fails the group, or return ``None``.
+
+        Polled several times a second while operations are pending, so it must be quick.
+        """
+
+    @hookspec(firstresult=True)
+    def split(self, ranks: Sequence[int], context: GroupContext | None) -> object:
+        """Return the communicator of a subgroup, for ``split_group``. Without it, one is created afresh.
+
+        Every rank of this group calls it, and subgroups are disjoint. ``ranks`` lists the caller's subgroup as ranks of
+        this group. A rank that joins none gets ``context=None`` and returns ``None``.
+        """

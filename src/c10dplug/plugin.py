@@ -1,0 +1,80 @@
+"""One loaded and checked plugin: the process tier of hooks."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from c10dplug.checks import check_backend, check_hooks
+from c10dplug.errors import PluginError
+from c10dplug.hookspec import BackendInfo, GroupContext, ProcessHooks
+
+
+class Manager(pluggy.PluginManager):
+    def __init__(self, specs: type) -> None:
+        super().__init__("c10dplug")
+        self.add_hookspecs(specs)
+
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
+        # pluggy would evaluate every property of the plugin while it looks for hooks.
+        member = inspect.getattr_static(plugin, name, None)
+        if inspect.isfunction(member) or isinstance(member, staticmethod | classmethod):
+            return super().parse_hookimpl_opts(plugin, name)
+        return None
+
+
+class Plugin:
+    def __init__(self, name: str, holder: object, distribution: str | None = None) -> None:
+        self.name = name
+        self.label = f"plugin {name!r}" + (f" (from {distribution})" if distribution else "")
+        if inspect.isclass(holder):
+            holder = holder()
+        if "describe_backend" not in check_hooks(self.label, holder, ProcessHooks):
+            raise PluginError(f"{self.label} lacks the hook describe_backend")
+        manager = Manager(ProcessHooks)
+        manager.register(holder, name)
+        self.hook = manager.hook
+        described = self.hook.describe_backend()
+        infos = described if isinstance(described, Sequence) and described else [described]
+        self.variants = [Variant(self, info, check_backend(self.label, info)) for info in infos]
+
+    def variant(self, device: str | None) -> Variant:
+        """Return the backend for a device type, or with none named the first that can run here."""
+        if device is None:
+            return next((v for v in self.variants if v.unavailable() is None), self.variants[0])
+        for variant in self.variants:
+            if variant.info.device == device:
+                return variant
+        served = ", ".join(variant.info.device for variant in self.variants)
+        raise PluginError(f"{self.label} does not serve the device type {device!r}; it serves {served}")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A plugin's backend on one device type."""
+
+    plugin: Plugin
+    info: BackendInfo
+    hooks: frozenset[str]
+
+    def unavailable(self) -> str | None:
+        try:
+            return self.plugin.hook.unavailable_reason(device=self.info.device)
+        except Exception as error:
+            raise PluginError(f"{self.plugin.label}: hook unavailable_reason raised {error!r}") from error
+
+    def create_communicator(self, context: GroupContext) -> object:
+        create = self.plugin.hook.create_communicator
+        return self.checked(create(context=context) if create.get_hookimpls() else self.info.communicator(context))
+
+    def checked(self, communicator: object) -> object:
+        expected = self.info.communicator
+        if not isinstance(communicator, expected):
+            raise PluginError(f"{self.plugin.label} made the communicator {communicator!r}, not a {expected.__name__}")
+        if type(communicator) is not expected:
+            check_backend(self.plugin.label, BackendInfo(**{**vars(self.info), "communicator": type(communicator)}))
+        return communicator
