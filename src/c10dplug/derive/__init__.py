@@ -1,0 +1,1 @@
+"""Operations built from the hooks that a plugin does have."""

@@ -1,0 +1,126 @@
+"""Every collective on every dtype and op: the plugin's hook where it fits, and a derivation where it does not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from c10dplug.derive.arithmetic import recode
+from c10dplug.derive.over_all_gather import OverAllGather
+from c10dplug.derive.over_p2p import OverP2P
+from c10dplug.derive.wire import Library, Wire
+from c10dplug.hookspec import BackendInfo, GroupContext, ReduceOp, hookimpl
+
+
+class Collectives:
+    """Takes tensors as the hooks do, and is what observers wrap.
+
+    Local steps that follow a hook go through `then`, so that they work in a batch.
+    """
+
+    def __init__(self, info: BackendInfo, context: GroupContext, library: Library, wire: Wire | None) -> None:
+        self.rank, self.size = context.rank, context.size
+        self._device = context.device
+        self._dtypes = frozenset(info.dtypes)
+        self._native = {(dtype, op) for dtype in info.dtypes for op in info.reduce_ops}
+        self._try_hook, self._then = library.try_hook, library.then
+        self._derived = OverAllGather(self) if wire is None else OverP2P(wire)
+
+    @hookimpl
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
+        if not tensor.numel():
+            return
+        if (tensor.dtype, op) in self._native and self._try_hook("all_reduce", tensor, op):
+            return
+        if recoding := recode(tensor.dtype, op, self.size):
+            encoded = recoding.encode(tensor)
+            self.all_reduce(encoded, recoding.op)
+            self._then(lambda: recoding.store(encoded, tensor))
+        elif self.size > 1:
+            self._then(lambda: self._derived.all_reduce(tensor, op))
+
+    @hookimpl
+    def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
+        if not tensor.numel():
+            return
+        if (tensor.dtype, op) in self._native and self._try_hook("reduce", tensor, op, root):
+            return
+        if recoding := recode(tensor.dtype, op, self.size):
+            encoded = recoding.encode(tensor)
+            self.reduce(encoded, recoding.op, root)
+            if self.rank == root:
+                self._then(lambda: recoding.store(encoded, tensor))
+        elif self.size > 1:
+            self._then(lambda: self._derived.reduce(tensor, op, root))
+
+    @hookimpl
+    def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
+        if not output.numel():
+            return
+        if (input.dtype, op) in self._native and self._try_hook("reduce_scatter", output, input, op):
+            return
+        if recoding := recode(input.dtype, op, self.size):
+            encoded = recoding.encode(output)
+            self.reduce_scatter(encoded, recoding.encode(input), recoding.op)
+            self._then(lambda: recoding.store(encoded, output))
+        elif self.size > 1:
+            self._then(lambda: self._derived.reduce_scatter(output, input, op))
+        else:
+            output.copy_(input)
+
+    @hookimpl
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        if not tensor.numel():
+            return
+        data = self._movable(tensor)
+        if not self._try_hook("broadcast", data, root):
+            self._then(lambda: self._derived.broadcast(data, root))
+
+    @hookimpl
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
+        if not input.numel():
+            return
+        target, source = self._movable(output), self._movable(input)
+        if not self._try_hook("all_gather", target, source):
+            self._then(lambda: self._derived.all_gather(target, source))
+
+    @hookimpl
+    def all_to_all(
+        self, output: torch.Tensor, input: torch.Tensor, output_splits: Sequence[int], input_splits: Sequence[int]
+    ) -> None:
+        if input.dtype not in self._dtypes:
+            output_splits = [count * input.element_size() for count in output_splits]
+            input_splits = [count * input.element_size() for count in input_splits]
+        arguments = self._movable(output), self._movable(input), output_splits, input_splits
+        if not self._try_hook("all_to_all", *arguments):
+            self._then(lambda: self._derived.all_to_all(*arguments))
+
+    @hookimpl
+    def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
+        if not input.numel():
+            return
+        target, source = None if output is None else self._movable(output), self._movable(input)
+        if not self._try_hook("gather", target, source, root):
+            self._then(lambda: self._derived.gather(target, source, root))
+
+    @hookimpl
+    def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int) -> None:
+        if not output.numel():
+            return
+        target, source = self._movable(output), None if input is None else self._movable(input)
+        if not self._try_hook("scatter", target, source, root):
+            self._then(lambda: self._derived.scatter(target, source, root))
+
+    @hookimpl
+    def barrier(self) -> None:
+        if not self._try_hook("barrier"):
+            self._then(lambda: self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device)))
+
+    def _movable(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dtype in self._dtypes else as_bytes(tensor)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    # A tensor of one element or none counts as contiguous whatever its stride, and view() would refuse it.
+    return (tensor if tensor.stride(0) == 1 else tensor.as_strided((tensor.numel(),), (1,))).view(torch.uint8)

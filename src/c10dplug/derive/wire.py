@@ -1,0 +1,51 @@
+"""What derivations need from a communicator, and an order of messages that cannot deadlock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+
+class Message(NamedTuple):
+    outgoing: bool
+    tensor: torch.Tensor
+    peer: int | None
+    tag: int = 0
+
+
+Transfers = Sequence[tuple[torch.Tensor, int]]
+
+
+class Wire(Protocol):
+    rank: int
+    size: int
+
+    def exchange(self, sends: Transfers, receives: Transfers) -> None:
+        """Finish all the (tensor, peer) transfers. Empty tensors are skipped."""
+
+
+class Library(Protocol):
+    """The native hooks of a communicator."""
+
+    def try_hook(self, name: str, *args: Any) -> bool:
+        """Call a collective hook. Return False if it is missing or declines."""
+
+    def then(self, step: Callable[[], object]) -> None:
+        """Run `step` when the hooks called so far have finished: at once, unless a batch is open."""
+
+
+def deadlock_free_key(message: Message, rank: int, size: int) -> tuple[int, ...]:
+    """Give a message the same sort key at both its ends.
+
+    If every rank works through its messages in one global order, the first unfinished message is at the front on both
+    sides, so blocking sends cannot deadlock. Alternating along each shift lets half of a ring send at a time.
+    """
+    if message.peer is None:
+        return (size, 0, 0, message.tag)
+    source, target = (rank, message.peer) if message.outgoing else (message.peer, rank)
+    shift = (target - source) % size
+    if shift == 0:
+        return (0, not message.outgoing, 0, message.tag)
+    return (shift, source // shift % 2, source, message.tag)
