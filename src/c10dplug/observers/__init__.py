@@ -1,0 +1,1 @@
+"""Bundled observers. `C10DPLUG_OBSERVERS` turns them on by name."""

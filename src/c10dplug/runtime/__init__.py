@@ -1,0 +1,1 @@
+"""One group: validation, staging, ordering, works, coalescing and failure."""

@@ -1,0 +1,43 @@
+"""Route a group's collectives through the wrappers of its observers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from c10dplug.checks import COLLECTIVES, check_hooks, parameters_of
+from c10dplug.derive.collectives import Collectives
+from c10dplug.errors import PluginError
+from c10dplug.hookspec import GroupContext, GroupHooks
+from c10dplug.plugin import Manager
+from c10dplug.runtime.link import Link
+
+_PARAMETERS = parameters_of(GroupHooks)
+_OBSERVABLE = {*COLLECTIVES, "register_work", "release_work", "abort", "shutdown"}
+
+
+class Observed:
+    """Has the methods of `Collectives`."""
+
+    def __init__(
+        self, collectives: Collectives, link: Link, context: GroupContext, observers: Mapping[str, Manager]
+    ) -> None:
+        link.manager.register(collectives, "framework")
+        for name, factory in observers.items():
+            observer = factory.hook.create_observer(context=context, all_gather=collectives.all_gather)
+            label = f"observer {name!r}"
+            if others := check_hooks(label, observer, GroupHooks, wrappers=True).keys() - _OBSERVABLE:
+                raise PluginError(f"{label}: hook {min(others)} cannot be observed")
+            link.manager.register(observer, label)
+        for name in COLLECTIVES:
+            setattr(self, name, _through_wrappers(link, name))
+
+
+def _through_wrappers(link: Link, name: str) -> Any:
+    hook = link.manager.subset_hook_caller(name, [link.communicator])  # `Collectives` calls the communicator itself.
+
+    def call(*args: Any) -> None:
+        # Deferred past an open batch, in which the wrapper would resume before its collective has run.
+        link.then(lambda: hook(**dict(zip(_PARAMETERS[name], (*args, link.async_op), strict=True))))
+
+    return call

@@ -1,0 +1,213 @@
+"""Each kind of request as an operation: validated now, and staged when its turn comes.
+
+An argument that holds one block per rank is a list, either of one tensor per rank or of a single tensor with them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from c10dplug.derive.wire import Message
+from c10dplug.hookspec import ReduceOp
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.sparse import sparse_all_reduce
+from c10dplug.runtime.staging import Then, deliver, read, room, source
+from c10dplug.runtime.validation import Validator
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Reduction(NamedTuple):
+    op: ReduceOp
+    factor: float | torch.Tensor | None = None
+
+    def scale(self, flat: torch.Tensor) -> torch.Tensor:
+        if self.factor is None:
+            return flat
+        factor = self.factor.to(flat.device).reshape(()) if isinstance(self.factor, torch.Tensor) else self.factor
+        return ((flat.float() if flat.element_size() == 1 else flat) * factor).to(flat.dtype)
+
+
+class Requests:
+    def __init__(self, check: Validator, collectives: Any, then: Then, rank: int, size: int) -> None:
+        self.check = check
+        self._run, self._then, self._rank, self._size = collectives, then, rank, size
+
+    def all_reduce(self, tensor: torch.Tensor, how: Reduction) -> Operation:
+        tensors = [tensor]
+        if tensor.is_sparse:
+            return self._sparse_all_reduce(tensor, how)
+        self.check.tensors("all_reduce", tensors, tensors)
+        self.check.reduction("all_reduce", tensor.dtype, how.op, how.factor is not None)
+
+        def run() -> None:
+            flat = how.scale(read(tensor))
+            self._run.all_reduce(flat, how.op)
+            deliver(flat, tensors, self._then)
+
+        return Operation("all_reduce", tensors, tensors, (run,))
+
+    def _sparse_all_reduce(self, tensor: torch.Tensor, how: Reduction) -> Operation:
+        self.check.device("all_reduce", tensor, tensor)
+        if how.op is not ReduceOp.SUM or how.factor is not None:
+            raise self.check.error("all_reduce", "sparse tensors support only SUM")
+
+        def run() -> None:
+            self._then(lambda: sparse_all_reduce(tensor, self._run.all_gather, self._size))
+
+        return Operation("all_reduce", [tensor], [tensor], (run,))
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> Operation:
+        tensors, is_root = [tensor], root == self._rank
+        self.check.rank("broadcast", "root", root)
+        self.check.tensors("broadcast", tensors, tensors)
+
+        def run() -> None:
+            flat = read(tensor) if is_root else room(tensors)
+            self._run.broadcast(flat, root)
+            if not is_root:
+                deliver(flat, tensors, self._then)
+
+        return Operation("broadcast", tensors, tensors, (run,))
+
+    def reduce(self, tensor: torch.Tensor, how: Reduction, root: int) -> Operation:
+        tensors = [tensor]
+        self.check.rank("reduce", "root", root)
+        self.check.tensors("reduce", tensors, tensors)
+        self.check.reduction("reduce", tensor.dtype, how.op, how.factor is not None)
+
+        def run() -> None:
+            flat = how.scale(read(tensor))
+            self._run.reduce(flat, how.op, root)
+            if root == self._rank:
+                deliver(flat, tensors, self._then)
+
+        return Operation("reduce", tensors, tensors, (run,))
+
+    def all_gather(self, outputs: Tensors, input: torch.Tensor) -> Operation:
+        inputs = [input]
+        self.check.tensors("all_gather", inputs, outputs)
+        if _uneven(outputs):
+            return self._uneven_all_gather(outputs, input)
+        self.check.blocks("all_gather", "output", outputs, input.numel())
+
+        def run() -> None:
+            flat = room(outputs)
+            self._run.all_gather(flat, source(inputs, flat, self._rank * input.numel()))
+            deliver(flat, outputs, self._then)
+
+        return Operation("all_gather", inputs, outputs, (run,))
+
+    def _uneven_all_gather(self, outputs: Tensors, input: torch.Tensor) -> Operation:
+        self.check.numel("all_gather", "input", input, outputs[self._rank].numel())
+
+        def run() -> None:
+            flat = room(outputs)
+            blocks = flat.split_with_sizes([output.numel() for output in outputs])
+            blocks[self._rank].copy_(read(input))
+            for root, block in enumerate(blocks):
+                self._run.broadcast(block, root)
+            deliver(flat, outputs, self._then)
+
+        return Operation("all_gather", [input], outputs, (run,))
+
+    def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, how: Reduction) -> Operation:
+        outputs = [output]
+        self.check.tensors("reduce_scatter", inputs, outputs)
+        self.check.reduction("reduce_scatter", output.dtype, how.op, how.factor is not None)
+        if _uneven(inputs):
+            return self._uneven_reduce_scatter(output, inputs, how)
+        self.check.blocks("reduce_scatter", "input", inputs, output.numel())
+
+        def run() -> None:
+            flat = room(outputs)
+            self._run.reduce_scatter(flat, how.scale(source(inputs, flat)), how.op)
+            deliver(flat, outputs, self._then)
+
+        return Operation("reduce_scatter", inputs, outputs, (run,))
+
+    def _uneven_reduce_scatter(self, output: torch.Tensor, inputs: Tensors, how: Reduction) -> Operation:
+        self.check.numel("reduce_scatter", "output", output, inputs[self._rank].numel())
+
+        def run() -> None:
+            blocks = how.scale(source(inputs, None)).split_with_sizes([input.numel() for input in inputs])
+            for root, block in enumerate(blocks):
+                self._run.reduce(block, how.op, root)
+            deliver(blocks[self._rank], [output], self._then)
+
+        return Operation("reduce_scatter", inputs, [output], (run,))
+
+    def all_to_all(
+        self, outputs: Tensors, inputs: Tensors, output_splits: Sequence[int], input_splits: Sequence[int]
+    ) -> Operation:
+        self.check.tensors("all_to_all", inputs, outputs)
+        kept, expected = input_splits[self._rank], output_splits[self._rank]
+        if kept != expected:
+            raise self.check.error("all_to_all", f"this rank sends itself {kept} elements, and has size for {expected}")
+
+        def run() -> None:
+            flat = room(outputs)
+            self._run.all_to_all(flat, source(inputs, flat), output_splits, input_splits)
+            deliver(flat, outputs, self._then)
+
+        return Operation("all_to_all", inputs, outputs, (run,))
+
+    def gather(self, outputs: Tensors, input: torch.Tensor, root: int) -> Operation:
+        """`outputs` is empty except on the root."""
+        self.check.rank("gather", "root", root)
+        self.check.tensors("gather", [input], outputs)
+        self.check.blocks("gather", "output", outputs, input.numel())
+
+        def run() -> None:
+            flat = room(outputs) if outputs else None
+            self._run.gather(flat, source([input], flat), root)
+            if flat is not None:
+                deliver(flat, outputs, self._then)
+
+        return Operation("gather", [input], outputs, (run,))
+
+    def scatter(self, output: torch.Tensor, inputs: Tensors, root: int) -> Operation:
+        """`inputs` is empty except on the root."""
+        outputs = [output]
+        self.check.rank("scatter", "root", root)
+        self.check.tensors("scatter", inputs, outputs)
+        self.check.blocks("scatter", "input", inputs, output.numel())
+
+        def run() -> None:
+            flat = room(outputs)
+            self._run.scatter(flat, source(inputs, flat) if inputs else None, root)
+            deliver(flat, outputs, self._then)
+
+        return Operation("scatter", inputs, outputs, (run,))
+
+    def barrier(self) -> Operation:
+        operation = Operation("barrier", (), (), (self._run.barrier,))
+        operation.blocks_host = True
+        return operation
+
+    def message(self, outgoing: bool, tensor: torch.Tensor, peer: int | None, tag: int) -> Operation:
+        operation = Operation("send", [tensor], ()) if outgoing else Operation("recv", (), [tensor])
+        self.check.message(operation.name, peer, tag)
+        self.check.tensors(operation.name, operation.inputs, operation.outputs)
+        operation.messages = [Message(outgoing, tensor, peer, tag)]
+        return operation
+
+
+def coalesce(name: str, members: Sequence[Operation]) -> Operation:
+    operation = Operation(
+        name,
+        [tensor for member in members for tensor in member.inputs],
+        [tensor for member in members for tensor in member.outputs],
+        [run for member in members for run in member.collectives],
+    )
+    operation.messages = [message for member in members for message in member.messages]
+    operation.blocks_host = any(member.blocks_host for member in members)
+    operation.coalesced = True
+    return operation
+
+
+def _uneven(tensors: Tensors) -> bool:
+    return len(tensors) > 1 and len({tensor.numel() for tensor in tensors}) > 1
