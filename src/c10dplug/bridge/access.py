@@ -1,0 +1,59 @@
+"""From a torch process group to the plugin's backend in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from c10dplug.bridge.common import Common
+
+
+class GroupBackend(Protocol):
+    """A plugin's side of one process group, the same on every torch. It also has the plugin's ``exports``."""
+
+    @property
+    def mem_allocator(self) -> Any:
+        """The plugin's allocator. Raises ``UnsupportedError`` if it has none."""
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool: ...
+
+    def allocate_tensor(
+        self, size: int, *, dtype: torch.dtype | None = None, device: torch.device | None = None
+    ) -> torch.Tensor:
+        """Allocate `size` elements in the plugin's memory. Raises ``UnsupportedError`` if it has none."""
+
+    def get_error(self) -> Any:
+        """Return torch's ``ErrorType``: SUCCESS, TIMEOUT, COMM_ERROR or REMOTE_ERROR."""
+
+    def set_timeout(self, timeout: timedelta) -> None: ...
+
+    def abort(self) -> None:
+        """Make every pending and later operation of the group raise, on all its ranks."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+
+def backend_of(group: dist.ProcessGroup | None = None, device: torch.device | str | None = None) -> GroupBackend:
+    """Return the plugin's backend in a group (by default the default group). `device` picks one in a mixed group."""
+    group = dist.distributed_c10d._get_default_group() if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"expected a process group that this rank is a member of, not {group!r}")
+    backend = find_backend(group, device)
+    if backend is None:
+        where = f" for {device}" if device else ""
+        raise ValueError(f"the group's backend{where} is no c10dplug plugin: it is {dist.get_backend_config(group)!r}")
+    return backend
+
+
+def find_backend(group: Any, device: torch.device | str | None = None) -> Common | None:
+    for candidate in getattr(group, "_device_types", ()):
+        if device is None or torch.device(device).type == candidate.type:
+            backend = group._get_backend(candidate)
+            backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+            if isinstance(backend, Common):
+                return backend
+    return None

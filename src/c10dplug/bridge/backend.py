@@ -1,0 +1,73 @@
+"""The bridge of torch 2.14 and later: a Backend inside torch's own ProcessGroup."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d as c10d
+
+from c10dplug.bridge import version
+from c10dplug.bridge.common import Common, registry_tensors
+from c10dplug.runtime import registry
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.work import Work
+
+
+class _Issued(threading.local):
+    expected = False  # Set while a patched ProcessGroup method waits for the work behind the holder.
+    work: Work | None = None
+
+
+issued = _Issued()
+
+
+class PluginBackend(Common, c10d.Backend):  # type: ignore[misc]
+    def __init__(self, group: Group) -> None:
+        c10d.Backend.__init__(self, group.context.rank, group.context.size)
+        self._group = group
+
+    def _issue(self, operation: Operation, async_op: bool) -> Work | None:
+        if not registry.in_flight_context():
+            return self._hand_over(self._run(operation, async_op))
+        # torch is about to register whatever this returns, so it must be a work, which the caller then waits for.
+        tensors = registry_tensors(operation)
+        work = self._run(operation, async_op) or Work.finished(tensors)
+        if not version.HOLDER_FORWARDS_ALL:
+            if operation.name == "barrier" and issued.expected:
+                # torch would register it under a tensor that nobody can reach. The patched method undoes this switch.
+                c10d._set_allow_inflight_collective_as_graph_input(False)
+                tensors = [torch.empty(1)]
+                registry.add(work, tensors)
+            work.registered = [*work.registered, *tensors]
+        return self._hand_over(work)
+
+    @staticmethod
+    def _hand_over(work: Work | None) -> Work | None:
+        if work is not None and issued.expected:
+            issued.work = work
+        return work
+
+    def start_coalescing(self) -> None:
+        self._group.start_batch()
+
+    def end_coalescing(self) -> Work | None:
+        return self._hand_over(self._group.end_batch())
+
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
+
+    @property
+    def options(self) -> Any:
+        options = c10d.Backend.Options(self._group.name, timedelta(seconds=self._group.timeout))
+        options.group_name = self._group.context.name
+        options.global_ranks_in_group = list(self._group.context.global_ranks)
+        return options
+
+    def split(self, store: Any, ranks: Sequence[int], opts: Any) -> PluginBackend | None:
+        users_own = None if type(opts) is c10d.Backend.Options else opts
+        group = self._split(store, ranks, opts.group_name, opts._timeout, users_own)
+        return None if group is None else PluginBackend(group)

@@ -1,0 +1,172 @@
+"""The rest of a backend's surface that both bridges share: issuing, lifecycle, memory and completion hooks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d as c10d
+
+from c10dplug.bridge import version
+from c10dplug.bridge.calls import Calls
+from c10dplug.errors import UnsupportedError
+from c10dplug.hookspec import Allocator
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.work import Work
+
+_profiling = torch._C._autograd._profiler_enabled
+_OP_TYPES = {
+    "all_reduce": "ALLREDUCE",
+    "all_reduce_coalesced": "ALLREDUCE_COALESCED",
+    "all_gather": "ALLGATHER",
+    "all_gather_coalesced": "ALLGATHER_COALESCED",
+    "reduce_scatter_coalesced": "COALESCED",
+    "all_to_all": "ALLTOALL",
+    "batch": "COALESCED",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkInfo:
+    """Has the fields of torch's WorkInfo, which Python cannot construct."""
+
+    op_type: Any
+    seq: int
+    time_started: datetime
+    time_finished: datetime
+    active_duration: timedelta
+
+
+class Common(Calls):
+    supports_coalescing = True  # The framework completes a batch whether or not the plugin can.
+    supports_splitting = version.SPLITS_PYTHON_GROUPS
+
+    def _run(self, operation: Operation, async_op: bool) -> Work | None:
+        if _profiling():
+            with torch.profiler.record_function(f"{self._group.name}:{operation.name}"):
+                return self._group.issue(operation, async_op)
+        return self._group.issue(operation, async_op)
+
+    def getBackendName(self) -> str:
+        return self._group.name
+
+    def _get_backend_name(self) -> str:
+        return self._group.name
+
+    def name(self) -> str:
+        return self._group.name
+
+    def abort(self) -> None:
+        self._group.abort()
+
+    def shutdown(self) -> None:
+        self._group.shutdown()
+
+    def get_error(self) -> Any:
+        return self._group.error_type()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout <= timedelta(0):
+            raise ValueError(f"{self._group.name}: the timeout must be positive, not {timeout}")
+        self._group.timeout = timeout.total_seconds()
+
+    _set_default_timeout = set_timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._group.ledger.last_sequence
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero."""
+
+    def _enable_collectives_timing(self) -> None:
+        """Operations are always timed."""
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """The plugin was given the bound device when it was created."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """new_group makes a fresh communicator, so ranks outside it have nothing to do."""
+
+    def _wait_for_pending_works(self) -> None:
+        self._group.ledger.drain()
+
+    def _has_hooks(self) -> bool:
+        return self._group.ledger.completion_hook is not None
+
+    def _register_on_completion_hook(self, hook: Callable[[WorkInfo], None]) -> None:
+        if self._has_hooks():
+            raise RuntimeError(f"{self._group.name}: this group has a completion hook already")
+
+        def report(name: str, sequence: int, start: float, end: float) -> None:
+            op_type = getattr(c10d.OpType, _OP_TYPES.get(name, name.upper()), c10d.OpType.UNKNOWN)
+            times = datetime.fromtimestamp(start), datetime.fromtimestamp(end), timedelta(seconds=end - start)
+            hook(WorkInfo(op_type, sequence, *times))
+
+        self._group.ledger.completion_hook = report
+
+    def _hook(self) -> Any:
+        if self._group.link.communicator is None:
+            raise RuntimeError(f"{self._group.name}: the group has been shut down")
+        return self._group.link.hook
+
+    @property
+    def mem_allocator(self) -> Any:
+        if "mem_allocator" not in self._group.variant.hooks:
+            raise UnsupportedError(f"{self._group.name} does not support mem_allocator")
+        return self._hook().mem_allocator()
+
+    def supports_tensor_alloc(self, device: torch.device | int) -> bool:
+        group = self._group
+        if isinstance(device, int):  # The caller is C++.
+            if not version.ALLOCATES_FROM_CPP:
+                return False
+        elif torch.device(device).type != group.info.device:
+            return False
+        hooks = group.variant.hooks
+        return "allocate_tensor" in hooks or ("mem_allocator" in hooks and isinstance(self.mem_allocator, Allocator))
+
+    def allocate_tensor(
+        self, size: int, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    ) -> torch.Tensor:
+        group = self._group
+        device, dtype = torch.device(device or group.context.device), dtype or torch.get_default_dtype()
+        if not self.supports_tensor_alloc(device):
+            raise UnsupportedError(f"{group.name} does not support allocate_tensor on {device}")
+        if size < 0:
+            raise ValueError(f"{group.name}: allocate_tensor: the size {size} is negative")
+        if "allocate_tensor" in group.variant.hooks:
+            return self._hook().allocate_tensor(numel=size, dtype=dtype, device=device)
+        return self.mem_allocator.allocate(size, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        """Offer a vendor's extra methods, such as NCCL's register_mem_pool, where users of torch look for them."""
+        group = self.__dict__.get("_group")
+        if group is None or name not in group.info.exports:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(group.link.communicator, name)
+
+    def _split(self, store: Any, ranks: Sequence[int], name: str, timeout: timedelta, options: Any) -> Group | None:
+        parent = self._group.context
+        if parent.rank not in ranks:
+            return self._group.split(ranks, None)
+        context = dataclasses.replace(
+            parent,
+            store=store,
+            rank=ranks.index(parent.rank),
+            size=len(ranks),
+            global_ranks=tuple(parent.global_ranks[rank] for rank in ranks),
+            name=name,
+            timeout=timeout,
+            options=parent.options if options is None else options,
+        )
+        return self._group.split(ranks, context)
+
+
+def registry_tensors(operation: Operation) -> list[torch.Tensor]:
+    """Return the tensors under which torch registers an operation's work."""
+    tensors = operation.inputs if operation.name == "send" else operation.outputs
+    return [tensor for tensor in tensors if not tensor.is_sparse]

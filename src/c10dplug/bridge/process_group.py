@@ -1,0 +1,140 @@
+"""The bridge of torch 2.8 to 2.13: a ProcessGroup, which also stands in for its own backend.
+
+Such a group bypasses the dispatcher, so it does the dispatcher's jobs itself: tensor subclasses and the registry.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from c10dplug.bridge.calls import Calls, collective_methods
+from c10dplug.bridge.common import Common, registry_tensors
+from c10dplug.runtime import registry
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.work import Work
+
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+class PluginProcessGroup(Common, dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, group: Group, store: Any) -> None:
+        dist.ProcessGroup.__init__(self, group.context.rank, group.context.size)
+        self._group, self._store = group, store
+        self._name, self._description = group.context.name, "undefined"
+        if group.context.device.index is not None:
+            self.bound_device_id = group.context.device
+
+    def _issue(self, operation: Operation, async_op: bool) -> Work | None:
+        if not async_op or not registry.in_flight_context() or _inside_functional_op():
+            return self._run(operation, async_op)
+        tensors = [torch.empty(1)] if operation.name == "barrier" else registry_tensors(operation)
+        work = self._run(operation, True)
+        assert work is not None
+        registry.add(work, tensors)
+        work.registered = [*work.registered, *tensors]
+        return work
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._get_backend(device)._group.start_batch()
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        return self._group.end_batch()
+
+    def _get_backend(self, device: torch.device) -> PluginProcessGroup:
+        if torch.device(device).type != self._group.info.device:
+            raise RuntimeError(f"No backend type associated with device type {torch.device(device).type}")
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(self._group.info.device)]
+
+    @property
+    def options(self) -> Any:
+        return self._group.context.options
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._store = None
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> PluginProcessGroup | None:
+        name = group_name or f"{self._name}:split:{list(ranks)}"
+        store = dist.PrefixStore(f"{name}/", self._store)
+        group = self._split(store, sorted(ranks), name, timeout or timedelta(seconds=self._group.timeout), opts)
+        if group is None:
+            return None
+        child = PluginProcessGroup(group, store)
+        child.setGroupDesc(group_desc or f"{self._description}:split")
+        return child
+
+
+def _inside_functional_op() -> bool:
+    """Say whether the call comes from a functional collective, which registers the work itself."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame.f_code.co_filename == torch._ops.__file__
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return type(value) in _PLAIN and not value.is_meta
+    return type(value) is not list or all(map(_is_plain, value))
+
+
+def _aware_of_subclasses(name: str) -> Callable[..., Any]:
+    plain, stock = getattr(Calls, name), getattr(dist.ProcessGroup, name)
+
+    def method(self: PluginProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        if all(map(_is_plain, args[:2])) and not torch._C._len_torch_dispatch_stack():
+            return plain(self, *args, **kwargs)
+        args, kwargs = tree_map_only(AsyncCollectiveTensor, AsyncCollectiveTensor.trigger_wait, (args, kwargs))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        if faking or any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
+            return Work.finished(tree_leaves(args[:1]) if tensors else ())
+        if any(type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor in tensors):
+            return stock(self, *args, **kwargs)  # The dispatcher hands the call to the subclass.
+        with torch._C._DisableTorchDispatch():
+            return plain(self, *args, **kwargs)
+
+    # pybind lets `stock` reach the C++ method only from a frame with that method's name.
+    method.__code__ = method.__code__.replace(co_name=name)
+    return method
+
+
+for _name in collective_methods():
+    setattr(PluginProcessGroup, _name, _aware_of_subclasses(_name))

@@ -1,0 +1,57 @@
+"""What the commands need to know of a backend, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from c10dplug import catalog
+from c10dplug.discovery import parse_backend
+from c10dplug.plugin import Variant
+
+
+@dataclass(frozen=True)
+class Description:
+    device: str
+    capabilities: frozenset[str]
+    unavailable: str | None
+    distribution: str
+    prepare: tuple[str, ...]
+
+
+def known_names() -> list[str]:
+    """Return the plugins, and the backends that this torch was built with or has had registered."""
+    native = [n for n in dist.Backend.backend_list if n not in ("undefined", "fake") and dist.is_backend_available(n)]
+    return sorted({*catalog.names(), *native})
+
+
+def describe(name: str, device: str | None) -> Description | None:
+    """Describe the plugin that a backend string uses for a device type, or return None if that is no plugin."""
+    wanted = device.partition(":")[0] if device else None
+    for named_device, backend in parse_backend(name):
+        if backend in catalog.names() and (None in (wanted, named_device) or wanted == named_device):
+            return describe_variant(catalog.load(backend).variant(wanted or named_device))
+    return None
+
+
+def describe_variant(variant: Variant) -> Description:
+    info = variant.info
+    claims = {
+        # The framework gives these to every plugin.
+        **dict.fromkeys(("coalescing", "abort", "errors", "split", "completion-hooks"), True),
+        "sparse": info.device in ("cpu", "cuda", "xpu"),  # Other device types have no sparse kernels.
+        "p2p": "send" in variant.hooks,
+        "tags": info.tags,
+        "any-source": info.any_source,
+        "concurrent-p2p": info.concurrent_p2p,
+        "mem-allocator": "mem_allocator" in variant.hooks,
+        "streams": info.streams,
+    }
+    return Description(
+        device=info.device,
+        capabilities=frozenset(name for name, claimed in claims.items() if claimed),
+        unavailable=variant.unavailable(),
+        distribution=catalog.distribution_of(variant.plugin.name),
+        prepare=tuple(info.rank_imports),
+    )
