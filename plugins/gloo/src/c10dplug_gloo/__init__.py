@@ -1,0 +1,29 @@
+"""``plug-gloo``: CPU tensors over torch's Gloo transport."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+
+from c10dplug import BackendInfo, ReduceOp, hookimpl
+from c10dplug_gloo.communicator import GlooCommunicator
+
+
+@hookimpl
+def describe_backend() -> BackendInfo:
+    return BackendInfo(
+        spec_version=1,
+        device="cpu",
+        communicator=GlooCommunicator,
+        blocking=False,
+        reduce_ops=(ReduceOp.SUM, ReduceOp.PRODUCT),  # Gloo's MIN and MAX keep or lose a NaN by its position.
+        tags=True,
+        any_source=True,
+        concurrent_p2p=True,
+        thread_safe=True,
+        interruptible=True,
+    )
+
+
+@hookimpl
+def unavailable_reason() -> str | None:
+    return None if dist.is_gloo_available() else "this build of torch has no Gloo"

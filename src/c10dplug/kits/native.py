@@ -1,0 +1,125 @@
+"""A communicator over an existing c10d backend, such as one written in C++."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from c10dplug.hookspec import GroupContext, Handle, ReduceOp, hookimpl
+
+_OPS = {op: dist.ReduceOp(getattr(dist.ReduceOp, op.name)) for op in ReduceOp}
+
+
+class _Finished:
+    def wait(self) -> None:
+        """A native backend returns no work for what it has already put on the current stream."""
+
+
+class NativeCommunicator:
+    """Implements every data hook with a native ``Backend``. Describe it with ``blocking=False``.
+
+    Subclass it, and pass the backend to ``__init__``. Override a hook to mend it, or have it return
+    ``NotImplemented`` to get the derived one.
+    """
+
+    operation_timeout = timedelta(days=20)
+    """What the native backend is told, so that only the framework's timeout, which can be changed, ever fires."""
+
+    def __init__(self, context: GroupContext, backend: Any) -> None:
+        self.context = context
+        self.backend = backend
+
+    def _options(self, kind: Any, async_op: bool, op: ReduceOp | None = None, root: int | None = None) -> Any:
+        options = kind()
+        options.timeout, options.asyncOp = self.operation_timeout, async_op
+        if op is not None:
+            options.reduceOp = _OPS[op]
+        if root is not None:
+            options.rootRank = root
+        return options
+
+    @hookimpl
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle:
+        return self.backend.allreduce([tensor], self._options(c10d.AllreduceOptions, async_op, op)) or _Finished()
+
+    @hookimpl
+    def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool) -> Handle:
+        options = self._options(c10d.BroadcastOptions, async_op, root=root)
+        return self.backend.broadcast([tensor], options) or _Finished()
+
+    @hookimpl
+    def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool) -> Handle:
+        return self.backend.reduce([tensor], self._options(c10d.ReduceOptions, async_op, op, root)) or _Finished()
+
+    @hookimpl
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle:
+        options = self._options(c10d.AllgatherOptions, async_op)
+        return self.backend._allgather_base(output, input, options) or _Finished()
+
+    @hookimpl
+    def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle:
+        options = self._options(c10d.ReduceScatterOptions, async_op, op)
+        return self.backend._reduce_scatter_base(output, input, options) or _Finished()
+
+    @hookimpl
+    def all_to_all(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        async_op: bool,
+    ) -> Handle:
+        options = self._options(c10d.AllToAllOptions, async_op)
+        return self.backend.alltoall_base(output, input, output_splits, input_splits, options) or _Finished()
+
+    @hookimpl
+    def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool) -> Handle:
+        blocks = [] if output is None else [list(output.chunk(self.context.size))]
+        options = self._options(c10d.GatherOptions, async_op, root=root)
+        return self.backend.gather(blocks, [input], options) or _Finished()
+
+    @hookimpl
+    def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int, async_op: bool) -> Handle:
+        blocks = [] if input is None else [list(input.chunk(self.context.size))]
+        options = self._options(c10d.ScatterOptions, async_op, root=root)
+        return self.backend.scatter([output], blocks, options) or _Finished()
+
+    @hookimpl
+    def barrier(self, async_op: bool) -> Handle:
+        options = self._options(c10d.BarrierOptions, async_op)
+        options.device = self.context.device
+        return self.backend.barrier(options) or _Finished()
+
+    @hookimpl
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
+        return self.backend.send([tensor], peer, tag) or _Finished()
+
+    @hookimpl
+    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle:
+        if peer is None:
+            return _FromAnySource(self.backend.recv_anysource([tensor], tag))
+        return self.backend.recv([tensor], peer, tag) or _Finished()
+
+    @hookimpl
+    def abort(self) -> None:
+        self.backend.abort()
+
+    @hookimpl
+    def shutdown(self) -> None:
+        self.backend.shutdown()
+        self.backend = None
+
+
+class _FromAnySource:
+    def __init__(self, work: Any) -> None:
+        self._work = work
+
+    def wait(self) -> int:
+        self._work.wait()
+        return self._work._source_rank()
