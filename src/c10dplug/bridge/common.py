@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
@@ -50,6 +51,21 @@ class Common(Calls):
             with torch.profiler.record_function(f"{self._group.name}:{operation.name}"):
                 return self._group.issue(operation, async_op)
         return self._group.issue(operation, async_op)
+
+    def send(self, tensors: Sequence[torch.Tensor], dstRank: int, tag: int) -> Any:
+        work = super().send(tensors, dstRank, tag)
+        if inside_functional_op():  # It registers the work under its input too, on which nobody waits.
+            work.registered = [*work.registered, *tensors]
+        return work
+
+    def _as_one_batch(self, issue_members: Callable[[], object]) -> Work:
+        self._group.start_batch()
+        try:
+            issue_members()
+        except BaseException:
+            self._group.discard_batch()
+            raise
+        return self._group.end_batch()
 
     def getBackendName(self) -> str:
         return self._group.name
@@ -164,6 +180,14 @@ class Common(Calls):
             options=parent.options if options is None else options,
         )
         return self._group.split(ranks, context)
+
+
+def inside_functional_op() -> bool:
+    """Say whether the call comes from a functional collective, which registers the work itself."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame.f_code.co_filename == torch._ops.__file__
 
 
 def registry_tensors(operation: Operation) -> list[torch.Tensor]:

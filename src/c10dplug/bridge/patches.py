@@ -19,6 +19,7 @@ from c10dplug.bridge import version
 from c10dplug.bridge.access import find_backend
 from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common
+from c10dplug.bridge.functional import reroute_functional_ops
 
 _python: Any = dist.distributed_c10d
 
@@ -26,7 +27,7 @@ _python: Any = dist.distributed_c10d
 def apply(device_type: str) -> None:
     _patch_once()
     if not version.HAS_PYTHON_BACKEND:
-        _reroute_functional_ops(device_type)
+        reroute_functional_ops(device_type)
 
 
 @functools.cache
@@ -40,9 +41,8 @@ def _patch_once() -> None:
         _replace_function("monitored_barrier", _monitored_barrier)
         _replace_function("_set_pg_timeout", _set_pg_timeout)
     if version.HAS_PYTHON_BACKEND and not version.HOLDER_FORWARDS_ALL:
-        if version.RELEASE == (2, 14):
-            _replace_method("gather_single", _gather_single)
-            _replace_method("gather_into_tensor", _gather_single)
+        _replace_method("gather_single", _gather_single)
+        _replace_method("gather_into_tensor", _gather_single)
         for name in (*collective_methods(), "_end_coalescing"):
             _unwrap_holder(name)
         _replace_method("split_group", _split_group)
@@ -93,13 +93,7 @@ def _batch_isend_irecv(stock: Any, p2p_op_list: Any) -> Any:
     backend = _ours(p2p_op_list[0].group)
     if backend is None:
         return stock(p2p_op_list)
-    backend._group.start_batch()
-    try:
-        stock(p2p_op_list)
-    except BaseException:
-        backend._group.discard_batch()
-        raise
-    return [backend._group.end_batch()]
+    return [backend._as_one_batch(lambda: stock(p2p_op_list))]
 
 
 def _monitored_barrier(stock: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -160,27 +154,3 @@ def _unwrap_holder(name: str) -> None:
             c10d._set_allow_inflight_collective_as_graph_input(in_flight)
 
     setattr(c10d.ProcessGroup, name, functools.wraps(stock)(barrier if name == "barrier" else method))
-
-
-@functools.cache
-def _reroute_functional_ops(device_type: str) -> torch.library.Library:
-    """Give the functional ops that C++ cannot bring to a Python group a kernel that does."""
-    library = torch.library.Library("_c10d_functional", "IMPL")  # Its kernels last as long as the cache keeps it.
-    key = torch._C._dispatch_key_for_device(device_type)
-
-    def reroute(name: str, call: Callable[..., Any]) -> None:
-        if not hasattr(torch.ops._c10d_functional, name):
-            return
-        operator = getattr(torch.ops._c10d_functional, name).default
-
-        def kernel(*args: Any, out: torch.Tensor) -> Any:
-            group = c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
-            if not isinstance(group, Common):
-                return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, out=out)
-            c10d._register_work(out, call(group, out, *args))
-            return out
-
-        library.impl(name, kernel, key)
-
-    reroute("all_gather_into_tensor_out", lambda group, out, input, *_: group._allgather_base(out, input))
-    return library

@@ -5,7 +5,6 @@ Such a group bypasses the dispatcher, so it does the dispatcher's jobs itself: t
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,8 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from c10dplug.bridge.calls import Calls, collective_methods
-from c10dplug.bridge.common import Common, registry_tensors
+from c10dplug.bridge.calls import collective_methods
+from c10dplug.bridge.common import Common, inside_functional_op, registry_tensors
 from c10dplug.runtime import registry
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
@@ -35,7 +34,7 @@ class PluginProcessGroup(Common, dist.ProcessGroup):  # type: ignore[misc]
             self.bound_device_id = group.context.device
 
     def _issue(self, operation: Operation, async_op: bool) -> Work | None:
-        if not async_op or not registry.in_flight_context() or _inside_functional_op():
+        if not async_op or not registry.in_flight_context() or inside_functional_op():
             return self._run(operation, async_op)
         tensors = [torch.empty(1)] if operation.name == "barrier" else registry_tensors(operation)
         work = self._run(operation, True)
@@ -101,14 +100,6 @@ class PluginProcessGroup(Common, dist.ProcessGroup):  # type: ignore[misc]
         return child
 
 
-def _inside_functional_op() -> bool:
-    """Say whether the call comes from a functional collective, which registers the work itself."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame.f_code.co_filename == torch._ops.__file__
-
-
 def _is_plain(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return type(value) in _PLAIN and not value.is_meta
@@ -116,7 +107,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _aware_of_subclasses(name: str) -> Callable[..., Any]:
-    plain, stock = getattr(Calls, name), getattr(dist.ProcessGroup, name)
+    plain, stock = getattr(Common, name), getattr(dist.ProcessGroup, name)
 
     def method(self: PluginProcessGroup, *args: Any, **kwargs: Any) -> Any:
         if all(map(_is_plain, args[:2])) and not torch._C._len_torch_dispatch_stack():
