@@ -1,0 +1,16 @@
+"""What a backend may claim beyond the core. A claimed capability has to work."""
+
+CAPABILITIES = {
+    "p2p": "send and receive, alone and in `batch_isend_irecv`",
+    "tags": "messages meet the receive that has their tag",
+    "any-source": "a receive that names no sender",
+    "concurrent-p2p": "independent `isend` and `irecv` outside a batch make progress in any order",
+    "coalescing": "`_coalescing_manager(device=...)`, and one work for a batch",
+    "abort": "`abort()` ends every wait of the group",
+    "errors": "timeouts, `set_timeout`, `get_error`, `get_future_result`, and remote errors that name the rank",
+    "mem-allocator": "`mem_allocator` and `allocate_tensor`",
+    "sparse": "all-reduce of sparse tensors",
+    "split": "`split_group`",
+    "completion-hooks": "completion hooks and `_wait_for_pending_works`",
+    "streams": "operations are ordered on device streams",
+}

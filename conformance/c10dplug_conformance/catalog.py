@@ -1,0 +1,50 @@
+"""Finds the clauses: every ``Clause`` defined in a module of the ``clauses`` package."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import zlib
+from collections.abc import Mapping
+
+from . import clauses as package
+from .model import Case, Clause
+
+
+@functools.cache
+def all_clauses() -> tuple[Clause, ...]:
+    """In the order in which they run. Those that preload come last, since large processes are slower to replace."""
+    found: dict[str, Clause] = {}
+    for module_info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        for value in vars(importlib.import_module(module_info.name)).values():
+            if isinstance(value, Clause) and found.setdefault(value.id, value) is not value:
+                raise ValueError(f"two clauses have the id {value.id}")
+    return tuple(sorted(found.values(), key=lambda clause: (len(clause.preload), id_order(clause.id))))
+
+
+@functools.cache
+def all_cases() -> Mapping[str, Case]:
+    cases: dict[str, Case] = {}
+    for clause in all_clauses():
+        for case in clause.cases():
+            if cases.setdefault(case.id, case) is not case:
+                raise ValueError(f"two cases have the id {case.id}")
+    return cases
+
+
+def id_order(clause_id: str) -> tuple[str, int]:
+    section, number = clause_id.split("-")
+    return section, int(number)
+
+
+def quick_sample(cases: list[Case]) -> list[Case]:
+    """A fixed few of one clause's cases, which between them have every value of every parameter."""
+    limit = cases[0].clause.quick
+    shuffled = sorted(cases, key=lambda case: zlib.crc32(case.id.encode()))
+    unseen = {item for case in cases for item in case.params.items()}
+    sample: list[Case] = []
+    while (unseen or not sample) and len(sample) != limit:
+        sample.append(max(shuffled, key=lambda case: len(unseen.intersection(case.params.items()))))
+        unseen.difference_update(sample[-1].params.items())
+    return sample

@@ -1,0 +1,1 @@
+"""The specification. Every ``@clause`` in a module of this package is part of the suite."""

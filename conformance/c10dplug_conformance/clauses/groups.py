@@ -1,0 +1,178 @@
+"""Subgroups, meshes, and groups that overlap."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from ..kit import internals
+from ..kit.call import Call, expect_usable
+from ..kit.operations import ALL_OPS, BASIC_OPS
+from ..kit.rank import Rank
+from ..kit.waiting import warm_up
+from ..model import MUST, Choice, clause, grid
+
+
+def _verify_basics(rank: Rank, group: dist.ProcessGroup, ops: tuple[Choice, ...] = BASIC_OPS) -> None:
+    for seed, op in enumerate(ops):
+        if op.needs <= rank.capabilities and op.ranks <= group.size():
+            Call(rank, op, group=group, seed=seed).verify()
+
+
+@clause(
+    "GRP-1",
+    MUST,
+    rule="A group from new_group has the right rank and size, and every operation on it involves its members alone.",
+    why="Roots and peers reach the backend as ranks of the group, and ranks outside it make no call.",
+    fix="Build the communicator from the store, rank and size that it is given, never from the environment.",
+    cases=grid(members=("all", "first", Choice("alternate", ranks=3), Choice("all_but_one", ranks=3))),
+)
+def subgroup(rank: Rank, members: str) -> None:
+    everyone = list(range(rank.size))
+    chosen = {"all": everyone, "first": [0], "alternate": everyone[::2], "all_but_one": [0, *everyone[2:]]}[members]
+    if (group := rank.new_group(chosen)) is not None:
+        rank.expect_equal("rank and size", (group.rank(), group.size()), (chosen.index(rank.index), len(chosen)))
+        _verify_basics(rank, group, ALL_OPS)
+    expect_usable(rank)
+
+
+@clause(
+    "GRP-2",
+    MUST,
+    rule="Groups that are disjoint, overlap or have the same members can have operations in flight at the same time.",
+    why="Data, tensor and pipeline parallelism share ranks. State shared between groups mixes their messages.",
+    fix="Keep sequence numbers, tags, buffers and store keys per group.",
+    ranks=2,
+    cases=grid(groups=("identical", Choice("disjoint", ranks=4), Choice("overlapping", ranks=3))),
+)
+def concurrent_groups(rank: Rank, groups: str) -> None:
+    everyone = list(range(rank.size))
+    memberships = {
+        "identical": [everyone, everyone],
+        "disjoint": [everyone[::2], everyone[1::2]],
+        "overlapping": [everyone[:-1], everyone[1:], [0, everyone[-1]]],
+    }[groups]
+    mine = [(number, group) for number, members in enumerate(memberships) if (group := rank.new_group(members))]
+    calls = [
+        Call(rank, op, group=group, seed=10 * number + turn)
+        for turn, op in enumerate(("all_reduce", "all_gather_into_tensor", "broadcast", "all_to_all_single"))
+        for number, group in mine
+    ]
+    for call, works in reversed([(call, call.start()) for call in calls]):
+        call.wait(works)
+        call.check()
+
+
+@clause(
+    "GRP-3",
+    MUST,
+    rule="An operation that is waiting for a peer does not hold up another group.",
+    why="With one queue for all groups, a slow pipeline stage stalls data parallelism, or deadlocks it.",
+    fix="Give each group its own thread or stream.",
+    ranks=2,
+)
+def independent_groups(rank: Rank) -> None:
+    stalled, free = Call(rank, "all_reduce", group=rank.new_world()), Call(rank, "all_reduce", seed=1)
+    warm_up(stalled)
+    works = [] if rank.is_last else stalled.start()
+    with rank.promptly("an all_reduce while another group waits for a peer"):
+        free.verify()
+    stalled.wait(works or stalled.start())
+    stalled.check()
+
+
+@clause(
+    "GRP-4",
+    MUST,
+    rule="Different threads can use different groups at the same time.",
+    why="Asynchronous checkpointing communicates on a thread of its own while training goes on.",
+    fix="Keep no unlocked state that groups share.",
+    ranks=2,
+)
+def threads(rank: Rank) -> None:
+    groups = [rank.new_world() for _ in range(2)]
+    for group in groups:
+        expect_usable(rank, group)
+
+    def drive(number: int) -> None:
+        for turn, op in enumerate(("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor") * 4):
+            Call(rank, op, group=groups[number], seed=100 * number + turn).verify()
+
+    for thread in [rank.in_thread(lambda: drive(0)), rank.in_thread(lambda: drive(1))]:
+        thread.result()
+
+
+@clause(
+    "GRP-5",
+    MUST,
+    rule="The members alone can create a group, with use_local_synchronization.",
+    why="Large jobs create their many groups this way. A backend that involves other ranks hangs.",
+    fix="Use only the group's own store while creating its communicator.",
+    ranks=3,
+    bare=True,  # torch derives the group's name from how many groups each member has.
+)
+def local_synchronization(rank: Rank) -> None:
+    rank.init_process_group()
+    if rank.index:
+        _verify_basics(rank, dist.new_group(list(range(1, rank.size)), use_local_synchronization=True))
+    rank.meet()
+
+
+@clause(
+    "GRP-6",
+    MUST,
+    rule="Each dimension of a DeviceMesh is a working group.",
+    why="FSDP2 and DTensor get their groups from a mesh.",
+    fix="See GRP-1. The mesh also looks groups up by name, so group_name has to work.",
+    cases=grid(dimensions=(Choice("one"), Choice("two", ranks=4))),
+    bare=True,
+)
+def device_mesh(rank: Rank, dimensions: str) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    rank.init_process_group()
+    layout = torch.arange(rank.size) if dimensions == "one" else torch.arange(rank.size // 2 * 2).view(2, -1)
+    mesh = DeviceMesh(rank.device.type, layout)
+    if (position := mesh.get_coordinate()) is not None:
+        lines = [layout] if dimensions == "one" else [layout[:, position[1]], layout[position[0]]]
+        for dimension, line in enumerate(lines):
+            group = mesh.get_group(dimension)
+            rank.expect_equal(
+                f"members along dimension {dimension}", dist.get_process_group_ranks(group), line.tolist()
+            )
+            _verify_basics(rank, group)
+            total = internals.wrappers.all_reduce(
+                torch.tensor([rank.index], device=rank.device), "sum", (mesh, dimension)
+            )
+            rank.expect_equal(f"the sum of the ranks along dimension {dimension}", (total + 0).item(), int(line.sum()))
+    rank.meet()
+
+
+@clause(
+    "GRP-7",
+    MUST,
+    rule="A group that is split from another works, and so does its parent.",
+    why="Splitting makes a group without a new rendezvous, and DeviceMesh prefers it where it can.",
+    fix="Give the new communicator the rank's position in the split, and a store prefix of its own.",
+    needs=["split"],
+    ranks=2,
+    cases=grid(parts=("whole", "halves")),
+    bare=True,
+)
+def split(rank: Rank, parts: str) -> None:
+    everyone = list(range(rank.size))
+    splits = [everyone] if parts == "whole" else [everyone[::2], everyone[1::2]]
+    mine = next(members for members in splits if rank.index in members)
+    # torch lets a program split only a group that is bound to an accelerator; elsewhere it is reached from below.
+    if rank.device.type == "cpu":
+        rank.init_process_group()
+        group = internals.split_below(rank.world, mine)
+    else:
+        rank.init_process_group(device_id=rank.device)
+        group = dist.split_group(split_ranks=splits)
+    rank.expect_equal("rank and size", (group.rank(), group.size()), (mine.index(rank.index), len(mine)))
+    tensor = torch.full((3,), 2**rank.index, device=rank.device)
+    group.allreduce([tensor]).wait()
+    rank.expect_tensor("the sum over the split", tensor, torch.full((3,), sum(2**member for member in mine)))
+    expect_usable(rank)
+    rank.meet()

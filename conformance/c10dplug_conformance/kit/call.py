@@ -1,0 +1,184 @@
+"""One operation with its buffers and its expected result, ready to be issued and checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import internals, oracle
+from .buffers import Buffer, poison
+from .operations import OPERATIONS
+from .rank import Rank
+
+
+class Call:
+    """Every member of the group builds the same Call, apart from its layouts.
+
+    ``shape`` is that of one rank's share. ``root`` is a group rank, by default the last. Calls of one case need
+    different ``seed``s to have different data. ``data(rank, part, shape)`` replaces the oracle's inputs.
+    """
+
+    def __init__(
+        self,
+        rank: Rank,
+        op: str,
+        *,
+        group: dist.ProcessGroup | None = None,
+        dtype: str = "float32",
+        shape: Sequence[int] = (3, 5),
+        reduction: str = "sum",
+        root: int | None = None,
+        input_layout: str = "contiguous",
+        output_layout: str = "contiguous",
+        seed: int = 0,
+        data: Callable[[int, int, Sequence[int]], torch.Tensor] | None = None,
+    ) -> None:
+        self.rank, self.name, self.operation = rank, op, OPERATIONS[op]
+        self.group = rank.world if group is None else group
+        self.members = dist.get_process_group_ranks(self.group)
+        self.me, self.size = self.members.index(rank.index), len(self.members)
+        self.root = self.size - 1 if root is None else root
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.shape, self.reduction = tuple(shape), reduction
+        self.reduce_op = _reduce_op(reduction)
+        self.tolerance = oracle.tolerance(self.dtype, reduction, self.size)
+        self.inputs: list[Buffer] = []
+        self.outputs: list[Buffer] = []
+        #: What each output should hold; None where that is not defined.
+        self.expected: list[torch.Tensor | None] = []
+        #: The tensors that a functional operation gave back.
+        self.returned: list[torch.Tensor] = []
+        self._layouts, self._seed, self._data = (input_layout, output_layout), seed, data
+        self._issue = self.operation.build(self)
+
+    # For the builders in `operations`.
+
+    def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
+        """The ``part``-th tensor that a member contributes."""
+        shape = self.shape if shape is None else shape
+        if self._data:
+            return self._data(member, part, shape)
+        seed = hash((self.rank.seed, self._seed, self.members[member], part)) % 2**32
+        return oracle.values(shape, self.dtype, seed, self.reduction, self.size)
+
+    def reduced(self, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
+        return oracle.reduce([self.data(member, part, shape) for member in range(self.size)], self.reduction)
+
+    def input(self, values: torch.Tensor) -> torch.Tensor:
+        self.inputs.append(Buffer(values, self.rank.device, self._layouts[0]))
+        return self.inputs[-1].tensor
+
+    def output(self, expected: torch.Tensor) -> torch.Tensor:
+        return self.in_place(poison(expected.shape, expected.dtype), expected)
+
+    def in_place(self, values: torch.Tensor, expected: torch.Tensor | None) -> torch.Tensor:
+        self.outputs.append(Buffer(values, self.rank.device, self._layouts[1]))
+        self.expected.append(expected)
+        return self.outputs[-1].tensor
+
+    def instead(self, name: str, action: Callable[[], object]) -> Call:
+        """Make this a one-off blocking call. Start from a barrier, which has no buffers, and add your own."""
+        self.name, self._issue = name, lambda _: action()
+        return self
+
+    # For checks.
+
+    @property
+    def results(self) -> list[torch.Tensor]:
+        return self.returned or [buffer.tensor for buffer in self.outputs]
+
+    @property
+    def awaited(self) -> int:
+        """A member whose data others need, so that holding it back keeps the operation from completing."""
+        return (self.root + 1) % self.size if self.operation.flow == "to_root" else self.root
+
+    @property
+    def needs_awaited(self) -> bool:
+        """Whether this rank cannot finish before that member has started."""
+        only = {"to_root": self.root, "pairs": self.awaited - 1, "ring": (self.awaited + 1) % self.size}
+        return self.me != self.awaited and self.me == only.get(self.operation.flow, self.me)
+
+    def start(self) -> list[Any]:
+        """Issue it asynchronously. Returns its works, or futures; a functional operation has none."""
+        issued = self._issue(True)
+        handles = issued if isinstance(issued, list) else [issued]
+        if handles and isinstance(handles[0], torch.Tensor):
+            self.returned = handles
+            return []
+        if any(handle is None for handle in handles):
+            raise TypeError(f"{self.name} returned None with async_op=True")
+        return handles
+
+    def wait(self, handles: list[Any]) -> None:
+        for tensor in self.returned:
+            internals.wait_tensor(tensor)
+        for handle in handles:
+            handle.wait()
+
+    def run(self) -> None:
+        """Issue it in its blocking form, if it has one."""
+        if self.operation.returns == "tensors":
+            self.wait(self.start())
+        else:
+            self._issue(False)
+
+    def snapshot(self) -> list[torch.Tensor]:
+        """The results as they are at this moment."""
+        return [_copy(tensor.detach()) for tensor in self.results]
+
+    def check(self, snapshot: list[torch.Tensor] | None = None) -> None:
+        name, results = self.name, self.results if snapshot is None else snapshot
+        self.rank.expect_equal(f"number of results of {name}", len(results), len(self.expected))
+        for index, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
+            if expected is not None:
+                self.rank.expect_tensor(f"result {index} of {name}", result, expected, self.tolerance)
+        for index, buffer in enumerate(self.outputs):
+            self.rank.expect_equal(f"bytes written outside output {index} of {name}", buffer.damaged_guard_bytes(), 0)
+        for index, buffer in enumerate(self.inputs):
+            self.rank.expect(buffer.is_untouched(), f"input {index} of {name}", "unchanged", "overwritten")
+
+    def verify(self) -> None:
+        self.run()
+        self.check()
+
+    def attempt(self) -> bool:
+        """Verify something optional. Returns False if it was refused, which has to leave every buffer as it was."""
+        try:
+            self.run()
+        except (RuntimeError, ValueError, TypeError) as error:
+            message = str(error).strip().partition("\n")[0]
+            self.rank.notes["refused"] = message
+            self.rank.expect(bool(message), "the refusal", "an error with a message", repr(error))
+            untouched = all(buffer.is_untouched() for buffer in self.inputs + self.outputs)
+            self.rank.expect(untouched, f"the buffers after the error {message!r}", "unchanged", "written to")
+            return False
+        self.check()
+        return True
+
+
+def expect_usable(rank: Rank, group: dist.ProcessGroup | None = None) -> None:
+    """An ordinary collective on the group still gives the right result."""
+    Call(rank, "all_reduce", group=group, seed=-2).verify()
+
+
+def verify_or_refuse(call: Call) -> None:
+    """The call is right, or all ranks that take part refuse it and the group stays usable."""
+    accepted = call.attempt()
+    takes_part = bool(call.inputs or call.outputs)
+    answers = call.rank.exchange(accepted if takes_part else None, among=call.members)
+    if False in answers:
+        call.rank.expect(True not in answers, "which ranks accepted the call", "all or none", answers)
+        expect_usable(call.rank, call.group)
+
+
+def _reduce_op(reduction: str) -> Any:
+    if reduction == "premul_sum":
+        return internals.premul_sum(oracle.PREMUL_FACTOR)
+    return getattr(dist.ReduceOp, reduction.upper())
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8).clone().view(torch.bool) if tensor.dtype is torch.bool else tensor.clone()

@@ -1,0 +1,103 @@
+"""Every private torch call that the suite makes, so that a new torch release is met in one place."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+from torch.distributed import _functional_collectives, distributed_c10d
+from torch.multiprocessing.reductions import StorageWeakRef
+
+#: The operators behind ``torch.distributed._functional_collectives``, and the ones that Inductor emits.
+functional: Any = torch.ops._c10d_functional
+#: Their Python wrappers, which return tensors that wait when they are first used.
+wrappers: Any = _functional_collectives
+
+_c10d: Any = _distributed_c10d
+
+
+def wait_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return functional.wait_tensor(tensor)
+
+
+def registry_size() -> int:
+    """How many works the calling thread's registry holds."""
+    return _c10d._get_work_registry_size()
+
+
+def in_flight_context() -> AbstractContextManager[None]:
+    """Inside it, eager collectives register their works so that ``wait_tensor`` finds them."""
+    return wrappers.allow_inflight_collective_as_graph_input_ctx()
+
+
+def coalescing_manager(
+    group: dist.ProcessGroup, device: torch.device | None, async_ops: bool
+) -> AbstractContextManager[Any]:
+    return distributed_c10d._coalescing_manager(group, device, async_ops)
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def abort_process_group() -> None:
+    distributed_c10d._abort_process_group()
+
+
+def source_rank(work: Any) -> int:
+    return work._source_rank()
+
+
+def premul_sum(factor: float | torch.Tensor) -> Any:
+    return _c10d._make_nccl_premul_sum(factor)
+
+
+def register_completion_hook(group: Any, hook: Any) -> None:
+    group._register_on_completion_hook(hook)
+
+
+def wait_for_pending_works(group: Any) -> None:
+    group._wait_for_pending_works()
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def watch_storage(tensor: torch.Tensor) -> StorageWeakRef:
+    """Its ``expired()`` says whether the memory was freed, whichever tensors or native code held it."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def local_tensor_module() -> Any:
+    import importlib
+
+    return importlib.import_module("torch.distributed._local_tensor")
+
+
+def inductor_supports(device: torch.device) -> bool:
+    from torch._inductor.codegen.common import get_scheduling_for_device, init_backend_registration
+
+    init_backend_registration()
+    return get_scheduling_for_device(device.type) is not None
+
+
+def run_and_get_code(function: Any, *arguments: Any) -> tuple[Any, list[str]]:
+    """Call a compiled function, and also return the source that Inductor generated for it."""
+    from torch._inductor.utils import run_and_get_code
+
+    return run_and_get_code(function, *arguments)
+
+
+def split_below(parent: Any, members: list[int]) -> Any:
+    """What ``dist.split_group`` does once it has checked for an accelerator."""
+    return parent.split_group(members, group_name="split " + "_".join(map(str, members)))

@@ -1,0 +1,90 @@
+"""Inputs that differ by rank and position, and what reducing them gives, by local arithmetic on the CPU.
+
+Values are whole numbers, as large as the dtype can reduce exactly. So the order of a reduction does not matter, and a
+detour through a narrower type shows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+COMMON_DTYPES = ("bool", "int8", "uint8", "int32", "int64", *FLOATS)
+RARE_DTYPES = ("int16", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128")
+DTYPES = COMMON_DTYPES + RARE_DTYPES
+CORE_DTYPES = ("float32", "int64")
+
+CORE_REDUCTIONS = ("sum", "min", "max")
+BITWISE = ("band", "bor", "bxor")
+REDUCTIONS = (*CORE_REDUCTIONS, "product", "avg", *BITWISE)
+#: A power of two, so that PREMUL_SUM stays exact.
+PREMUL_FACTOR = 0.5
+
+_COMBINE = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "premul_sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+def is_defined(reduction: str, dtype: str) -> bool:
+    if dtype.startswith("complex"):
+        return reduction in ("sum", "avg")
+    if "float" in dtype:
+        return reduction not in BITWISE
+    return reduction != "premul_sum" and (dtype, reduction) != ("bool", "avg")
+
+
+def values(shape: Sequence[int], dtype: torch.dtype, seed: int, reduction: str, ranks: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    if dtype is torch.bool:  # Odds that leave about half of the results true, however many ranks there are.
+        rare = torch.rand(shape, generator=generator) > 0.5 ** (1 / ranks)
+        return ~rare if reduction in ("product", "min", "band") else rare
+    bound = _bound(dtype, reduction, ranks)
+    low = -bound if dtype.is_signed else 0
+    if dtype.is_complex:
+        parts = torch.randint(low, bound + 1, (*shape, 2), generator=generator)
+        return torch.view_as_complex(parts.to(dtype.to_real()))
+    drawn = torch.randint(low, bound + 1, shape, generator=generator)
+    if reduction == "product":  # A zero would hide the other ranks' factors.
+        drawn[drawn == 0] = bound
+    return drawn.to(dtype)
+
+
+def reduce(contributions: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
+    dtype = contributions[0].dtype
+    wide = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else torch.int64
+    total = functools.reduce(_COMBINE[reduction], (tensor.to(wide) for tensor in contributions))
+    if reduction == "avg":
+        total = torch.div(total, len(contributions), rounding_mode="trunc" if wide is torch.int64 else None)
+    elif reduction == "premul_sum":
+        total = total * PREMUL_FACTOR
+    return total.to(dtype)
+
+
+def tolerance(dtype: torch.dtype, reduction: str, ranks: int) -> float:
+    """Only an average rounds: a backend may divide before, during or after the sum."""
+    divides_exactly = ranks & (ranks - 1) == 0
+    if reduction != "avg" or divides_exactly or not (dtype.is_floating_point or dtype.is_complex):
+        return 0
+    return 2 * torch.finfo(dtype).eps * _bound(dtype, reduction, ranks)
+
+
+def _bound(dtype: torch.dtype, reduction: str, ranks: int) -> int:
+    if dtype.is_floating_point or dtype.is_complex:
+        largest = int(1 / torch.finfo(dtype).eps)
+    else:
+        largest = min(torch.iinfo(dtype).max, 2**61)
+    if reduction == "product":
+        return max(1, math.floor(largest ** (1 / ranks)))
+    return max(1, largest // ranks) if reduction in ("sum", "avg", "premul_sum") else largest

@@ -1,0 +1,240 @@
+"""What a check is handed: its place in the world, a way to record failures, and a side channel to its peers."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import datetime
+import os
+import signal
+import socket
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..pool.channel import Channel
+from ..report import Failure
+from ..target import Target
+from .comparison import difference
+
+T = TypeVar("T")
+
+#: Seconds allowed for what should be immediate. The margin is for machines whose CPUs are heavily oversubscribed.
+PATIENCE = 5.0
+#: Longer than any deadline, so that a backend's own timeout cannot be mistaken for an answer.
+_GROUP_TIMEOUT = 600.0
+_MOST_FAILURES = 4
+
+
+class AbandonedError(BaseException):
+    """Another rank has failed, so what this one waits for will not come."""
+
+
+@dataclass
+class Seat:
+    """What a process keeps from one case to the next."""
+
+    target: Target
+    index: int
+    local_index: int
+    address: str
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    subgroups: dict[int, dist.ProcessGroup | None] = field(default_factory=dict)
+    #: Stores and groups that have to outlive the case that made them.
+    kept: list[object] = field(default_factory=list)
+
+    def select_device(self) -> None:
+        """The current device is per thread."""
+        if self.target.device != "cpu":
+            module = getattr(torch, self.target.device)
+            self.device = torch.device(self.target.device, self.local_index % module.device_count())
+            module.set_device(self.device.index)
+
+
+class Rank:
+    def __init__(self, seat: Seat, channel: Channel, case_id: str) -> None:
+        self.index, self.size, self.device = seat.index, seat.target.world_size, seat.device
+        self.backend, self.capabilities = seat.target.backend, seat.target.capabilities
+        #: The same on every rank and in every run, and different for every case.
+        self.seed = zlib.crc32(case_id.encode())
+        self.failures: list[Failure] = []
+        #: Goes into the report. Values have to be JSON.
+        self.notes: dict[str, Any] = {}
+        #: Threads that have to end before the case does, so that what they post cannot reach the next case.
+        self.helpers: list[concurrent.futures.Future[Any]] = []
+        self._seat, self._channel = seat, channel
+        self._mail: dict[tuple[int, str], Any] = {}
+        self._exchanges = 0
+        self._new_groups: list[dist.ProcessGroup | None] = []
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.size - 1
+
+    @property
+    def world(self) -> dist.ProcessGroup:
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+
+    # Expectations. A failed one is recorded and the check goes on, so that its peers are not left waiting.
+
+    def expect(self, holds: bool, what: str, expected: object, observed: object) -> bool:
+        if not holds and len(self.failures) < _MOST_FAILURES:
+            self.failures.append(Failure(self.index, "mismatch", what, str(expected), str(observed)))
+        return holds
+
+    def expect_equal(self, what: str, observed: object, expected: object) -> bool:
+        return self.expect(observed == expected, what, repr(expected), repr(observed))
+
+    def expect_tensor(self, what: str, observed: torch.Tensor, expected: torch.Tensor, tolerance: float = 0) -> bool:
+        found = difference(observed.detach().cpu(), expected.detach().cpu(), tolerance)
+        return found is None or self.expect(False, f"{what}{found.where}", found.expected, found.observed)
+
+    def expect_error(self, what: str, action: Callable[[], object]) -> Exception | None:
+        """The action has to raise an error that a caller can catch and read."""
+        try:
+            action()
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            self.expect(bool(str(error).strip()), what, "an error with a message", repr(error))
+            return error
+        self.expect(False, what, "an error", "none")
+        return None
+
+    # Time. Every bound is multiplied by --time-scale.
+
+    def scaled(self, seconds: float) -> float:
+        return seconds * self._seat.target.time_scale
+
+    @contextlib.contextmanager
+    def promptly(self, what: str, seconds: float = 0) -> Iterator[None]:
+        """The driver fails the case if the block takes longer than ``seconds`` plus PATIENCE. Does not nest."""
+        self._channel.send("bound", what=what, seconds=seconds + self.scaled(PATIENCE))
+        try:
+            yield
+        finally:
+            self._channel.send("unbound")
+
+    def eventually(self, condition: Callable[[], bool], seconds: float = 0) -> bool:
+        """Whether the condition comes true within ``seconds`` plus PATIENCE."""
+        deadline, pause = time.monotonic() + seconds + self.scaled(PATIENCE), 0.0005
+        while time.monotonic() < deadline:
+            if condition():
+                return True
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+        return condition()
+
+    def in_thread(self, action: Callable[[], T]) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def work() -> None:
+            try:
+                self._seat.select_device()
+                future.set_result(action())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return future
+
+    # The side channel goes through the driver, never through the backend. Any thread may post; only one may fetch.
+
+    def post(self, key: str, value: Any = None) -> None:
+        self._channel.send("post", key=key, value=value)
+
+    def has_posted(self, senders: Iterable[int], key: str, timeout: float | None = 0) -> bool:
+        """Whether all the senders post the key before the timeout."""
+        wanted = {(sender, key) for sender in senders}
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not wanted <= self._mail.keys():
+            message = self._channel.receive(None if deadline is None else deadline - time.monotonic())
+            if message is None:
+                return False
+            if message["type"] == "abandon":
+                raise AbandonedError
+            self._mail[message["sender"], message["key"]] = message["value"]
+        return True
+
+    def fetch(self, sender: int, key: str) -> Any:
+        self.has_posted([sender], key, timeout=None)
+        return self._mail[sender, key]
+
+    def exchange(self, value: Any = None, among: Iterable[int] | None = None) -> list[Any]:
+        """Every rank's value. It is also a barrier."""
+        self._exchanges += 1
+        key = f"exchange {self._exchanges}"
+        self.post(key, value)
+        return [self.fetch(sender, key) for sender in (range(self.size) if among is None else among)]
+
+    def meet(self, among: Iterable[int] | None = None) -> None:
+        self.exchange(None, among)
+
+    def become_victim(self, number: signal.Signals) -> NoReturn:
+        """Kill or stop this process. The driver expects nothing more from it."""
+        self._channel.send("victim")
+        os.kill(os.getpid(), number)
+        os._exit(1)
+
+    # Groups. Every rank has to make these calls, member or not.
+
+    def init_process_group(self, store: dist.Store | None = None, timeout: float = _GROUP_TIMEOUT, **more: Any) -> None:
+        if store is None:
+            store = self.new_store()
+            self.keep(store)
+        arguments = {"backend": self.backend, "rank": self.index, "world_size": self.size} | more
+        dist.init_process_group(store=store, timeout=datetime.timedelta(seconds=timeout), **arguments)
+
+    def new_store(self, host: int = 0, timeout: float = _GROUP_TIMEOUT) -> dist.TCPStore:
+        """A TCP store. It takes over a socket that listens on the host rank's address alone."""
+        options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=timeout), "wait_for_workers": False}
+        if self.index != host:
+            address, port = self.exchange()[host]
+            return dist.TCPStore(address, port, **options)
+        listener = socket.create_server((self._seat.address, 0))
+        address, port = listener.getsockname()
+        store = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach(), **options)
+        self.exchange([address, port])
+        return store
+
+    def keep(self, value: object) -> None:
+        """Hold a reference for as long as the process lives."""
+        self._seat.kept.append(value)
+
+    def subgroup(self, size: int) -> dist.ProcessGroup | None:
+        """A long-lived group of the last ranks, so that group ranks differ from global ones. None for the others."""
+        if size == self.size:
+            return self.world
+        if size not in self._seat.subgroups:
+            self._seat.subgroups[size] = self._make_group(range(self.size - size, self.size), _GROUP_TIMEOUT)
+        return self._seat.subgroups[size]
+
+    def new_group(self, members: Sequence[int], timeout: float = _GROUP_TIMEOUT) -> dist.ProcessGroup | None:
+        """A group that is destroyed after the case. None for the ranks outside it."""
+        self._new_groups.append(self._make_group(members, timeout))
+        return self._new_groups[-1]
+
+    def new_world(self, timeout: float = _GROUP_TIMEOUT) -> dist.ProcessGroup:
+        """A group of all ranks that the case may break."""
+        group = self.new_group(range(self.size), timeout)
+        assert group is not None
+        return group
+
+    def tidy_up(self) -> None:
+        """Leave the process ready for another case."""
+        for helper in self.helpers:
+            helper.result()
+        if self._new_groups:
+            self.meet()  # A peer may still be using them.
+        while self._new_groups:
+            if (group := self._new_groups.pop()) is not None:
+                dist.destroy_process_group(group)
+
+    def _make_group(self, members: Sequence[int], timeout: float) -> dist.ProcessGroup | None:
+        group = dist.new_group(list(members), timeout=datetime.timedelta(seconds=timeout))
+        return group if self.index in members else None

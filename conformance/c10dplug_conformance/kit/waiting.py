@@ -1,0 +1,154 @@
+"""The ways in which a program waits for an operation, and holding a peer back so that a wait has to wait."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import internals
+from .call import Call
+from .operations import OPERATIONS
+from .rank import Rank
+
+WAYS = ("blocking", "wait", "wait_timeout", "thread", "poll", "future", "callback", "wait_tensor", "wait_tensor_thread")
+
+#: How long a late rank stays away after its peers began to wait. It sets how surely a wait that returns early is
+#: caught; a correct backend passes with any value.
+_DWELL_SECONDS = 0.01
+#: A backend may block while it issues, so a late rank does not wait for ever to hear that its peers have issued.
+_ISSUE_SECONDS = 1.0
+
+
+def can_wait(op: str, way: str) -> bool:
+    operation = OPERATIONS[op]
+    if way.startswith("wait_tensor"):
+        # A barrier has no tensor, and inside a coalesced batch torch has no work to register.
+        return op not in ("barrier", "batch_isend_irecv")
+    if operation.returns == "futures":
+        return way in ("blocking", "poll", "future", "callback")
+    return operation.returns == "works"
+
+
+def future_of(handle: Any) -> Any:
+    return handle if isinstance(handle, torch.Future) else handle.get_future()
+
+
+def is_complete(handle: Any) -> bool:
+    return handle.done() if isinstance(handle, torch.Future) else handle.is_completed()
+
+
+def complete(call: Call, way: str, issued: Callable[[], object] = lambda: None) -> list[torch.Tensor]:
+    """Issue the call and wait in the given way alone. Returns the results as they were when the wait ended.
+
+    ``issued`` runs just before the rank starts to wait.
+    """
+    if way == "blocking":
+        issued()
+        call.run()
+        return call.snapshot()
+    registers = way.startswith("wait_tensor") and call.operation.returns != "tensors"
+    with internals.in_flight_context() if registers else contextlib.nullcontext():
+        handles = call.start()
+        issued()
+        return _WAITS[way](call, handles)
+
+
+def complete_with_late_peer(call: Call, way: str) -> list[torch.Tensor]:
+    """As ``complete``, but the member whose data the others need starts only when they are waiting."""
+    if call.me != call.awaited:
+        return complete(call, way, lambda: call.rank.post("waiting"))
+    stay_away(call, "waiting")
+    return complete(call, way)
+
+
+def stay_away(call: Call, key: str) -> None:
+    """Return a little after all other members have posted the key."""
+    call.rank.has_posted(others(call), key, _ISSUE_SECONDS)
+    time.sleep(_DWELL_SECONDS)
+
+
+def post_from_thread(rank: Rank, key: str) -> None:
+    """Post the key a little later, from another thread: by then this one has blocked, and has to have let it run."""
+
+    def tick() -> None:
+        time.sleep(3 * _DWELL_SECONDS)
+        rank.post(key)
+
+    rank.helpers.append(rank.in_thread(tick))
+
+
+def others(call: Call) -> list[int]:
+    return [member for member in call.members if member != call.rank.index]
+
+
+def warm_up(call: Call) -> None:
+    """Run the same operation once, since a backend may block while it makes its connections on first use."""
+    Call(call.rank, call.operation.name, group=call.group, root=call.root, seed=-3).run()
+    call.rank.meet(call.members)
+
+
+def _wait(call: Call, handles: list[Any]) -> list[torch.Tensor]:
+    call.wait(handles)
+    return call.snapshot()
+
+
+def _wait_timeout(call: Call, handles: list[Any]) -> list[torch.Tensor]:
+    for work in handles:
+        call.rank.expect_equal("wait(timeout)", work.wait(datetime.timedelta(minutes=5)), True)
+    return call.snapshot()
+
+
+def _poll(call: Call, handles: list[Any]) -> list[torch.Tensor]:
+    completed = call.rank.eventually(lambda: all(map(is_complete, handles)))
+    call.rank.expect(completed, "is_completed() with no wait()", "turns True", "stays False")
+    snapshot = call.snapshot()
+    call.wait(handles)  # Raises if it completed with an error.
+    return snapshot if completed else call.snapshot()
+
+
+def _future(call: Call, handles: list[Any]) -> list[torch.Tensor]:
+    for handle in handles:
+        future_of(handle).wait()
+    return call.snapshot()
+
+
+def _callback(call: Call, handles: list[Any]) -> list[torch.Tensor]:
+    snapshots = [] if handles else [call.snapshot()]
+    left, lock = len(handles), threading.Lock()
+
+    def read(future: Any) -> None:
+        nonlocal left
+        future.value()
+        with lock:
+            left -= 1
+            if not left:
+                snapshots.append(call.snapshot())
+
+    for chained in [future_of(handle).then(read) for handle in handles]:
+        chained.wait()
+    return snapshots[0]
+
+
+def _wait_tensor(call: Call, handles: list[Any]) -> list[torch.Tensor]:
+    if not call.results:  # This rank only sends.
+        return _wait(call, handles)
+    # Each result is read straight after its own wait, last one first: any of them has to be enough.
+    return [internals.wait_tensor(tensor).detach().clone() for tensor in reversed(call.results)][::-1]
+
+
+_WAITS: dict[str, Callable[[Call, list[Any]], list[torch.Tensor]]] = {
+    "wait": _wait,
+    "wait_timeout": _wait_timeout,
+    "thread": lambda call, handles: call.rank.in_thread(lambda: _wait(call, handles)).result(),
+    "poll": _poll,
+    "future": _future,
+    "callback": _callback,
+    "wait_tensor": _wait_tensor,
+    "wait_tensor_thread": lambda call, handles: call.rank.in_thread(lambda: _wait_tensor(call, handles)).result(),
+}

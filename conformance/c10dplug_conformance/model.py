@@ -1,0 +1,147 @@
+"""Clauses, which are the rules of the specification, and cases, which are a clause with parameters."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .capabilities import CAPABILITIES
+
+Params = Mapping[str, Any]
+
+
+class Level(enum.Enum):
+    MUST = "MUST"
+    SHOULD = "SHOULD"
+
+
+MUST, SHOULD = Level.MUST, Level.SHOULD
+
+
+class Choice(str):
+    """A parameter value that asks more of the backend, or of the world size, than its clause does."""
+
+    needs: frozenset[str]
+    ranks: int
+
+    def __new__(cls, name: str, needs: Iterable[str] = (), ranks: int = 1) -> Choice:
+        choice = super().__new__(cls, name)
+        choice.needs, choice.ranks = frozenset(needs), ranks
+        return choice
+
+
+@dataclass(frozen=True, eq=False)
+class Clause:
+    """One rule and the code that checks it. See ``clause`` for the fields."""
+
+    id: str
+    level: Level
+    rule: str
+    why: str
+    fix: str
+    check: Callable[..., None]
+    needs: frozenset[str]
+    ranks: int
+    variants: tuple[Params, ...]
+    quick: int | None
+    deadline: float
+    preload: tuple[str, ...]
+    destructive: bool
+    bare: bool
+    exits: bool
+
+    def cases(self) -> list[Case]:
+        return [Case(self, params) for params in self.variants]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    clause: Clause
+    params: Params
+
+    @property
+    def id(self) -> str:
+        words = [value if isinstance(value, str) else f"{name}{value}" for name, value in self.params.items()]
+        return f"{self.clause.id}[{'-'.join(words)}]" if words else self.clause.id
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return self.clause.needs.union(*(choice.needs for choice in self._choices()))
+
+    @property
+    def ranks(self) -> int:
+        """The smallest world that can run this case."""
+        return max(self.clause.ranks, self.params.get("ranks", 1), *(choice.ranks for choice in self._choices()))
+
+    def _choices(self) -> list[Choice]:
+        return [value for value in self.params.values() if isinstance(value, Choice)]
+
+
+def clause(
+    id: str,
+    level: Level,
+    *,
+    rule: str,
+    why: str,
+    fix: str,
+    needs: Iterable[str] = (),
+    ranks: int = 1,
+    cases: Iterable[Params] = ({},),
+    quick: int | None = None,
+    deadline: float = 30,
+    preload: Sequence[str] = (),
+    destructive: bool = False,
+    bare: bool = False,
+    exits: bool = False,
+) -> Callable[[Callable[..., None]], Clause]:
+    """Turn ``check(rank, **params)``, which every rank runs, into a clause.
+
+    :param id: permanent, such as ``REG-3``.
+    :param rule: one sentence. ``why`` says what breaks without it, and ``fix`` what to change in a backend that fails.
+    :param needs: the capabilities without which the clause does not apply.
+    :param ranks: the smallest world that can show the rule. A parameter named ``ranks`` raises it for one case.
+    :param cases: the parameters of each case, as strings and integers. See ``grid`` and ``Choice``.
+    :param quick: the most cases that ``--quick`` runs. By default it runs every value of every parameter once.
+    :param deadline: seconds after which a case counts as hung.
+    :param preload: slow modules of torch that the check imports, so that one import can serve all ranks.
+    :param destructive: the ranks are unfit for another case afterwards.
+    :param bare: the check gets new processes with no default group, and calls ``rank.init_process_group``.
+    :param exits: after the check each process leaves through the interpreter's shutdown, and its status has to be 0.
+    """
+    if not re.fullmatch(r"[A-Z][A-Z0-9]*-[1-9][0-9]*", id):
+        raise ValueError(f"clause id {id!r} does not look like REG-3")
+
+    def define(check: Callable[..., None]) -> Clause:
+        defined = Clause(
+            id=id,
+            level=level,
+            rule=rule,
+            why=why,
+            fix=fix,
+            check=check,
+            needs=frozenset(needs),
+            ranks=ranks,
+            variants=tuple(cases),
+            quick=quick,
+            deadline=deadline,
+            preload=tuple(preload),
+            destructive=destructive or bare or exits,
+            bare=bare,
+            exits=exits,
+        )
+        for case in defined.cases():
+            if unknown := case.needs - CAPABILITIES.keys():
+                raise ValueError(f"{case.id} needs unknown capabilities: {', '.join(sorted(unknown))}")
+        return defined
+
+    return define
+
+
+def grid(where: Callable[..., bool] | None = None, /, **axes: Iterable[Any]) -> list[Params]:
+    """Every combination of the axes that ``where(**params)`` accepts."""
+    combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    return [params for params in combinations if where is None or where(**params)]

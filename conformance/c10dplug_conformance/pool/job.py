@@ -1,0 +1,114 @@
+"""The driver's side of one job that all ranks run: relays their side channel and holds them to deadlines."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ..report import Failure
+from .channel import Message, readable
+from .launcher import Process
+
+#: How long the others may go on once a rank has raised or died. The case has failed already, so this can be short.
+_GRACE_SECONDS = 0.3
+
+
+class Job:
+    def __init__(self, processes: Sequence[Process], seconds: float) -> None:
+        self.failures: list[Failure] = []
+        self.notes: dict[str, Any] = {}
+        #: Every rank got to the end, so no operation is left half done.
+        self.finished = True
+        #: Ranks that the check itself killed or stopped.
+        self.victims: set[int] = set()
+        self._processes, self._seconds = processes, seconds
+        self._running = set(range(len(processes)))
+        self._deadline = time.monotonic() + seconds
+        self._bounds: dict[int, tuple[float, Message]] = {}
+
+    def run(self, kind: str, **fields: Any) -> None:
+        self._tell_running(kind, **fields)
+        while self._running:
+            deadline = min([self._deadline, *(end for end, _ in self._bounds.values())])
+            channels = {self._processes[rank].channel: rank for rank in self._running}
+            ready = readable(list(channels), deadline - time.monotonic())
+            if not ready:
+                self._report_stuck()
+                break
+            for channel in ready:
+                self._drain(channels[channel])
+        # Causes come before their consequences.
+        self.failures.sort(key=lambda failure: (failure.kind != "crash", failure.kind == "blocked"))
+
+    def _drain(self, rank: int) -> None:
+        process = self._processes[rank]
+        try:
+            while rank in self._running and (message := process.channel.receive(0)):
+                self._handle(rank, message)
+        except EOFError:
+            observed = describe_exit(process.exit_status(5))
+            self.failures.append(Failure(rank, "crash", "the process", "stays alive", observed, process.output()))
+            self._retire(rank)
+            self._abandon()
+
+    def _handle(self, rank: int, message: Message) -> None:
+        match message["type"]:
+            case "post":
+                self._tell_running("post", sender=rank, key=message["key"], value=message["value"])
+            case "bound":
+                self._bounds[rank] = time.monotonic() + message["seconds"], message
+            case "unbound":
+                self._bounds.pop(rank, None)
+            case "victim":
+                self.victims.add(rank)
+                self._retire(rank)
+            case "done":
+                self.failures += [Failure(**fields) for fields in message["failures"]]
+                self.notes = message["notes"] | self.notes
+                self._retire(rank)
+                if not message["finished"]:
+                    self._abandon()
+
+    def _retire(self, rank: int) -> None:
+        self._running.remove(rank)
+        self._bounds.pop(rank, None)
+
+    def _abandon(self) -> None:
+        if self.finished:
+            self.finished = False
+            self._deadline = time.monotonic() + _GRACE_SECONDS
+            self._bounds.clear()
+            self._tell_running("abandon")
+
+    def _report_stuck(self) -> None:
+        now = time.monotonic()
+        overdue = {rank: bound for rank, (end, bound) in self._bounds.items() if end <= now + 0.01}
+        for rank in sorted(self._running):
+            if rank in overdue:
+                kind, what, seconds = "hang", overdue[rank]["what"], overdue[rank]["seconds"]
+                expected, observed = f"ends within {seconds:g} s", "still blocked"
+            elif self.finished and not overdue:
+                kind, what, expected, observed = "hang", "the case", f"ends within {self._seconds:g} s", "still running"
+            else:
+                kind, what, expected, observed = "blocked", "the case", "ends", "still running when another rank failed"
+            self.failures.append(Failure(rank, kind, what, expected, observed, self._processes[rank].stacks()))
+        self.finished = False
+
+    def _tell_running(self, kind: str, **fields: Any) -> None:
+        for rank in self._running:
+            with contextlib.suppress(ConnectionError):  # Reading from that rank reports its death.
+                self._processes[rank].channel.send(kind, **fields)
+
+
+def describe_exit(status: int | None) -> str:
+    if status is None:
+        return "does not exit"
+    if status >= 0:
+        return f"exit status {status}"
+    try:
+        return f"killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"killed by signal {-status}"

@@ -1,0 +1,128 @@
+"""Starts ranks on this machine, by asking a fork server that has torch imported already."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import CannotRunError
+from .channel import Channel, Message
+
+_IMPORT_SECONDS = 300
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_DEFAULT_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Otherwise merely counting GPUs makes them unusable after a fork.
+}
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class LocalLauncher:
+    """The server starts at once and imports torch in the background, so create this early."""
+
+    def __init__(self) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="c10dplug-conform-"))
+        self._launched = 0
+        self._requests = 0
+        requests, their_requests = socket.socketpair()
+        self._descriptors, their_descriptors = socket.socketpair()
+        self._channel = Channel(requests)
+        inherited = their_requests.fileno(), their_descriptors.fileno()
+        with their_requests, their_descriptors, (self._scratch / "server.log").open("wb") as log:
+            self._server = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.fork_server", *map(str, inherited), str(self._scratch)],
+                env=_DEFAULT_ENVIRONMENT | dict(os.environ) | _ONE_THREAD,
+                pass_fds=inherited,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the driver, which has a report to write.
+            )
+
+    def launch(self, count: int, preload: Sequence[str] = ()) -> list[LocalProcess]:
+        if preload:
+            self.ask("preload", modules=list(preload))
+        return [self._fork(index) for index in range(count)]
+
+    def _fork(self, index: int) -> LocalProcess:
+        self._launched += 1
+        log = self._scratch / f"{self._launched}.log"
+        log.touch()
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(ConnectionError):  # The request below reports a dead server.
+            socket.send_fds(self._descriptors, [b"."], [theirs.fileno()])
+        return LocalProcess(self, self.ask("fork", log=str(log))["pid"], Channel(ours), log, index)
+
+    def ask(self, request: str, **fields: Any) -> Message:
+        self._requests += 1
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._channel.send(request, number=self._requests, **fields)
+            while reply := self._channel.receive(_IMPORT_SECONDS):
+                if reply["number"] == self._requests:  # An interrupt leaves the previous reply unread.
+                    return reply
+        raise CannotRunError(f"the process that starts ranks stopped answering\n{_tail(self._scratch / 'server.log')}")
+
+    def close(self) -> None:
+        """Closing the channel makes the server kill its ranks and leave."""
+        self._channel.close()
+        self._descriptors.close()
+        try:
+            self._server.wait(5 if self._launched else 0)
+        except subprocess.TimeoutExpired:
+            self._server.kill()
+            self._server.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+class LocalProcess:
+    address = "127.0.0.1"
+
+    def __init__(self, launcher: LocalLauncher, pid: int, channel: Channel, log: Path, local_index: int) -> None:
+        self.channel, self.local_index = channel, local_index
+        self._launcher, self._pid, self._log = launcher, pid, log
+
+    def stacks(self) -> str:
+        start = size = self._log.stat().st_size
+        self._launcher.ask("signal", pid=self._pid, signal=signal.SIGUSR1)
+        for _ in range(100):  # The dump is whole once the file has grown and then stopped growing.
+            time.sleep(0.01)
+            previous, size = size, self._log.stat().st_size
+            if start < previous == size:
+                break
+        return _tail(self._log, start)
+
+    def output(self) -> str:
+        return _tail(self._log)
+
+    def exit_status(self, timeout: float) -> int | None:
+        deadline = time.monotonic() + timeout
+        while (status := self._launcher.ask("status", pid=self._pid)["status"]) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return status
+
+    def kill(self) -> None:
+        with contextlib.suppress(CannotRunError):  # Ranks die with their server.
+            self._launcher.ask("kill", pid=self._pid)
+        self.channel.close()
+        self._log.unlink(missing_ok=True)
+
+
+def _tail(log: Path, start: int = 0, limit: int = 8000) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(start, log.stat().st_size - limit))
+            return file.read().decode(errors="replace").strip()
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,170 @@
+"""Outcomes, the verdict that follows from them, and the JSON report."""
+
+from __future__ import annotations
+
+import enum
+import json
+import os
+import shlex
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .model import MUST, Case
+
+SCHEMA = 1
+
+
+class Outcome(enum.Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    KNOWN_DEVIATION = "known-deviation"
+    NOT_CLAIMED = "not-claimed"
+    TORCH_LIMIT = "torch-limit"
+    NOT_RUN = "not-run"
+
+
+class Verdict(enum.Enum):
+    CONFORMANT = "conformant"
+    NONCONFORMANT = "nonconformant"
+    INCOMPLETE = "incomplete"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What one rank saw. ``kind`` is ``mismatch``, ``exception``, ``hang``, ``crash`` or ``blocked``."""
+
+    rank: int
+    kind: str
+    what: str
+    expected: str
+    observed: str
+    #: A traceback, the stacks of a hung process, or the last output of a dead one.
+    detail: str = ""
+
+
+@dataclass
+class Result:
+    case: Case
+    outcome: Outcome = Outcome.NOT_RUN
+    #: Why the outcome is neither passed nor failed.
+    reason: str = ""
+    seconds: float = 0.0
+    failures: list[Failure] = field(default_factory=list)
+    #: What the check chose to record, such as the error with which an optional feature was ``refused``.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Report:
+    backend: str
+    results: list[Result]
+    capabilities: frozenset[str] = frozenset()
+    #: 0 until the ranks are known to be startable.
+    world_size: int = 0
+    environment: dict[str, Any] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
+    #: Why this run cannot end as conformant, whatever its cases show.
+    shortfalls: list[str] = field(default_factory=list)
+    #: Cases that the profile lists as deviations, but that passed.
+    stale_deviations: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.must(Outcome.FAILED) or self.must(Outcome.KNOWN_DEVIATION):
+            return Verdict.NONCONFORMANT
+        return Verdict.INCOMPLETE if self.incomplete_because() else Verdict.CONFORMANT
+
+    def must(self, outcome: Outcome) -> list[Result]:
+        return [result for result in self.results if result.case.clause.level is MUST and result.outcome is outcome]
+
+    def incomplete_because(self) -> list[str]:
+        if self.shortfalls:
+            return self.shortfalls
+        if self.world_size < 2:
+            return ["a verdict needs at least two ranks"]
+        if left := [result for result in self.must(Outcome.NOT_RUN) if result.case.ranks <= self.world_size]:
+            return [f"{len(left)} MUST cases did not run"]
+        return [] if self.must(Outcome.PASSED) else ["no MUST case passed"]
+
+    def needing_more_ranks(self) -> list[str]:
+        applicable = (result.case for result in self.results if result.case.needs <= self.capabilities)
+        return [case.id for case in applicable if 0 < self.world_size < case.ranks]
+
+    def exit_status(self, only_new_failures: bool = False) -> int:
+        if self.must(Outcome.FAILED) or (self.must(Outcome.KNOWN_DEVIATION) and not only_new_failures):
+            return 1
+        if self.stale_deviations:
+            return 2
+        return 3 if self.incomplete_because() else 0
+
+    def rerun_command(self, case: Case) -> str:
+        return shlex.join([*self.command, "-k", case.id])
+
+    def to_json(self) -> dict[str, Any]:
+        counts = Counter(result.outcome for result in self.results)
+        clauses = {result.case.clause.id: result.case.clause for result in self.results}
+        return {
+            "schema": SCHEMA,
+            "backend": self.backend,
+            "verdict": self.verdict.value,
+            "incomplete_because": self.incomplete_because(),
+            "world_size": self.world_size,
+            "capabilities": sorted(self.capabilities),
+            "environment": self.environment,
+            "command": shlex.join(self.command),
+            "seconds": round(self.seconds, 1),
+            "counts": {outcome.value: counts[outcome] for outcome in Outcome},
+            "needing_more_ranks": self.needing_more_ranks(),
+            "stale_deviations": self.stale_deviations,
+            "clauses": [
+                {
+                    "id": clause.id,
+                    "level": clause.level.value,
+                    "rule": clause.rule,
+                    "why": clause.why,
+                    "fix": clause.fix,
+                    "needs": sorted(clause.needs),
+                }
+                for clause in clauses.values()
+            ],
+            "cases": [self._case_json(result) for result in self.results],
+        }
+
+    def _case_json(self, result: Result) -> dict[str, Any]:
+        case = result.case
+        optional = {
+            "reason": result.reason,
+            "notes": result.notes,
+            "failures": [asdict(failure) for failure in result.failures],
+            "rerun": self.rerun_command(case) if result.failures else "",
+        }
+        return {
+            "id": case.id,
+            "clause": case.clause.id,
+            "level": case.clause.level.value,
+            "outcome": result.outcome.value,
+            "params": dict(case.params),
+            "seconds": round(result.seconds, 3),
+            **{key: value for key, value in optional.items() if value},
+        }
+
+
+def write_json(report: Report, path: Path) -> None:
+    write_atomically(path, json.dumps(report.to_json(), indent=1) + "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the whole new one."""
+    if path.exists() and not path.is_file():  # A pipe or a device must be written to, not replaced.
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,59 @@
+"""What a process learns about the backend and the machine once the user's modules are imported.
+
+It runs in a throw-away rank, since it opens the device.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_VARIABLE_PREFIXES = ("GLOO_", "NCCL_", "CCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "C10DPLUG_")
+
+
+def survey(backend: str, device: str | None) -> dict[str, Any]:
+    lazy = metadata.entry_points(group="torch.distributed.backends").names
+    facts: dict[str, Any] = {
+        "known_backends": sorted({*dist.Backend.backend_list, *lazy} - {"undefined"}),
+        "device": device or _default_device(backend),
+    }
+    try:
+        torch.device(facts["device"])
+    except RuntimeError as error:
+        return facts | {"device_error": str(error)}
+    return facts | _device_facts(facts["device"])
+
+
+def _default_device(backend: str) -> str:
+    if ":" in backend:
+        return backend.partition(":")[0].strip().lower()
+    devices = dist.Backend.backend_capability.get(backend.lower()) or ["cpu"]
+    return "cpu" if "cpu" in devices else devices[0]
+
+
+def _device_facts(device: str) -> dict[str, Any]:
+    """``units`` is how many ranks the devices can hold, or None if ranks can share one."""
+    if device == "cpu":
+        return {"units": None, "device_name": platform.processor() or platform.machine()}
+    module = getattr(torch, device, None)
+    if module is None or not module.is_available():
+        return {"units": 0, "device_name": None}
+    has_streams = torch.Stream(device).stream_id != torch.Stream(device).stream_id
+    name = module.get_device_name(0) if hasattr(module, "get_device_name") else device
+    return {"units": module.device_count() if has_streams else None, "device_name": name}
+
+
+def host_environment() -> dict[str, Any]:
+    return {
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "suite": metadata.version("c10dplug"),
+        "platform": platform.platform(),
+        "cpus": os.cpu_count(),
+        "variables": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLE_PREFIXES)},
+    }

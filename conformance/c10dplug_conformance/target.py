@@ -1,0 +1,45 @@
+"""What a run is asked to judge, and what it settles on once it has looked at the machine."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's choices, and what is known of the backend beforehand. ``None`` leaves a choice to the suite."""
+
+    backend: str
+    device: str | None = None
+    world_size: int | None = None
+    capabilities: frozenset[str] = frozenset()
+    imports: tuple[str, ...] = ()
+    #: The plugin's distribution and version. A backend without one has to be a name that torch knows.
+    distribution: str | None = None
+    #: Why the backend cannot run on this machine.
+    unavailable: str | None = None
+    quick: bool = False
+    keyword: str | None = None
+    time_scale: float = 1.0
+    #: The words of a command that repeats this run, without its filters and report files.
+    command: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """Everything that a rank needs to know."""
+
+    backend: str
+    device: str
+    world_size: int
+    capabilities: frozenset[str] = frozenset()
+    imports: tuple[str, ...] = ()
+    time_scale: float = 1.0
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"capabilities": sorted(self.capabilities)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Target:
+        return cls(**fields | {"capabilities": frozenset(fields["capabilities"]), "imports": tuple(fields["imports"])})

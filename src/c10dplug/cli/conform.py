@@ -1,0 +1,181 @@
+"""``c10dplug conform``: judge a backend against the specification."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+from pathlib import Path
+
+from c10dplug_conformance.errors import UsageError
+from c10dplug_conformance.pool.launcher import Launcher
+from c10dplug_conformance.pool.local import LocalLauncher
+from c10dplug_conformance.profile import Profile, load_profile
+from c10dplug_conformance.report import Report, write_json
+from c10dplug_conformance.target import Request
+
+_USAGE_ERROR, _INCOMPLETE = 2, 3
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 conformant, 1 nonconformant, 2 usage error, 3 incomplete."
+    add = parser.add_argument
+    add("backend", metavar="NAME", help="any name that init_process_group takes")
+    add("--world-size", type=_positive_integer, metavar="N", help="ranks (default: 4, or one per accelerator up to 4)")
+    add("--device", type=_device_type, help="the device type to put tensors on (default: the backend's own)")
+    add("--quick", action="store_true", help="run a sample of the cases; this cannot end as conformant")
+    add("-k", dest="keyword", metavar="EXPR", help="run the cases whose ids match, as in pytest: 'REG and not gather'")
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
+    add("--profile", type=Path, metavar="FILE", help="TOML file of capabilities and known deviations")
+    add("--only-new-failures", action="store_true", help="do not exit 1 for the profile's known deviations")
+    add("--time-scale", type=_time_scale, default=1.0, metavar="X", help="multiply every deadline, for slow machines")
+    add("--json", type=Path, metavar="FILE", help="write the report as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _interrupt)
+    try:
+        profile = _profile(options)
+        if options.json:
+            _check_writable(options.json)
+        with contextlib.closing(LocalLauncher()) as launcher:
+            report = _judge(options, profile, launcher)
+    except UsageError as error:
+        print(f"c10dplug conform: error: {error}", file=sys.stderr)
+        return _USAGE_ERROR
+    except KeyboardInterrupt:
+        print("c10dplug conform: interrupted before the cases were loaded", file=sys.stderr)
+        report = Report(options.backend, [], shortfalls=["the run was interrupted"])
+        _write_reports(report, options)
+        return _INCOMPLETE
+    return report.exit_status(options.only_new_failures)
+
+
+def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) -> Report:
+    # These import torch, which the launcher's server is doing at the same time.
+    from c10dplug_conformance.session import Session, UnknownBackendError
+    from c10dplug_conformance.terminal import Terminal
+
+    from . import backends
+
+    with contextlib.closing(Terminal()) as terminal:
+        try:
+            report = Session(_request(options), profile, launcher, terminal).run()
+        except UnknownBackendError as error:
+            known = ", ".join(sorted({*error.known, *backends.known_names()}))
+            raise UsageError(f"{error}; known backends: {known}. --import MODULE can register another") from None
+    _ignore_stop_signals()
+    try:
+        _write_reports(report, options)
+    finally:
+        terminal.summarise(report)
+    return report
+
+
+def _request(options: argparse.Namespace) -> Request:
+    from .. import PluginError
+    from . import backends
+
+    request = Request(
+        backend=options.backend,
+        device=options.device,
+        world_size=options.world_size,
+        imports=tuple(options.imports),
+        quick=options.quick,
+        keyword=options.keyword,
+        time_scale=options.time_scale,
+        command=_command(options),
+    )
+    try:
+        plugin = backends.describe(options.backend, options.device)
+    except PluginError as error:
+        raise UsageError(str(error)) from None
+    if plugin is None:
+        return request
+    return dataclasses.replace(
+        request,
+        device=plugin.device,
+        capabilities=plugin.capabilities,
+        imports=(*request.imports, *plugin.prepare),
+        distribution=plugin.distribution,
+        unavailable=plugin.unavailable,
+    )
+
+
+def _command(options: argparse.Namespace) -> tuple[str, ...]:
+    flags = [
+        ("--world-size", options.world_size),
+        ("--device", options.device),
+        *(("--import", module) for module in options.imports),
+        ("--profile", options.profile),
+        ("--time-scale", options.time_scale if options.time_scale != 1 else None),
+    ]
+    words = (str(word) for flag in flags if flag[1] is not None for word in flag)
+    return ("c10dplug", "conform", options.backend, *words)
+
+
+def _profile(options: argparse.Namespace) -> Profile:
+    if options.profile is None:
+        if options.only_new_failures:
+            raise UsageError("--only-new-failures needs a --profile that lists the known ones")
+        return Profile()
+    profile = load_profile(options.profile)
+    if profile.backend and profile.backend.lower() not in options.backend.lower().replace(",", ":").split(":"):
+        raise UsageError(f"{options.profile}: 'backend' is {profile.backend!r}, but this run is of {options.backend!r}")
+    return profile
+
+
+def _check_writable(path: Path) -> None:
+    """Find out now, and not after the run."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a directory")
+    if path.exists() and not path.is_file():
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}: {error.filename}") from None
+    if not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: no permission for {path.parent}")
+
+
+def _write_reports(report: Report, options: argparse.Namespace) -> None:
+    try:
+        if options.json:
+            write_json(report, options.json)
+    except OSError as error:
+        raise UsageError(f"cannot write {options.json}: {error.strerror}") from None
+
+
+def _interrupt(number: int, frame: object) -> None:
+    _ignore_stop_signals()  # A second Ctrl-C must not cost the report.
+    raise KeyboardInterrupt
+
+
+def _ignore_stop_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _time_scale(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1000:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1000")
+
+
+def _device_type(text: str) -> str:
+    if ":" in text:
+        raise argparse.ArgumentTypeError(f"give a type such as {text.partition(':')[0]!r}; each rank picks its index")
+    return text.lower()
