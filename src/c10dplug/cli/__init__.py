@@ -11,6 +11,9 @@ from importlib import metadata
 _COMMANDS = {
     "list": ("listing", "show each backend, what it can do and whether it can run here"),
     "conform": ("conform", "judge a backend against the specification"),
+    "report": ("report", "show or compare conformance reports"),
+    "bench": ("bench", "time collectives, and compare backends in one run"),
+    "new": ("new", "write a new plugin's repository"),
 }
 
 
