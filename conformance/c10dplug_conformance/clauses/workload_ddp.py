@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..kit.compiling import DYNAMO
 from ..kit.rank import Rank
 from ..model import MUST, Choice, clause, grid
+from .workload_support import DEADLINE, PARALLELISM, WIDTH, blocks, descend, expect_state, loss_of, random_tensor
 
 _STEPS = 4
-_TOLERANCE = 1e-5
 _OPTIONS: dict[str, dict[str, Any]] = {
     "small_buckets": {"bucket_cap_mb": 1e-4},
     "bucket_views": {"gradient_as_bucket_view": True},
@@ -27,28 +26,23 @@ class Model(torch.nn.Module):
 
     scale: torch.Tensor
 
-    def __init__(self, seed: int, with_unused: bool = False) -> None:
+    def __init__(self, seed: int, with_unused: bool) -> None:
         super().__init__()
-        torch.manual_seed(seed)
-        self.layers = torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.Tanh(), torch.nn.Linear(16, 3))
+        self.layers = blocks(2, 16, seed)
         self.unused = torch.nn.Linear(2, 2) if with_unused else None
-        self.register_buffer("scale", torch.rand(3) + 0.5)
+        self.register_buffer("scale", torch.rand(WIDTH) + 0.5)
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
-        return (self.layers(batch) * self.scale).square().mean()
+        return loss_of(self.layers(batch) * self.scale)
 
 
-def _train(model: Any, batches: torch.Tensor, accumulate: bool) -> None:
+def _train(model: torch.nn.Module, batches: torch.Tensor, accumulate: bool) -> None:
     for step, batch in enumerate(batches):
         skip = accumulate and step % 2 == 0
         with model.no_sync() if skip and isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
             model(batch).backward()
         if not skip:
-            with torch.no_grad():
-                for parameter in model.parameters():
-                    if parameter.grad is not None:
-                        parameter -= 0.2 * parameter.grad
-            model.zero_grad()
+            descend(model)
 
 
 @clause(
@@ -58,9 +52,9 @@ def _train(model: Any, batches: torch.Tensor, accumulate: bool) -> None:
     why="It is the commonest use of a backend, and calls it from C++ and from autograd's thread.",
     fix="DDP needs all_gather, broadcast and all_reduce, on int32 and int64 too, and futures that hold the outputs.",
     cases=grid(setup=("default", *_OPTIONS, "no_sync", "python_hook", Choice("subgroup", ranks=3))),
-    preload=DYNAMO,
+    preload=PARALLELISM,
     quick=1,
-    deadline=120,
+    deadline=DEADLINE,
 )
 def trains(rank: Rank, setup: str) -> None:
     group = rank.subgroup(rank.size - 1) if setup == "subgroup" else rank.world
@@ -73,8 +67,7 @@ def trains(rank: Rank, setup: str) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
         model.register_comm_hook(group, allreduce_hook)
-    batches = torch.randn(_STEPS, group.size(), 5, 6, generator=torch.Generator().manual_seed(rank.seed))
+    batches = random_tensor(rank, _STEPS, group.size(), 5, WIDTH)
     _train(reference, batches, setup == "no_sync")
     _train(model, batches[:, group.rank()].to(rank.device), setup == "no_sync")
-    for name, tensor in model.module.state_dict().items():
-        rank.expect_tensor(f"{name} after {_STEPS} steps", tensor, reference.state_dict()[name], _TOLERANCE)
+    expect_state(rank, f"after {_STEPS} steps", model.module.state_dict(), reference.state_dict())
