@@ -14,20 +14,22 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.requests import Reduction, coalesce
+from c10dplug.runtime.registry import in_flight_context
+from c10dplug.runtime.requests import SUM, Reduction, coalesce
 
 Tensors = Sequence[torch.Tensor]
 
-_REDUCTIONS = {int(getattr(dist.ReduceOp, op.name)): Reduction(op) for op in ReduceOp}
-_SUM = Reduction(ReduceOp.SUM)
+_REDUCTIONS = {int(getattr(dist.ReduceOp, op.name)): SUM if op is SUM.op else Reduction(op) for op in ReduceOp}
 _NO_TIMEOUT = timedelta(0)
+
+profiling = torch._C._autograd._profiler_enabled
 
 
 def _reduction(opts: Any) -> Reduction:
     if opts is None:
-        return _SUM
+        return SUM
     given = getattr(opts, "reduceOp", opts)  # The convenience overloads pass the op itself.
-    known = _REDUCTIONS.get(int(getattr(given, "op", given)))
+    known = _REDUCTIONS.get(hash(given))  # The op's number, at a third of the cost of asking for it.
     if known is not None:
         return known
     factor = given.__getstate__()[1] if isinstance(given, dist.ReduceOp) else None
@@ -52,10 +54,14 @@ class Calls:
         timeout = getattr(opts, "timeout", _NO_TIMEOUT)
         if timeout > _NO_TIMEOUT:
             operation.timeout = timeout.total_seconds()
-        return self._issue(operation, getattr(opts, "asyncOp", True))
+        if getattr(opts, "asyncOp", True):
+            return self._issue(operation, True)
+        if in_flight_context() or profiling():
+            return self._issue(operation, False)
+        return self._group.issue(operation, False)  # No work comes of it, so the bridges have nothing to add.
 
     def _one(self, op: str, tensors: Any) -> Any:
-        if isinstance(tensors, torch.Tensor):
+        if type(tensors) is not list and isinstance(tensors, torch.Tensor):  # The second test is slow to say no.
             return tensors
         if len(tensors) != 1:
             raise self._group.requests.check.error(op, f"takes one tensor per rank, not {len(tensors)}")

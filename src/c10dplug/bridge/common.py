@@ -12,14 +12,13 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
-from c10dplug.bridge.calls import Calls
+from c10dplug.bridge.calls import Calls, profiling
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import Allocator
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.work import Work
 
-_profiling = torch._C._autograd._profiler_enabled
 _OP_TYPES = {
     "all_reduce": "ALLREDUCE",
     "all_reduce_coalesced": "ALLREDUCE_COALESCED",
@@ -47,7 +46,7 @@ class Common(Calls):
     supports_splitting = version.SPLITS_PYTHON_GROUPS
 
     def _run(self, operation: Operation, async_op: bool) -> Work | None:
-        if _profiling():
+        if profiling():
             with torch.profiler.record_function(f"{self._group.name}:{operation.name}"):
                 return self._group.issue(operation, async_op)
         return self._group.issue(operation, async_op)

@@ -125,9 +125,10 @@ class Group:
         return work
 
     def run(self, operation: Operation, async_op: bool) -> None:
-        if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, operation.outputs)):
-            with torch.inference_mode():  # Otherwise such a tensor cannot be written to.
-                return self.run(operation, async_op)
+        for tensor in operation.outputs:
+            if tensor.is_inference() and not torch.is_inference_mode_enabled():
+                with torch.inference_mode():  # Otherwise such a tensor cannot be written to.
+                    return self.run(operation, async_op)
         self.link.async_op = async_op
         if operation.coalesced or operation.messages:
             pending = Pending()
@@ -162,20 +163,23 @@ class Group:
         try:
             step(*args)
         except BaseException as error:
-            unfinished = error if isinstance(error, Unfinished) else Unfinished(None, ())
-            cause = (error.__cause__ if error is unfinished else None) or error
-            if self.failure is None:
-                peer = "" if unfinished.peer is None else f" with rank {self.context.global_ranks[unfinished.peer]}"
-                self._report(f"{operation}{peer} raised {type(cause).__name__}: {first_line(cause)}", cause)
-            for handle in unfinished.handles:  # The library may write to the buffers until these end.
-                with contextlib.suppress(Exception):
-                    handle.wait()
-            traceback.clear_frames(cause.__traceback__)  # The group keeps the cause, but not its tensors.
-            self.ledger.retire(operation)
-            if isinstance(cause, KeyboardInterrupt):
-                raise cause from None
+            self.give_up(operation, error)
             return False
         return True
+
+    def give_up(self, operation: Operation, error: BaseException) -> None:
+        unfinished = error if isinstance(error, Unfinished) else Unfinished(None, ())
+        cause = (error.__cause__ if error is unfinished else None) or error
+        if self.failure is None:
+            peer = "" if unfinished.peer is None else f" with rank {self.context.global_ranks[unfinished.peer]}"
+            self._report(f"{operation}{peer} raised {type(cause).__name__}: {first_line(cause)}", cause)
+        for handle in unfinished.handles:  # The library may write to the buffers until these end.
+            with contextlib.suppress(Exception):
+                handle.wait()
+        traceback.clear_frames(cause.__traceback__)  # The group keeps the cause, but not its tensors.
+        self.ledger.retire(operation)
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
 
     # Coalescing
 

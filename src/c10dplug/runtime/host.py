@@ -2,45 +2,56 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Hashable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from c10dplug.runtime.link import Pending
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.threads import Lanes
+from c10dplug.runtime.threads import Lanes, pool
 
 if TYPE_CHECKING:
     from c10dplug.runtime.group import Group
-
-_IN_ORDER = "in order"
 
 
 class HostExecutor:
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._lanes = Lanes()
         self._interruptible, self._concurrent_p2p = group.info.interruptible, group.info.concurrent_p2p
+        self._lanes = Lanes()
+        # The operations that keep their order. Whoever gives up the turn looks at the queue again, so none is stranded.
+        self._queue: deque[tuple[Operation, bool]] = deque()
+        self._turn = threading.Lock()
 
     def try_inline(self, operation: Operation) -> bool:
         """Run a synchronous operation on this thread, if the group is idle and an abort could end it."""
-        if not self._interruptible or operation.messages or not self._lanes.try_enter(_IN_ORDER):
+        if not self._interruptible or operation.messages or self._queue or not self._turn.acquire(False):
             return False
+        group = self._group
         try:
-            self._group.ledger.admit(operation, started=True)
-            succeeded = self._group.attempt(operation, self._group.run, operation, False)
+            group.ledger.admit(operation, True)
+            try:
+                group.run(operation, False)
+            except BaseException as error:
+                group.give_up(operation, error)
+            else:
+                group.ledger.retire(operation)
         finally:
-            self._lanes.leave(_IN_ORDER)
-        if not succeeded:
-            raise self._group.error_for(operation)
-        self._group.ledger.retire(operation)
+            self._turn.release()
+            if self._queue:
+                self._serve_queue()
+        if group.failure is not None:  # Some libraries return from an aborted call as if it had succeeded.
+            raise group.error_for(operation)
         return True
 
     def submit(self, operation: Operation, async_op: bool) -> None:
         group = self._group
         if operation.collectives or not self._concurrent_p2p:
             group.ledger.admit(operation, started=False)
-            self._lanes.submit(_IN_ORDER, partial(self._take_turn, operation, async_op))
+            self._queue.append((operation, async_op))
+            self._serve_queue()
             return
         group.ledger.admit(operation, started=True)
         pending = Pending()
@@ -50,6 +61,19 @@ class HostExecutor:
             lane = (message.outgoing, message.peer, message.tag)
         if group.attempt(operation, group.start, operation, pending, True):
             self._lanes.submit(lane, partial(self._await, operation, [pending]))
+
+    def _serve_queue(self) -> None:
+        if self._turn.acquire(False):
+            pool.run(self._drain)
+
+    def _drain(self) -> None:
+        try:
+            while self._queue:
+                self._take_turn(*self._queue.popleft())
+        finally:
+            self._turn.release()
+            if self._queue:
+                self._serve_queue()
 
     def _take_turn(self, operation: Operation, async_op: bool) -> None:
         group = self._group

@@ -78,6 +78,10 @@ class Ledger:
     def retire(self, operation: Operation, abandoned: bool = False) -> None:
         """End an operation that the plugin is done with."""
         group = self._group
+        if operation.work is None and self.completion_hook is None:  # It ran on its caller's thread.
+            self.pending.pop(operation, None)
+            if group.failure is None:
+                return
         self.release(operation)
         work, operation.work = operation.work, None
         failed = abandoned or group.failure is not None

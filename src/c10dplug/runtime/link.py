@@ -73,12 +73,15 @@ class Link:
         self.mailbox = Mailbox(context.rank, blocks=not info.streams)
         self._blocking = info.blocking
         self._needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
-        self._turn: Any = contextlib.nullcontext() if info.thread_safe and not self.coalesces else threading.RLock()
+        # Without concurrent messages the executors make one call at a time as it is.
+        self._takes_turns = self.coalesces or (info.concurrent_p2p and not info.thread_safe)
+        self._turn: Any = threading.RLock() if self._takes_turns else contextlib.nullcontext()
         self._batch: Pending | None = None
         self._lanes = Lanes()
         # The data hooks have one implementation each, so pluggy's dispatch would only add microseconds.
         implementations = {name: getattr(self.hook, name).get_hookimpls() for name in DATA_HOOKS}
         self._hooks = {name: _positional(name, found[0]) for name, found in implementations.items() if found}
+        self._told_of_async_op = {name for name in self._hooks if "async_op" in implementations[name][0].argnames}
 
     def disconnect(self) -> None:
         """Drop every reference to the communicator, so that its resources go even if the group object is kept."""
@@ -91,9 +94,13 @@ class Link:
         hook = self._hooks.get(name)
         if hook is None:
             return False
-        with self._turn:
-            result = hook(*args, self.async_op)
-            batch = self._batch
+        if name in self._told_of_async_op:
+            args = (*args, self.async_op)
+        if self._takes_turns:
+            with self._turn:
+                result, batch = hook(*args), self._batch
+        else:
+            result, batch = hook(*args), None
         if result is NotImplemented:
             return False
         if batch is not None:
@@ -202,8 +209,9 @@ def _handle(hook: str, result: Any) -> Any:
 
 
 def _positional(name: str, implementation: Any) -> Callable[..., Any]:
-    """Adapt a hook so that it takes all the parameters of its specification, in their order."""
-    function, wanted, given = implementation.function, implementation.argnames, _PARAMETERS[name]
+    """Adapt a hook so that it takes the parameters of its specification in their order, `async_op` only if it wants."""
+    function, wanted = implementation.function, implementation.argnames
+    given = tuple(parameter for parameter in _PARAMETERS[name] if parameter != "async_op" or parameter in wanted)
     if wanted == given:
         return function
     if wanted == given[:-1]:

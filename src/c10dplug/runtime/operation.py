@@ -14,16 +14,6 @@ if TYPE_CHECKING:
 
 
 class Operation:
-    # Defaults live on the class, so that the common operation sets few attributes.
-    messages: Sequence[Message] = ()  # The user's sends and receives, before staging.
-    coalesced = False
-    blocks_host = False  # On a device with streams, only a barrier makes the host wait.
-    timeout: float | None = None
-    sequence = 0
-    issued = 0.0
-    work: Work | None = None
-    is_async = False
-
     def __init__(
         self,
         name: str,
@@ -32,6 +22,13 @@ class Operation:
         collectives: Sequence[Callable[[], None]] = (),
     ) -> None:
         self.name, self.inputs, self.outputs, self.collectives = name, inputs, outputs, collectives
+        self.messages: Sequence[Message] = ()  # The user's sends and receives, before staging.
+        self.coalesced = self.is_async = False
+        self.blocks_host = False  # On a device with streams, only a barrier makes the host wait.
+        self.timeout: float | None = None
+        self.sequence = 0
+        self.issued = 0.0
+        self.work: Work | None = None
 
     def drop_tensors(self) -> None:
         self.inputs = self.outputs = self.collectives = self.messages = ()

@@ -14,7 +14,7 @@ from c10dplug.derive.wire import Message
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.sparse import sparse_all_reduce
-from c10dplug.runtime.staging import Then, deliver, read, room, source
+from c10dplug.runtime.staging import Then, alias, deliver, read, room, source
 from c10dplug.runtime.validation import Validator
 
 Tensors = Sequence[torch.Tensor]
@@ -31,6 +31,9 @@ class Reduction(NamedTuple):
         return ((flat.float() if flat.element_size() == 1 else flat) * factor).to(flat.dtype)
 
 
+SUM = Reduction(ReduceOp.SUM)
+
+
 class Requests:
     def __init__(self, check: Validator, collectives: Any, then: Then, rank: int, size: int) -> None:
         self.check = check
@@ -41,9 +44,12 @@ class Requests:
         if tensor.is_sparse:
             return self._sparse_all_reduce(tensor, how)
         self.check.tensors("all_reduce", tensors, tensors)
-        self.check.reduction("all_reduce", tensor.dtype, how.op, how.factor is not None)
+        if how is not SUM:
+            self.check.reduction("all_reduce", tensor.dtype, how.op, how.factor is not None)
 
         def run() -> None:
+            if how.factor is None and (flat := alias(tensor)) is not None:
+                return self._run.all_reduce(flat, how.op)
             flat = how.scale(read(tensor))
             self._run.all_reduce(flat, how.op)
             deliver(flat, tensors, self._then)

@@ -12,11 +12,12 @@ import torch
 Then = Callable[[Callable[[], object]], None]
 
 
-def _alias(tensor: torch.Tensor) -> torch.Tensor | None:
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+def alias(tensor: torch.Tensor) -> torch.Tensor | None:
+    if tensor.is_conj() or tensor.is_neg():
         return None
-    data = tensor.data
-    return data if data.stride() == (1,) else data.as_strided((data.numel(),), (1,))
+    if tensor.stride() == (1,):
+        return tensor.data
+    return tensor.data.as_strided((tensor.numel(),), (1,)) if tensor.is_contiguous() else None
 
 
 def _blank(like: torch.Tensor, numel: int) -> torch.Tensor:
@@ -25,7 +26,7 @@ def _blank(like: torch.Tensor, numel: int) -> torch.Tensor:
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor's values, flat."""
-    flat = _alias(tensor)
+    flat = alias(tensor)
     return join([tensor]) if flat is None else flat
 
 
@@ -40,7 +41,7 @@ def join(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def room(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return flat memory in which to produce the tensors' values. `deliver` then puts them in place."""
-    flat = _alias(tensors[0]) if len(tensors) == 1 else None
+    flat = alias(tensors[0]) if len(tensors) == 1 else None
     return _blank(tensors[0], sum(tensor.numel() for tensor in tensors)) if flat is None else flat
 
 
@@ -57,7 +58,7 @@ def deliver(flat: torch.Tensor, tensors: Sequence[torch.Tensor], then: Then) -> 
 
 def source(tensors: Sequence[torch.Tensor], output: torch.Tensor | None, allowed_at: int | None = None) -> torch.Tensor:
     """Return the tensors' values, flat and clear of `output`, or else exactly at its element `allowed_at`."""
-    flat = _alias(tensors[0]) if len(tensors) == 1 else None
+    flat = alias(tensors[0]) if len(tensors) == 1 else None
     if flat is None:
         return join(tensors)
     if output is None:

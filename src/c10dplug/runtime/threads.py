@@ -104,32 +104,14 @@ class Lanes:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._busy: dict[Hashable, deque[Job] | None] = {}
+        self._busy: dict[Hashable, deque[Job]] = {}
 
     def submit(self, key: Hashable, job: Job) -> None:
         with self._lock:
             idle = key not in self._busy
-            waiting = self._busy.get(key)
-            if waiting is None:
-                waiting = self._busy[key] = deque()
-            waiting.append(job)
+            self._busy.setdefault(key, deque()).append(job)
         if idle:
             pool.run(lambda: self._drain(key))
-
-    def try_enter(self, key: Hashable) -> bool:
-        """Take an idle lane for the calling thread, until `leave`."""
-        with self._lock:
-            if key in self._busy:
-                return False
-            self._busy[key] = None
-            return True
-
-    def leave(self, key: Hashable) -> None:
-        with self._lock:
-            if not self._busy[key]:
-                del self._busy[key]
-                return
-        pool.run(lambda: self._drain(key))
 
     def _drain(self, key: Hashable) -> None:
         while True:
