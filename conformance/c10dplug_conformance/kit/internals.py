@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -59,6 +60,11 @@ def register_completion_hook(group: Any, hook: Any) -> None:
     group._register_on_completion_hook(hook)
 
 
+def enable_timing(group: Any) -> None:
+    """NCCL wants it before a completion hook."""
+    group._enable_collectives_timing()
+
+
 def wait_for_pending_works(group: Any) -> None:
     group._wait_for_pending_works()
 
@@ -101,3 +107,28 @@ def run_and_get_code(function: Any, *arguments: Any) -> tuple[Any, list[str]]:
 def split_below(parent: Any, members: list[int]) -> Any:
     """What ``dist.split_group`` does once it has checked for an accelerator."""
     return parent.split_group(members, group_name="split " + "_".join(map(str, members)))
+
+
+def set_timeout(group: dist.ProcessGroup, device: torch.device, seconds: float) -> None:
+    backend = backend_of(group, device)
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timedelta(seconds=seconds))
+
+
+def error_state(group: dist.ProcessGroup, device: torch.device) -> str:
+    """SUCCESS, TIMEOUT, COMM_ERROR or REMOTE_ERROR."""
+    return backend_of(group, device).get_error().name
+
+
+def work_result(work: Any) -> str:
+    """SUCCESS, TIMEOUT or COMM_ERROR. It blocks until the work has ended."""
+    return _c10d.WorkResult(work.get_future_result().wait()).name
+
+
+def barrier_on(group: Any, device: torch.device) -> None:
+    options = _c10d.BarrierOptions()
+    options.device, options.asyncOp = device, True
+    group.barrier(options).wait()
+
+
+def operations_served(backend: Any) -> int:
+    return backend._get_sequence_number_for_group()

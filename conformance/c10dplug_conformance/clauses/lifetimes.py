@@ -1,0 +1,145 @@
+"""How long an operation keeps its tensors, and who is told when it ends."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+import torch
+
+from ..kit import internals
+from ..kit.call import Call, expect_usable
+from ..kit.operations import BASIC_OPS, DATA_OPS, EAGER_OPS, OPERATIONS
+from ..kit.rank import Rank
+from ..kit.waiting import can_wait, complete, is_complete, stay_away, warm_up
+from ..model import MUST, SHOULD, clause, grid
+
+_EAGER_DATA_OPS = [op for op in EAGER_OPS if op in DATA_OPS]
+
+
+def _watch(call: Call) -> list[Any]:
+    tensors = [buffer.tensor for buffer in call.inputs + call.outputs] + call.returned
+    return [internals.watch_storage(tensor) for tensor in tensors]
+
+
+def _expect_freed(rank: Rank, storages: list[Any], when: str) -> None:
+    def alive() -> int:
+        return sum(not storage.expired() for storage in storages)
+
+    def freed() -> bool:
+        if alive():
+            gc.collect()
+        return not alive()
+
+    rank.expect(rank.eventually(freed), f"tensors still alive {when}", 0, alive())
+
+
+@clause(
+    "LIFE-1",
+    MUST,
+    rule="An asynchronous operation keeps its tensors, and goes on, when the caller drops them and the work.",
+    why="Freed memory is reused at once. The library then sends another tensor's values, or writes over them.",
+    fix="Hold the tensors, and whatever else the transfer needs, in the backend until it ends.",
+    ranks=2,
+    cases=grid(op=_EAGER_DATA_OPS, dropping=("early_ranks", "late_rank")),
+)
+def dropped_tensors(rank: Rank, op: str, dropping: str) -> None:
+    call = Call(rank, op, shape=(64, 8))
+    warm_up(call)
+    late = call.me == call.awaited
+    if dropping == "late_rank":  # The roles swap, so that a rank that only sends is the one that drops.
+        late = not late
+    if late:
+        stay_away(call, "dropped") if dropping == "early_ranks" else rank.fetch(call.awaited, "dropped")
+        call.verify()
+        strangers = []
+    else:
+        sizes = [buffer.tensor.untyped_storage().nbytes() for buffer in call.inputs + call.outputs]
+        outputs = [internals.watch_storage(buffer.tensor) for buffer in call.outputs if call.needs_awaited]
+        call.start()
+        del call
+        gc.collect()
+        rank.expect_equal("outputs freed while a peer is absent", sum(storage.expired() for storage in outputs), 0)
+        strangers = [torch.full((size,), 0x77, dtype=torch.uint8, device=rank.device) for size in sizes * 4]
+        rank.post("dropped")
+    rank.meet()
+    expect_usable(rank)
+    damaged = sum(bool((tensor != 0x77).any()) for tensor in strangers)
+    rank.expect_equal("unrelated tensors that were written to", damaged, 0)
+
+
+@clause(
+    "LIFE-2",
+    MUST,
+    rule="Once an operation has been waited for and its work is dropped, the backend holds none of its tensors.",
+    why="A work that a callback or a list keeps alive holds a gradient bucket for every step, until memory runs out.",
+    fix="Capture no work in its own future's callback, and stash nothing for a blocking call.",
+    cases=grid(can_wait, op=DATA_OPS, way=("blocking", "wait", "future", "callback", "wait_tensor")),
+)
+def released(rank: Rank, op: str, way: str) -> None:
+    call = Call(rank, op)
+    call.check(complete(call, way))
+    storages = _watch(call)
+    del call
+    _expect_freed(rank, storages, "after the wait")
+
+
+@clause(
+    "LIFE-3",
+    MUST,
+    rule="The tensors of an operation that nobody waits for are released soon after it completes.",
+    why="Programs fire broadcasts and sends and forget them.",
+    fix="Release a work's tensors from the code that sees it complete, not only in wait().",
+    cases=grid(op=[op for op in BASIC_OPS if not op.needs]),
+)
+def released_unwaited(rank: Rank, op: str) -> None:
+    call = Call(rank, op)
+    call.start()
+    storages = _watch(call)
+    del call
+    expect_usable(rank)
+    _expect_freed(rank, storages, "after a later operation has completed")
+
+
+@clause(
+    "LIFE-4",
+    SHOULD,
+    rule="wait() releases an operation's inputs, even if the caller keeps the work.",
+    why="FSDP keeps works for a step, and its inputs are the unsharded gradients.",
+    fix="Clear the stash of inputs in wait().",
+    cases=grid(op=[op for op in BASIC_OPS if "input" in OPERATIONS[op].takes and not op.needs]),
+)
+def inputs_released_at_wait(rank: Rank, op: str) -> None:
+    call = Call(rank, op)
+    works = call.start()
+    call.wait(works)
+    storages = [internals.watch_storage(buffer.tensor) for buffer in call.inputs]
+    del call
+    _expect_freed(rank, storages, f"while the caller holds {len(works)} finished works")
+
+
+@clause(
+    "HOOK-1",
+    MUST,
+    rule="_wait_for_pending_works returns when all work is complete and the completion hook has seen each once.",
+    why="Monitoring counts and times collectives through the hook.",
+    fix="Call the hook once for each work, off the thread that makes progress, and wait for that too.",
+    needs=["completion-hooks"],
+    ranks=2,
+)
+def completion_hook(rank: Rank) -> None:
+    group, seen = rank.new_world(), []
+    internals.enable_timing(group)
+    internals.register_completion_hook(group, lambda info: seen.append(info.seq))
+    calls = [Call(rank, op, group=group, seed=seed) for seed, op in enumerate(op for op in BASIC_OPS if not op.needs)]
+    if rank.is_last:
+        stay_away(calls[0], "issued")
+    handles = [handle for call in calls for handle in call.start()]
+    rank.post("issued")
+    with rank.promptly("_wait_for_pending_works", seconds=5):
+        internals.wait_for_pending_works(group)
+    rank.expect_equal("calls of the hook, and distinct ones", (len(seen), len(set(seen))), (len(calls), len(calls)))
+    works = [handle for handle in handles if not isinstance(handle, torch.Future)]
+    rank.expect(all(map(is_complete, works)), "is_completed() of every work", True, False)
+    for call in calls:
+        call.check()

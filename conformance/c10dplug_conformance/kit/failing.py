@@ -1,0 +1,52 @@
+"""Operations that cannot finish, because a peer stays away or is gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from ..model import Params, grid
+from .call import Call
+from .operations import BASIC_OPS, OPERATIONS
+from .rank import Rank
+from .waiting import WAYS, can_wait, complete, warm_up
+
+#: One form of each operation that a backend implements.
+BLOCKING_OPS = (*BASIC_OPS, OPERATIONS["barrier"].name)
+#: Every operation, and every way of waiting. Each of these cases costs a new set of ranks, so not every pair.
+OPS_AND_WAYS: list[Params] = [
+    *grid(op=BLOCKING_OPS, way=("blocking",)),
+    *grid(can_wait, op=BLOCKING_OPS, way=("wait",)),
+    *grid(op=("all_reduce",), way=[way for way in WAYS if way not in ("blocking", "wait")]),
+    *grid(op=("functional.all_reduce", "functional.all_gather_into_tensor"), way=("wait_tensor",)),
+]
+
+
+def needing_last_rank(rank: Rank, op: str, group: dist.ProcessGroup | None = None) -> Call:
+    """A call on a connected group, by default a new one, whose awaited member is the last rank."""
+    root = rank.size - 2 if OPERATIONS[op].flow == "to_root" else rank.size - 1
+    call = Call(rank, op, group=group or rank.new_world(), root=root)
+    warm_up(call)
+    return call
+
+
+def is_witness(call: Call) -> bool:
+    """One rank that cannot finish the call without the last."""
+    return call.me == (call.size - 2 if call.operation.flow in ("to_root", "pairs") else 0)
+
+
+def expect_failure(
+    call: Call, way: str, why: str, seconds: float, issued: Callable[[], object] = lambda: None
+) -> Exception | None:
+    """The wait has to raise within about ``seconds``."""
+    rank = call.rank
+
+    def wait() -> None:
+        results = complete(call, way, issued)
+        if "streams" in rank.capabilities:  # Such a wait only orders the stream, so the error may come one call later.
+            [result.cpu() for result in results]
+            Call(rank, "barrier", group=call.group).run()
+
+    with rank.promptly(f"{call.name} {why}", seconds):
+        return rank.expect_error(f"{call.name} {why}", wait)
