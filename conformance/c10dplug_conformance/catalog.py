@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Mapping
 
 from . import clauses as package
-from .model import Case, Clause
+from .model import Case, Clause, id_order
 
 
 @functools.cache
@@ -31,11 +31,6 @@ def all_cases() -> Mapping[str, Case]:
             if cases.setdefault(case.id, case) is not case:
                 raise ValueError(f"two cases have the id {case.id}")
     return cases
-
-
-def id_order(clause_id: str) -> tuple[str, int]:
-    section, number = clause_id.split("-")
-    return section, int(number)
 
 
 def quick_sample(cases: list[Case]) -> list[Case]:

@@ -141,6 +141,11 @@ def clause(
     return define
 
 
+def id_order(clause_id: str) -> tuple[str, int]:
+    section, number = clause_id.split("-")
+    return section, int(number)
+
+
 def grid(where: Callable[..., bool] | None = None, /, **axes: Iterable[Any]) -> list[Params]:
     """Every combination of the axes that ``where(**params)`` accepts."""
     combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

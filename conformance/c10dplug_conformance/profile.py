@@ -21,6 +21,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+SCHEMA = 1
+_SHIPPED = Path(__file__).with_name("profiles")
+
 
 @dataclass(frozen=True)
 class Deviation:
@@ -55,8 +58,10 @@ class Profile:
 
 
 def load_profile(path: Path) -> Profile:
+    """A bare name that is no file, such as ``gloo``, stands for a profile that ships with the suite."""
+    shipped = _SHIPPED / f"{path.name.lower()}.toml"
     try:
-        raw = path.read_bytes()
+        raw = (shipped if str(path) == path.name and not path.is_file() and shipped.is_file() else path).read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         document = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
     except OSError as error:
@@ -67,7 +72,9 @@ def load_profile(path: Path) -> Profile:
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: {error}") from None
 
-    table = _table(document, ("backend", "capabilities", "deviation"), str(path))
+    table = _table(document, ("schema", "backend", "capabilities", "deviation"), str(path))
+    if table.get("schema", SCHEMA) != SCHEMA:
+        raise UsageError(f"{path}: 'schema' is {table['schema']!r}, and this version of c10dplug reads {SCHEMA}")
     backend = table.get("backend")
     if backend is not None and not isinstance(backend, str):
         raise UsageError(f"{path}: 'backend' has to be a string")

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import enum
-import json
-import os
 import shlex
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from .model import MUST, Case
@@ -150,21 +147,3 @@ class Report:
             "seconds": round(result.seconds, 3),
             **{key: value for key, value in optional.items() if value},
         }
-
-
-def write_json(report: Report, path: Path) -> None:
-    write_atomically(path, json.dumps(report.to_json(), indent=1) + "\n")
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the whole new one."""
-    if path.exists() and not path.is_file():  # A pipe or a device must be written to, not replaced.
-        path.write_text(text, encoding="utf-8")
-        return
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import datetime
 import itertools
 import time
@@ -17,6 +18,7 @@ from .pool.channel import Message
 from .pool.job import describe_exit
 from .pool.launcher import Launcher
 from .pool.pool import Pool
+from .probing import probe
 from .profile import Profile
 from .report import Outcome, Report, Result
 from .survey import host_environment
@@ -65,11 +67,16 @@ class Session:
         self._release = release_of(self.report.environment["torch"])
         self._deviations = profile.deviations_by_case(all_cases().values(), self._release)
         self._pool: Pool
+        self._has_streams = False
 
     def run(self) -> Report:
         began = time.monotonic()
         try:
-            self._pool = Pool(self._launcher, self._settle_target())
+            target = self._settle_target()
+            if self._request.probe:
+                self.report.capabilities = probe(self._launcher, target, self._has_streams)
+                target = dataclasses.replace(target, capabilities=self.report.capabilities)
+            self._pool = Pool(self._launcher, target, self._request.preload)
             with contextlib.closing(self._pool):
                 run_items(self._plan(), self._request.keyword, self._selected, self._judge)
         except CannotRunError as error:
@@ -103,9 +110,16 @@ class Session:
         wanted, units = request.world_size or _DEFAULT_WORLD_SIZE, facts["units"]
         if units == 0:
             raise CannotRunError(f"{request.backend} cannot run here: there is no {device} device")
-        self.report.world_size = min(wanted, units or wanted)
-        if units is not None and units < (request.world_size or 2):
-            self.report.shortfalls.append(f"{request.world_size or 2} ranks need more {device} devices than {units}")
+        self._has_streams = units is not None
+        if hosts := self._launcher.hosts:
+            self.report.world_size = sum(host["ranks"] for host in hosts)
+            self.report.environment["hosts"] = list(hosts)
+            if units is not None and units < hosts[0]["ranks"]:
+                raise UsageError(f"{hosts[0]['ranks']} ranks on a host need more {device} devices than {units}")
+        else:
+            self.report.world_size = min(wanted, units or wanted)
+            if units is not None and units < (least := request.world_size or 2):
+                self.report.shortfalls.append(f"{least} ranks need more {device} devices than {units}")
         return Target(
             request.backend,
             device,

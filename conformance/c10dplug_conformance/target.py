@@ -15,6 +15,10 @@ class Request:
     world_size: int | None = None
     capabilities: frozenset[str] = frozenset()
     imports: tuple[str, ...] = ()
+    #: Modules that ranks will import, and that are safe to import before a fork: a hint, for speed.
+    preload: tuple[str, ...] = ()
+    #: Find out the capabilities by trying them.
+    probe: bool = False
     #: The plugin's distribution and version. A backend without one has to be a name that torch knows.
     distribution: str | None = None
     #: Why the backend cannot run on this machine.

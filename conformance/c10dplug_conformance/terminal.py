@@ -11,8 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from .catalog import id_order
-from .model import MUST, Clause
+from .formats.document import printable
+from .model import MUST, Clause, id_order
 from .report import Outcome, Report, Result, Verdict
 
 _COLOURS = {
@@ -135,7 +135,7 @@ class Terminal:
 
     def _line(self, text: str, style: str | None = None) -> None:
         """Never wrapped, so that commands can be copied and logs searched."""
-        self._console.print(text, style=style, soft_wrap=True)
+        self._console.print(printable(text), style=style, soft_wrap=True)
 
 
 def _counts(results: list[Result]) -> Text:

@@ -165,7 +165,7 @@ def _twice(call: Call) -> None:
 @clause(
     "ERR-6",
     MUST,
-    rule="A peer that is killed or stopped, also one that hosts the store, ends in an error, and the others exit with 0.",
+    rule="A peer that is killed or stopped, even one that hosts the store, ends in an error, and the rest exit with 0.",
     why="A survivor that hangs or crashes cannot save a checkpoint, and one that returns trains on garbage.",
     fix="Turn the library's errors into failed works, and do not count on the store while handling them.",
     needs=["errors"],

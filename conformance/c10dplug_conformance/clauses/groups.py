@@ -11,6 +11,7 @@ from ..kit.operations import ALL_OPS, BASIC_OPS
 from ..kit.rank import Rank
 from ..kit.waiting import warm_up
 from ..model import MUST, Choice, clause, grid
+from .workload_support import PARALLELISM
 
 
 def _verify_basics(rank: Rank, group: dist.ProcessGroup, ops: tuple[Choice, ...] = BASIC_OPS) -> None:
@@ -125,6 +126,7 @@ def local_synchronization(rank: Rank) -> None:
     why="FSDP2 and DTensor get their groups from a mesh.",
     fix="See GRP-1. The mesh also looks groups up by name, so group_name has to work.",
     cases=grid(dimensions=(Choice("one"), Choice("two", ranks=4))),
+    preload=PARALLELISM,
     bare=True,
 )
 def device_mesh(rank: Rank, dimensions: str) -> None:

@@ -58,7 +58,7 @@ def _right_or_refused(rank: Rank, op: str, side: str, layout: str, on: str = "al
     "LAY-1",
     MUST,
     rule="A strided tensor gives the right result with nothing written outside it, or is refused before any transfer.",
-    why="A backend that takes data_ptr() and numel() scrambles a transposed tensor and overwrites a slice's neighbours.",
+    why="A backend that takes data_ptr() and numel() scrambles a transposed tensor and writes outside a slice.",
     fix="Work on a contiguous copy and copy the result back before the work completes, or raise when the call is made.",
     cases=grid(_has_side, op=DATA_OPS, side=_SIDES, layout=STRIDED_LAYOUTS[:-1], on=("all_ranks",))
     + grid(_has_side, op=DATA_OPS, side=_SIDES, layout=("transposed",), on=(_ON_ONE_RANK,))
@@ -71,7 +71,7 @@ def strided(rank: Rank, op: str, side: str, layout: str, on: str) -> None:
 @clause(
     "LAY-2",
     MUST,
-    rule="An expanded tensor gives the right result with nothing written outside it, or is refused before any transfer.",
+    rule="An expanded tensor gives the right result with nothing written outside it, or is refused untouched.",
     why="Its storage is smaller than its element count, so reading or writing numel() elements runs past the end.",
     fix="Copy an expanded input. Refuse an output whose elements overlap.",
     cases=grid(_has_side, op=BASIC_OPS, side=_SIDES),

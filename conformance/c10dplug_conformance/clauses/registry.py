@@ -16,6 +16,7 @@ from ..kit.operations import ALL_OPS, EAGER_OPS, FUNCTIONAL_OPS, OPERATIONS, WOR
 from ..kit.rank import Rank
 from ..kit.waiting import can_wait, complete_with_late_peer, stay_away
 from ..model import MUST, clause, grid
+from .workload_support import PARALLELISM
 
 _REGISTERING = [op for op in EAGER_OPS if can_wait(op, "wait_tensor")]
 
@@ -283,6 +284,7 @@ def independent_entries(rank: Rank, storage: str) -> None:
     why="DTensor and user code never call wait_tensor; they rely on AsyncCollectiveTensor.",
     fix="See REG-1: the wrapper finds the work through the registry.",
     ranks=2,
+    preload=PARALLELISM,
 )
 def waits_on_use(rank: Rank) -> None:
     call, expect_entries = Call(rank, "barrier"), _counter(rank)

@@ -198,7 +198,7 @@ def common_dtypes(rank: Rank, op: str, dtype: str) -> None:
     SHOULD,
     rule="AVG and PRODUCT are supported on float32, and the bitwise reductions on int64.",
     why="FSDP2 averages gradients with AVG.",
-    fix="AVG is SUM and one division by the group's size. The others can be done as an all-gather and local arithmetic.",
+    fix="AVG is SUM and one division by the group's size. The others can be an all-gather and local arithmetic.",
     cases=grid(op=_BASIC_REDUCING, reduction=("avg", "product", *oracle.BITWISE)),
 )
 def common_reductions(rank: Rank, op: str, reduction: str) -> None:

@@ -34,7 +34,7 @@ def _late_peer(rank: Rank, op: str, way: str) -> None:
     MUST,
     rule="When a blocking call, wait() or wait_tensor returns, the outputs are filled, however late a peer is.",
     why="A wait that returns early is invisible while the ranks happen to run in step.",
-    fix="Block in wait() until the transfer and any copy after it have finished, or order the current stream after them.",
+    fix="Block in wait() until the transfer and any copy after it have ended, or order the current stream after them.",
     ranks=2,
     cases=grid(can_wait, op=DATA_OPS, way=_PLAIN_WAYS)
     + grid(op=[op for op in DATA_OPS if op not in EAGER_OPS], way=("wait_tensor",)),
@@ -294,7 +294,7 @@ def collective_in_callback(rank: Rank, inner: str) -> None:
     "WORK-13",
     MUST,
     rule="Other Python threads run while one waits.",
-    why="Data loaders and watchdogs are threads. A wait that holds the GIL stops them, and whatever would end the wait.",
+    why="Data loaders and watchdogs are threads. A wait that holds the GIL stops them, and what would end the wait.",
     fix="Release the GIL around every call that can block.",
     ranks=2,
     cases=grid(op=("all_reduce", "barrier", OPERATIONS["send_recv"].name), way=("blocking", "wait", "future")),

@@ -17,8 +17,8 @@ BLOCKING_OPS = (*BASIC_OPS, OPERATIONS["barrier"].name)
 #: Every operation, and every way of waiting. Each of these cases costs a new set of ranks, so not every pair.
 OPS_AND_WAYS: list[Params] = [
     *grid(op=BLOCKING_OPS, way=("blocking",)),
-    *grid(can_wait, op=BLOCKING_OPS, way=("wait",)),
-    *grid(op=("all_reduce",), way=[way for way in WAYS if way not in ("blocking", "wait")]),
+    *grid(can_wait, op=BLOCKING_OPS, way=("wait", "future")),
+    *grid(op=("all_reduce",), way=[way for way in WAYS if way not in ("blocking", "wait", "future")]),
     *grid(op=("functional.all_reduce", "functional.all_gather_into_tensor"), way=("wait_tensor",)),
 ]
 

@@ -93,6 +93,8 @@ def local_tensor_module() -> Any:
 def inductor_supports(device: torch.device) -> bool:
     from torch._inductor.codegen.common import get_scheduling_for_device, init_backend_registration
 
+    # Trying out each vector instruction set costs a cold run half a minute, and has no bearing on communication.
+    torch._inductor.config.cpp.vec_isa_ok = False
     init_backend_registration()
     return get_scheduling_for_device(device.type) is not None
 

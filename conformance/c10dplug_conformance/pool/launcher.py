@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 from .channel import Channel
 
@@ -30,7 +30,15 @@ class Process(Protocol):
         """End the process and its children, if they are alive, and release what was held for them."""
 
 
+class Host(TypedDict):
+    name: str
+    ranks: int
+
+
 class Launcher(Protocol):
+    #: In the order of their ranks, if the user's launcher has fixed them. Empty if any number can run here.
+    hosts: Sequence[Host]
+
     def launch(self, count: int, preload: Sequence[str] = ()) -> Sequence[Process]:
         """Start processes, in rank order. ``preload`` names modules that they will import: a hint, for speed.
 

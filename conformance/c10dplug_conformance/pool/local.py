@@ -17,12 +17,14 @@ from typing import Any
 
 from ..errors import CannotRunError
 from .channel import Channel, Message
+from .launcher import Host
 
 _IMPORT_SECONDS = 300
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_ONE_HOST = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+#: They describe the process that a launcher started, not the ranks that it forks.
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE")
 _DEFAULT_ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Otherwise merely counting GPUs makes them unusable after a fork.
 }
@@ -32,7 +34,10 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 class LocalLauncher:
     """The server starts at once and imports torch in the background, so create this early."""
 
-    def __init__(self) -> None:
+    hosts: Sequence[Host] = ()
+
+    def __init__(self, one_host: bool = True) -> None:
+        inherits = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
         self._scratch = Path(tempfile.mkdtemp(prefix="c10dplug-conform-"))
         self._launched = 0
         self._requests = 0
@@ -43,7 +48,7 @@ class LocalLauncher:
         with their_requests, their_descriptors, (self._scratch / "server.log").open("wb") as log:
             self._server = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.fork_server", *map(str, inherited), str(self._scratch)],
-                env=_DEFAULT_ENVIRONMENT | dict(os.environ) | _ONE_THREAD,
+                env=(_ONE_HOST if one_host else {}) | _DEFAULT_ENVIRONMENT | inherits | _ONE_THREAD,
                 pass_fds=inherited,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -52,15 +57,18 @@ class LocalLauncher:
             )
 
     def launch(self, count: int, preload: Sequence[str] = ()) -> list[LocalProcess]:
-        if preload:
-            self.ask("preload", modules=list(preload))
-        return [self._fork(index) for index in range(count)]
+        self.preload(preload)
+        return [self.fork(index, *socket.socketpair()) for index in range(count)]
 
-    def _fork(self, index: int) -> LocalProcess:
+    def preload(self, modules: Sequence[str]) -> None:
+        if modules:
+            self.ask("preload", modules=list(modules))
+
+    def fork(self, index: int, ours: socket.socket, theirs: socket.socket) -> LocalProcess:
+        """The new rank takes over ``theirs``."""
         self._launched += 1
         log = self._scratch / f"{self._launched}.log"
         log.touch()
-        ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):  # The request below reports a dead server.
             socket.send_fds(self._descriptors, [b"."], [theirs.fileno()])
         return LocalProcess(self, self.ask("fork", log=str(log))["pid"], Channel(ours), log, index)

@@ -17,10 +17,10 @@ _EXIT_SECONDS = 30
 
 
 class Pool:
-    def __init__(self, launcher: Launcher, target: Target) -> None:
+    def __init__(self, launcher: Launcher, target: Target, preload: Sequence[str] = ()) -> None:
         self._launcher, self._target = launcher, target
         self._processes: Sequence[Process] = ()
-        self._preloaded: list[str] = []
+        self._preloaded = list(preload)
 
     def prepare_for(self, case: Case) -> None:
         """Have ranks that suit the case. Raises CannotRunError."""

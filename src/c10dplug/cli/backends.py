@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from c10dplug import catalog
+from c10dplug.bridge import version
 from c10dplug.discovery import parse_backend
 from c10dplug.plugin import Variant
 
@@ -39,7 +40,8 @@ def describe_variant(variant: Variant) -> Description:
     info = variant.info
     claims = {
         # The framework gives these to every plugin.
-        **dict.fromkeys(("coalescing", "abort", "errors", "split", "completion-hooks"), True),
+        **dict.fromkeys(("coalescing", "abort", "errors", "completion-hooks"), True),
+        "split": version.SPLITS_PYTHON_GROUPS,
         "sparse": info.device in ("cpu", "cuda", "xpu"),  # Other device types have no sparse kernels.
         "p2p": "send" in variant.hooks,
         "tags": info.tags,

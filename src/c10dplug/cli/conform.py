@@ -5,59 +5,87 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import os
 import signal
 import sys
 from pathlib import Path
 
-from c10dplug_conformance.errors import UsageError
+from c10dplug_conformance.errors import CannotRunError, UsageError
+from c10dplug_conformance.formats import files
+from c10dplug_conformance.pool.cluster import Cluster, Placement
 from c10dplug_conformance.pool.launcher import Launcher
 from c10dplug_conformance.pool.local import LocalLauncher
 from c10dplug_conformance.profile import Profile, load_profile
-from c10dplug_conformance.report import Report, write_json
+from c10dplug_conformance.report import Report
 from c10dplug_conformance.target import Request
 
 _USAGE_ERROR, _INCOMPLETE = 2, 3
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "one HTML page"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 conformant, 1 nonconformant, 2 usage error, 3 incomplete."
     add = parser.add_argument
-    add("backend", metavar="NAME", help="any name that init_process_group takes")
+    add("backend", nargs="?", metavar="NAME", help="any name that init_process_group takes")
     add("--world-size", type=_positive_integer, metavar="N", help="ranks (default: 4, or one per accelerator up to 4)")
     add("--device", type=_device_type, help="the device type to put tensors on (default: the backend's own)")
     add("--quick", action="store_true", help="run a sample of the cases; this cannot end as conformant")
     add("-k", dest="keyword", metavar="EXPR", help="run the cases whose ids match, as in pytest: 'REG and not gather'")
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
-    add("--profile", type=Path, metavar="FILE", help="TOML file of capabilities and known deviations")
+    add("--profile", type=Path, metavar="FILE", help="TOML file of capabilities and known deviations, or 'gloo'")
+    add("--draft-profile", type=Path, metavar="FILE", help="probe for capabilities, and write a profile of the run")
     add("--only-new-failures", action="store_true", help="do not exit 1 for the profile's known deviations")
     add("--time-scale", type=_time_scale, default=1.0, metavar="X", help="multiply every deadline, for slow machines")
-    add("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    for name, description in _FORMATS.items():
+        add(f"--{name}", type=Path, metavar="FILE", help=f"write the report as {description}")
+    add("--explain", metavar="ID", help="print a clause, why it exists and how to fix a failure, and run nothing")
 
 
 def run(options: argparse.Namespace) -> int:
     for number in _STOP_SIGNALS:
         signal.signal(number, _interrupt)
     try:
-        profile = _profile(options)
-        if options.json:
-            _check_writable(options.json)
-        with contextlib.closing(LocalLauncher()) as launcher:
-            report = _judge(options, profile, launcher)
+        if options.explain:
+            from c10dplug_conformance.specification import explain
+
+            print(explain(options.explain))
+            return 0
+        if options.backend is None:
+            raise UsageError("name the backend to judge; `c10dplug list` shows them")
+        placement = Placement.from_environment(options.world_size)
+        if placement is None:
+            with contextlib.closing(LocalLauncher()) as launcher:
+                return _drive(options, launcher)
+        return Cluster.run(placement, options.time_scale, lambda cluster: _drive(options, cluster))
     except UsageError as error:
         print(f"c10dplug conform: error: {error}", file=sys.stderr)
         return _USAGE_ERROR
-    except KeyboardInterrupt:
-        print("c10dplug conform: interrupted before the cases were loaded", file=sys.stderr)
-        report = Report(options.backend, [], shortfalls=["the run was interrupted"])
-        _write_reports(report, options)
+    except (CannotRunError, KeyboardInterrupt) as error:
+        print(f"c10dplug conform: {str(error) or 'interrupted'}", file=sys.stderr)
         return _INCOMPLETE
-    return report.exit_status(options.only_new_failures)
+
+
+def _drive(options: argparse.Namespace, launcher: Launcher) -> int:
+    profile = _profile(options)
+    outputs = {f"--{name}": path for name, path in _report_paths(options).items()}
+    if options.draft_profile:
+        outputs["--draft-profile"] = options.draft_profile
+    files.check_destinations(outputs, {"--profile": options.profile} if options.profile else {})
+    try:
+        return _judge(options, profile, launcher).exit_status(options.only_new_failures)
+    except KeyboardInterrupt:
+        report = Report(options.backend, [], shortfalls=["the run was interrupted"])
+        files.write_reports(report.to_json(), _report_paths(options))
+        raise
+
+
+def _report_paths(options: argparse.Namespace) -> dict[str, Path]:
+    return {name: path for name in _FORMATS if (path := getattr(options, name))}
 
 
 def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) -> Report:
     # These import torch, which the launcher's server is doing at the same time.
+    from c10dplug_conformance.probing import draft_profile
     from c10dplug_conformance.session import Session, UnknownBackendError
     from c10dplug_conformance.terminal import Terminal
 
@@ -71,7 +99,9 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
             raise UsageError(f"{error}; known backends: {known}. --import MODULE can register another") from None
     _ignore_stop_signals()
     try:
-        _write_reports(report, options)
+        files.write_reports(report.to_json(), _report_paths(options))
+        if options.draft_profile and report.world_size:
+            files.write_text(options.draft_profile, draft_profile(report))
     finally:
         terminal.summarise(report)
     return report
@@ -86,6 +116,7 @@ def _request(options: argparse.Namespace) -> Request:
         device=options.device,
         world_size=options.world_size,
         imports=tuple(options.imports),
+        probe=options.draft_profile is not None,
         quick=options.quick,
         keyword=options.keyword,
         time_scale=options.time_scale,
@@ -101,6 +132,8 @@ def _request(options: argparse.Namespace) -> Request:
         request,
         device=plugin.device,
         capabilities=plugin.capabilities,
+        probe=False,  # A plugin says what it can do.
+        preload=(f"{__package__}.preload",),
         imports=(*request.imports, *plugin.prepare),
         distribution=plugin.distribution,
         unavailable=plugin.unavailable,
@@ -112,7 +145,7 @@ def _command(options: argparse.Namespace) -> tuple[str, ...]:
         ("--world-size", options.world_size),
         ("--device", options.device),
         *(("--import", module) for module in options.imports),
-        ("--profile", options.profile),
+        ("--profile", options.profile or options.draft_profile),
         ("--time-scale", options.time_scale if options.time_scale != 1 else None),
     ]
     words = (str(word) for flag in flags if flag[1] is not None for word in flag)
@@ -120,6 +153,10 @@ def _command(options: argparse.Namespace) -> tuple[str, ...]:
 
 
 def _profile(options: argparse.Namespace) -> Profile:
+    if options.draft_profile and options.profile:
+        raise UsageError("--draft-profile starts from nothing, so it takes no --profile")
+    if options.draft_profile and options.draft_profile.is_file():
+        raise UsageError(f"--draft-profile would overwrite {options.draft_profile}, which may hold your reasons")
     if options.profile is None:
         if options.only_new_failures:
             raise UsageError("--only-new-failures needs a --profile that lists the known ones")
@@ -128,28 +165,6 @@ def _profile(options: argparse.Namespace) -> Profile:
     if profile.backend and profile.backend.lower() not in options.backend.lower().replace(",", ":").split(":"):
         raise UsageError(f"{options.profile}: 'backend' is {profile.backend!r}, but this run is of {options.backend!r}")
     return profile
-
-
-def _check_writable(path: Path) -> None:
-    """Find out now, and not after the run."""
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a directory")
-    if path.exists() and not path.is_file():
-        return
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}: {error.filename}") from None
-    if not os.access(path.parent, os.W_OK):
-        raise UsageError(f"cannot write {path}: no permission for {path.parent}")
-
-
-def _write_reports(report: Report, options: argparse.Namespace) -> None:
-    try:
-        if options.json:
-            write_json(report, options.json)
-    except OSError as error:
-        raise UsageError(f"cannot write {options.json}: {error.strerror}") from None
 
 
 def _interrupt(number: int, frame: object) -> None:

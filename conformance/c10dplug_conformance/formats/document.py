@@ -1,0 +1,105 @@
+"""The JSON document of a report: reading it back, and the views of it that several formats share."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..model import id_order
+from ..report import SCHEMA
+
+#: A whole report, or one of its clauses, cases or failures, as ``report.schema.json`` describes it.
+Document = dict[str, Any]
+
+#: The outcomes in the order in which they are shown.
+OUTCOMES = "passed", "failed", "known-deviation", "torch-limit", "not-claimed", "not-run"
+#: The outcomes that count against the backend.
+BROKEN = "failed", "known-deviation"
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def schema_text() -> str:
+    return resources.files(__package__).joinpath("report.schema.json").read_text(encoding="utf-8")
+
+
+def to_json(report: Document) -> str:
+    return json.dumps(report, indent=1) + "\n"
+
+
+def load(path: Path) -> Document:
+    import jsonschema  # Slow to import, and a run does not need it.
+
+    try:
+        report = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}") from None
+    if not isinstance(report, dict) or "schema" not in report:
+        raise UsageError(f"{path} is no report of `c10dplug conform --json`")
+    if report["schema"] != SCHEMA:
+        raise UsageError(f"{path} has schema {report['schema']!r}, and this version of c10dplug reads {SCHEMA}")
+    for mistake in jsonschema.Draft202012Validator(json.loads(schema_text())).iter_errors(report):
+        raise UsageError(f"{path}: {mistake.json_path}: {mistake.message[:200]}")
+    if contradiction := _contradiction(report):
+        raise UsageError(f"{path} contradicts itself: {contradiction}")
+    return report
+
+
+def _contradiction(report: Document) -> str | None:
+    levels = {clause["id"]: clause["level"] for clause in report["clauses"]}
+    for case in report["cases"]:
+        if levels.get(case["clause"]) != case["level"]:
+            return f"{case['id']} belongs to no {case['level']} clause"
+        if ("failures" in case) != (case["outcome"] in (*BROKEN, "torch-limit")):
+            return f"the failures of {case['id']} do not fit its outcome, {case['outcome']}"
+    if counts(report["cases"]) != {outcome: count for outcome, count in report["counts"].items() if count}:
+        return "its counts are not those of its cases"
+    must = [case for case in report["cases"] if case["level"] == "MUST"]
+    left = {case["id"] for case in must if case["outcome"] == "not-run"}.difference(report["needing_more_ranks"])
+    partial = report["incomplete_because"] or left or report["world_size"] < 2 or "passed" not in counts(must)
+    verdict = "nonconformant" if broken_clauses(report) else "incomplete" if partial else "conformant"
+    return None if verdict == report["verdict"] else f"it says {report['verdict']}, but its cases say {verdict}"
+
+
+def by_clause(report: Document) -> list[tuple[Document, list[Document]]]:
+    """Each clause with its cases, in the order of their ids."""
+    cases: dict[str, list[Document]] = {clause["id"]: [] for clause in report["clauses"]}
+    for case in report["cases"]:
+        cases[case["clause"]].append(case)
+    clauses = sorted(report["clauses"], key=lambda clause: id_order(clause["id"]))
+    return [(clause, cases[clause["id"]]) for clause in clauses]
+
+
+def counts(cases: Iterable[Document]) -> dict[str, int]:
+    """Of the outcomes that occur."""
+    found = Counter(case["outcome"] for case in cases)
+    return {outcome: found[outcome] for outcome in OUTCOMES if found[outcome]}
+
+
+def broken_clauses(report: Document) -> list[str]:
+    """The MUST clauses that make the backend nonconformant."""
+    broken = {case["clause"] for case in report["cases"] if case["level"] == "MUST" and case["outcome"] in BROKEN}
+    return sorted(broken, key=id_order)
+
+
+def is_refusal(case: Document) -> bool:
+    """It passed because the backend cleanly turned down something optional."""
+    return case["outcome"] == "passed" and "refused" in case.get("notes", {})
+
+
+def describe_failure(failure: Document, in_full: bool = True) -> str:
+    observed = failure["observed"] if in_full else failure["observed"].partition("\n")[0][:300]
+    return f"rank {failure['rank']}: {failure['what']}: expected {failure['expected']}; observed {observed}"
+
+
+def printable(text: str) -> str:
+    """Spell out what would steer a terminal or is illegal in XML. A backend's errors and output can hold anything."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

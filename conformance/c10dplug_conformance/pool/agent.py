@@ -1,0 +1,102 @@
+"""Both ends of the connection over which the driver has another host start, inspect and kill its ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..errors import CannotRunError
+from .channel import Channel
+from .launcher import Host
+from .local import LocalLauncher, LocalProcess
+
+_CONNECT_SECONDS = 60
+_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+
+
+def connect(address: str, port: int, secret: str, greeting: Mapping[str, Any]) -> socket.socket:
+    connection = socket.create_connection((address, port), _CONNECT_SECONDS)
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    # A case may take long, so only a host that has vanished ends the wait for the next request.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for option, value in _KEEPALIVE.items():
+        if hasattr(socket, option):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    Channel(connection).send("greeting", secret=secret, **greeting)
+    return connection
+
+
+def serve_driver(local: LocalLauncher, dial: Callable[..., socket.socket], host: Mapping[str, Any]) -> int:
+    """Returns the exit status of the run."""
+    channel = Channel(dial(**host))
+    ranks: list[LocalProcess] = []
+    with contextlib.closing(channel), contextlib.suppress(EOFError, OSError):
+        while request := channel.receive():
+            value: object = None
+            match request["type"]:
+                case "dismiss":
+                    return request["status"]
+                case "launch":
+                    local.preload(request["preload"])
+                    connections = [dial(rank=host["rank"] + index) for index in range(host["ranks"])]
+                    ranks = [local.fork(index, each, each) for index, each in enumerate(connections)]
+                case "stacks":
+                    value = ranks[request["index"]].stacks()
+                case "output":
+                    value = ranks[request["index"]].output()
+                case "exit_status":
+                    value = ranks[request["index"]].exit_status(request["timeout"])
+                case "kill":
+                    ranks[request["index"]].kill()
+            channel.send("reply", number=request["number"], value=value)
+    raise CannotRunError("the connection to the first host was lost")
+
+
+class RemoteStarter:
+    def __init__(self, channel: Channel, address: str, first_rank: int, host: Host, seconds: float) -> None:
+        self.address, self.first_rank, self.host = address, first_rank, host
+        self._channel, self._seconds, self._requests = channel, seconds, 0
+
+    def request(self, kind: str, **fields: Any) -> None:
+        self._requests += 1
+        with contextlib.suppress(OSError):  # The reply reports it.
+            self._channel.send(kind, number=self._requests, **fields)
+
+    def reply(self) -> Any:
+        with contextlib.suppress(EOFError, OSError):
+            while reply := self._channel.receive(self._seconds):
+                if reply["number"] == self._requests:  # An interrupt leaves the previous reply unread.
+                    return reply["value"]
+        self._seconds = 0
+        raise CannotRunError(f"the host {self.host['name']} ({self.address}) stopped answering")
+
+    def dismiss(self, status: int) -> None:
+        self.request("dismiss", status=status)
+        self._channel.close()
+
+
+class RemoteProcess:
+    def __init__(self, starter: RemoteStarter, local_index: int, channel: Channel) -> None:
+        self.channel, self.address, self.local_index = channel, starter.address, local_index
+        self._starter = starter
+
+    def _ask(self, kind: str, **fields: Any) -> Any:
+        self._starter.request(kind, index=self.local_index, **fields)
+        return self._starter.reply()
+
+    def stacks(self) -> str:
+        return self._ask("stacks")
+
+    def output(self) -> str:
+        return self._ask("output")
+
+    def exit_status(self, timeout: float) -> int | None:
+        return self._ask("exit_status", timeout=timeout)
+
+    def kill(self) -> None:
+        with contextlib.suppress(CannotRunError):  # Ranks die with their host's launcher.
+            self._ask("kill")
+        self.channel.close()

@@ -1,0 +1,157 @@
+"""Ranks on several hosts, under torchrun.
+
+torchrun ends a job when one of its processes dies, so those are not the ranks. The first on each host forks that host's
+ranks, and the first on the first host also drives the run. The others have nothing to do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import hmac
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import CannotRunError, UsageError
+from .agent import RemoteProcess, RemoteStarter, connect, serve_driver
+from .channel import Channel, Message
+from .launcher import Host, Process
+from .local import LocalLauncher
+
+_MEETING_SECONDS = 300
+_GREETING_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    address: str
+    port: int
+
+    @classmethod
+    def from_environment(cls, world_size: int | None) -> Placement | None:
+        """Where torchrun has put this process, or None without torchrun."""
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return None
+        try:
+            numbers = [int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+            rank, size, local_rank, local_size = numbers
+            placement = cls(
+                rank, size, local_rank, local_size, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            )
+        except (KeyError, ValueError) as error:
+            raise UsageError(f"TORCHELASTIC_RUN_ID is set, but not the rest of torchrun's variables: {error}") from None
+        if world_size not in (None, size):
+            raise UsageError(f"--world-size is {world_size}, but torchrun started {size} ranks")
+        return placement
+
+    def own_address(self) -> str:
+        """The one from which this host reaches the first. Connecting a datagram socket sends nothing."""
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((self.address, self.port))
+            return probe.getsockname()[0]
+
+    def store(self, seconds: float) -> Any:
+        import torch.distributed as dist
+
+        hosts_it = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        timeout = datetime.timedelta(seconds=seconds)
+        store = dist.TCPStore(self.address, self.port, is_master=hosts_it, timeout=timeout, wait_for_workers=False)
+        return dist.PrefixStore(f"c10dplug/conform/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+
+
+class Cluster:
+    """The driver's launcher. Only those who can read the job's store can connect to it."""
+
+    def __init__(self, placement: Placement, local: LocalLauncher, seconds: float) -> None:
+        self._local, self._address, self._seconds = local, placement.own_address(), seconds
+        self._listener = socket.create_server((self._address, 0), backlog=max(128, placement.size))
+        self._secret = secrets.token_hex(16)
+        self._starters: list[RemoteStarter] = []
+        self.hosts: Sequence[Host] = [Host(name=socket.gethostname(), ranks=placement.local_size)]
+
+    @classmethod
+    def run(cls, placement: Placement, time_scale: float, drive: Callable[[Cluster], int]) -> int:
+        """Play this process's part, and return the exit status, which is the same on every host."""
+        if placement.local_rank:
+            return 0
+        seconds = _MEETING_SECONDS * time_scale
+        with contextlib.closing(LocalLauncher(one_host=placement.size == placement.local_size)) as local:
+            try:
+                store = placement.store(seconds)
+                if placement.rank:
+                    address, port, secret = json.loads(store.get("driver"))
+                    host = {"rank": placement.rank, "name": socket.gethostname(), "ranks": placement.local_size}
+                    return serve_driver(local, lambda **fields: connect(address, port, secret, fields), host)
+                cluster = cls(placement, local, seconds)
+                store.set("driver", json.dumps([*cluster._listener.getsockname(), cluster._secret]))
+            except (OSError, RuntimeError) as error:
+                raise CannotRunError(f"cannot reach the first host, {placement.address}: {error}") from None
+            return cluster._lead(placement.size, drive)
+
+    def _lead(self, size: int, drive: Callable[[Cluster], int]) -> int:
+        status = 3
+        try:
+            self._gather_hosts(size)
+            status = drive(self)
+        except UsageError:
+            status = 2
+            raise
+        finally:
+            for starter in self._starters:
+                starter.dismiss(status)
+            self._listener.close()
+        return status
+
+    def _gather_hosts(self, size: int) -> None:
+        while (missing := size - self.hosts[0]["ranks"] - sum(s.host["ranks"] for s in self._starters)) > 0:
+            channel, address, greeting = self._accept(f"the hosts of {missing} ranks")
+            host = Host(name=greeting["name"], ranks=greeting["ranks"])
+            self._starters.append(RemoteStarter(channel, address, greeting["rank"], host, self._seconds))
+        self._starters.sort(key=lambda starter: starter.first_rank)
+        self.hosts = [*self.hosts, *(starter.host for starter in self._starters)]
+
+    def _accept(self, awaited: str) -> tuple[Channel, str, Message]:
+        deadline = time.monotonic() + self._seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._listener.settimeout(left)
+            try:
+                connection, (address, _) = self._listener.accept()
+            except TimeoutError:
+                break
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            channel = Channel(connection)
+            with contextlib.suppress(EOFError, ValueError, TypeError, KeyError):  # A stray client is dropped.
+                greeting = channel.receive(_GREETING_SECONDS)
+                if greeting and hmac.compare_digest(greeting["secret"], self._secret):
+                    return channel, address, greeting
+            channel.close()
+        raise CannotRunError(f"{awaited} did not connect within {self._seconds:g} s")
+
+    def launch(self, count: int, preload: Sequence[str] = ()) -> list[Process]:
+        """``count`` is the world size, or 1 for a process on the first host."""
+        starters = self._starters if count > 1 else []
+        for starter in starters:
+            starter.request("launch", preload=list(preload))
+        own = self._local.launch(min(count, self.hosts[0]["ranks"]), preload)
+        for process in own:
+            process.address = self._address
+        for starter in starters:
+            starter.reply()
+        arrivals = [self._accept("a rank") for starter in starters for _ in range(starter.host["ranks"])]
+        channels = {greeting["rank"]: channel for channel, _, greeting in arrivals}
+        remote = [
+            RemoteProcess(starter, index, channels[starter.first_rank + index])
+            for starter in starters
+            for index in range(starter.host["ranks"])
+        ]
+        return [*own, *remote]

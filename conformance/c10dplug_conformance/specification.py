@@ -1,0 +1,92 @@
+"""The clauses as text. ``python -m c10dplug_conformance.specification`` prints docs/specification.md."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import textwrap
+
+from .capabilities import CAPABILITIES
+from .catalog import all_clauses
+from .errors import UsageError
+from .formats.comparison import markdown_text
+from .model import Clause, id_order
+
+_SECTIONS = {
+    "VAL": "Values",
+    "LAY": "Memory layouts",
+    "ARG": "Bad arguments",
+    "OBJ": "Objects",
+    "WORK": "Works and futures",
+    "REG": "wait_tensor and the work registry",
+    "LIFE": "Tensor lifetime",
+    "HOOK": "Completion hooks",
+    "P2P": "Point to point",
+    "COAL": "Coalescing",
+    "GRP": "Groups",
+    "MIX": "Mixed groups",
+    "STORE": "Stores",
+    "END": "Shutdown",
+    "ABORT": "Abort",
+    "ERR": "Timeouts and errors",
+    "MEM": "Allocators",
+    "STREAM": "Streams",
+    "MODE": "Modes",
+    "DDP": "DistributedDataParallel",
+    "FSDP": "FSDP2",
+    "DTENSOR": "DTensor and tensor parallelism",
+    "MESH": "Two-dimensional meshes",
+    "PIPE": "Pipelines",
+    "CKPT": "Checkpoints",
+    "GRAD": "Autograd",
+    "COMP": "torch.compile",
+}
+_INTRODUCTION = """\
+# Specification
+
+<!-- Generated from the clauses: python -m c10dplug_conformance.specification > docs/specification.md -->
+
+These are the rules that `c10dplug conform` checks, on any backend. A backend is conformant if it keeps every MUST that
+applies to it. A clause that needs a capability applies only to backends that claim it. Ids are permanent.
+[conformance.md](conformance.md) explains how to run them.
+
+## Capabilities
+"""
+
+
+def explain(name: str) -> str:
+    """``name`` is the id of a clause, or of one of its cases."""
+    clauses = {clause.id: clause for clause in all_clauses()}
+    wanted = name.partition("[")[0].strip().upper()
+    if wanted not in clauses:
+        close = difflib.get_close_matches(wanted, clauses, n=3)
+        raise UsageError(f"no clause has the id {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
+    clause = clauses[wanted]
+    paragraphs = [f"{clause.id} {clause.level.value}: {clause.rule}", f"Why: {clause.why}", f"Fix: {clause.fix}"]
+    paragraphs.append(f"Needs: {_needs(clause) or 'nothing'}. It has {len(clause.variants)} cases on this torch.")
+    return "\n\n".join(textwrap.fill(paragraph, 100) for paragraph in paragraphs)
+
+
+def to_markdown() -> str:
+    def section_of(clause: Clause) -> str:
+        return id_order(clause.id)[0]
+
+    rows = "".join(f"| `{name}` | {meaning} |\n" for name, meaning in CAPABILITIES.items())
+    parts = [_INTRODUCTION, f"| Capability | Meaning |\n|---|---|\n{rows}"]
+    order = list(_SECTIONS)
+    clauses = sorted(all_clauses(), key=lambda clause: (order.index(section_of(clause)), id_order(clause.id)))
+    for section, members in itertools.groupby(clauses, section_of):
+        parts.append(f"## {_SECTIONS[section]}\n")
+        for clause in members:
+            needs = f" (needs {_needs(clause)})" if _needs(clause) else ""
+            rule, why, fix = map(markdown_text, (clause.rule, clause.why, clause.fix))
+            parts.append(f"**{clause.id}** {clause.level.value}{needs}: {rule}\n\n- Why: {why}\n- Fix: {fix}\n")
+    return "\n".join(parts)
+
+
+def _needs(clause: Clause) -> str:
+    return ", ".join([*sorted(clause.needs), *([f"{clause.ranks} ranks"] if clause.ranks > 2 else [])])
+
+
+if __name__ == "__main__":
+    print(to_markdown(), end="")

@@ -1,0 +1,6 @@
+"""Imported by the process that forks the suite's ranks, so that each of them need not load the framework again."""
+
+import c10dplug.bridge.creation  # noqa: F401
+from c10dplug import catalog
+
+catalog.names()

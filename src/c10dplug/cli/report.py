@@ -1,0 +1,82 @@
+"""``c10dplug report``: show, convert and compare the JSON reports of ``c10dplug conform``."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from c10dplug_conformance.errors import UsageError
+from c10dplug_conformance.formats import comparison, document, files
+
+_REGRESSED, _USAGE_ERROR = 1, 2
+_SHOWN = 3  # Cases of one clause.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0, or 1 if a case is worse than in the first report, or 2 for a usage error."
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, metavar="FILE", help="JSON reports; the others are compared with the first")
+    add("--markdown", action="store_true", help="print the tables as Markdown")
+    add("--html", type=Path, metavar="FILE", help="write one report as an HTML page")
+    add("--junit", type=Path, metavar="FILE", help="write one report as JUnit XML")
+    add("--schema", action="store_true", help="print the JSON schema of a report")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.schema:
+        print(document.schema_text(), end="")
+        return 0
+    try:
+        reports = _load_and_convert(options)
+    except UsageError as error:
+        print(f"c10dplug report: error: {document.printable(str(error))}", file=sys.stderr)
+        return _USAGE_ERROR
+    names = comparison.labels(reports, [str(path) for path in options.files])
+    changes = [comparison.changes(reports[0], other) for other in reports[1:]]
+    if options.markdown:
+        print(comparison.to_markdown(reports, names), end="")
+    else:
+        _print_table(["", *names], comparison.overview(reports))
+        _print_table(["clause", "level", *names, "rule"], comparison.troubled_clauses(reports))
+        for name, found in zip(names[1:], changes, strict=True):
+            _print_changes(f"{names[0]} -> {name}", found)
+    return _REGRESSED if any(found.regressions for found in changes) else 0
+
+
+def _load_and_convert(options: argparse.Namespace) -> list[document.Document]:
+    outputs = {name: path for name in ("html", "junit") if (path := getattr(options, name))}
+    if not options.files:
+        raise UsageError("name a report that `c10dplug conform --json` wrote")
+    if outputs and len(options.files) > 1:
+        raise UsageError("--html and --junit take one report")
+    reports = [document.load(path) for path in options.files]
+    files.check_destinations({f"--{name}": path for name, path in outputs.items()}, {"the report": options.files[0]})
+    files.write_reports(reports[0], outputs)
+    return reports
+
+
+def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if not rows:
+        return
+    table = Table(*map(document.printable, headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(document.printable, row))
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120).print(table, "")
+
+
+def _print_changes(title: str, found: comparison.Changes) -> None:
+    lines = [f"{title}: {len(found.regressions)} regressions, {len(found.improvements)} improvements"]
+    if found.uncompared:
+        lines[0] += f", {found.uncompared} cases that ran in only one"
+    for clause, group in itertools.groupby(found.regressions, lambda change: change.case["clause"]):
+        regressions = list(group)
+        lines += [f"  regression: {c.case['id']}: {c.before} -> {c.after}" for c in regressions[:_SHOWN]]
+        if len(regressions) > _SHOWN:
+            lines.append(f"  and {len(regressions) - _SHOWN} more of {clause}")
+    print(document.printable("\n".join(lines)))
