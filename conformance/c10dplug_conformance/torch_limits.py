@@ -13,13 +13,26 @@ from .patterns import matches
 
 @dataclass(frozen=True)
 class TorchLimit:
-    cases: str
+    cases: tuple[str, ...]
     releases: tuple[str, ...]
     evidence: str
 
 
-TORCH_LIMITS: tuple[TorchLimit, ...] = ()
+TORCH_LIMITS = (
+    TorchLimit(
+        ("REG-2[*-thread]", "*-wait_tensor_thread]"),
+        ("2.8",),
+        "torch keeps one work registry for each thread, so wait_tensor on another thread finds nothing to wait for. "
+        "Stock Gloo fails these cases too.",
+    ),
+    TorchLimit(
+        ("MODE-4[gather_single]",),
+        ("2.16",),
+        "The debug wrapper does not forward gather_single to the backend. Stock Gloo fails this case too.",
+    ),
+)
 
 
 def limit_for(case: Case, release: str) -> TorchLimit | None:
-    return next((limit for limit in TORCH_LIMITS if release in limit.releases and matches(limit.cases, case)), None)
+    current = (limit for limit in TORCH_LIMITS if release in limit.releases)
+    return next((limit for limit in current if any(matches(pattern, case) for pattern in limit.cases)), None)

@@ -40,7 +40,7 @@ def check_hooks(label: str, holder: object, specs: type, *, wrappers: bool = Fal
     for attribute in dir(holder):
         member = inspect.getattr_static(holder, attribute, None)  # Static, so that no property runs.
         function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
-        options = getattr(function, "c10dplug_impl", None) if inspect.isroutine(function) else None
+        options = getattr(function, "c10dplug_impl", None) if inspect.isfunction(function) else None
         if options is None:
             if attribute in known and inspect.isroutine(function):
                 raise PluginError(f"{label}: {attribute} is named like a hook but lacks @hookimpl, so it never runs")

@@ -93,13 +93,15 @@ def profiler(rank: Rank) -> None:
     rule="Every operation works with TORCH_DISTRIBUTED_DEBUG=DETAIL.",
     why="It is the first thing that users are told to set, and it puts a wrapper around the backend.",
     fix="Implement the sequence-number methods, which the wrapper calls.",
+    cases=grid(ops=("classic", *(["gather_single"] if "gather_single" in BASIC_OPS else []))),
     bare=True,
 )
-def debug_detail(rank: Rank) -> None:
+def debug_detail(rank: Rank, ops: str) -> None:
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     rank.init_process_group()
     for seed, op in enumerate(BASIC_OPS):
-        if op.needs <= rank.capabilities and op.ranks <= rank.size:
+        chosen = (op == "gather_single") == (ops == "gather_single")
+        if chosen and op.needs <= rank.capabilities and op.ranks <= rank.size:
             Call(rank, op, seed=seed).verify()
     Call(rank, "barrier").run()
     rank.meet()

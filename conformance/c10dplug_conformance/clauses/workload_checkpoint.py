@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +21,20 @@ def _share_files(rank: Rank, folder: Path) -> None:
     for files in rank.exchange(own):
         for name, content in files.items():
             (folder / Path(name).name).write_bytes(base64.b64decode(content))
+
+
+def _share_index(rank: Rank, reader: Any, root: int) -> dict[Any, Any]:
+    """Where each chunk is, which only the coordinator's file says. It travels as JSON, so that no pickle is sent."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    places = reader.read_metadata().storage_data.items() if rank.index == root else ()
+    rows = rank.exchange([[key.fqn, key.offset, at.relative_path, at.offset, at.length] for key, at in places])[root]
+    return {
+        MetadataIndex(name, corner): SimpleNamespace(
+            relative_path=path, offset=at, length=n, transform_descriptors=None
+        )
+        for name, corner, path, at, n in rows
+    }
 
 
 @clause(
@@ -54,7 +69,8 @@ def saves_and_loads(rank: Rank, coordinator: str) -> None:
         metadata = checkpoint.save_state_dict(state(weight, bias, Shard(0)), writer, rank.world, root)
         _share_files(rank, Path(folder))
         reader: Any = checkpoint.FileSystemReader(folder)
-        reader.read_metadata = lambda *_, **__: metadata  # Only the coordinator has the file.
+        metadata.storage_data = _share_index(rank, reader, root)
+        reader.read_metadata = lambda *_, **__: metadata
         checkpoint.load_state_dict(loaded, reader, rank.world, root)
     rank.expect_tensor("this rank's columns", loaded["weight"].to_local(), shard_of(weight, mesh, [Shard(1)]))
     rank.expect_tensor("the replicated tensor", loaded["bias"], bias)

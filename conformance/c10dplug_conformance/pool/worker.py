@@ -65,7 +65,7 @@ class Worker:
             finished = True
         except AbandonedError:
             pass
-        except Exception as error:
+        except BaseException as error:  # Distributed checkpoints raise one that is no Exception.
             summary = f"{type(error).__name__}: {error}"
             rank.failures.append(
                 Failure(rank.index, "exception", "the calls of the case", "no error", summary, traceback.format_exc())

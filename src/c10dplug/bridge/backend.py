@@ -37,7 +37,8 @@ class PluginBackend(Common, c10d.Backend):  # type: ignore[misc]
         # torch is about to register whatever this returns, so it must be a work, which the caller then waits for.
         tensors = registry_tensors(operation)
         work = self._run(operation, async_op) or Work.finished(tensors)
-        if not version.HOLDER_FORWARDS_ALL:
+        # Each member of a batch gets a holder of its own, and the caller waits on none of those.
+        if not version.HOLDER_FORWARDS_ALL or not work.launched:
             if operation.name == "barrier" and issued.expected:
                 # torch would register it under a tensor that nobody can reach. The patched method undoes this switch.
                 c10d._set_allow_inflight_collective_as_graph_input(False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,15 +39,25 @@ def create_group(
     patches.apply(device_type)
 
     defaults = dict(dist.Backend.default_device_backend_map)
-    create = functools.partial(_create_backend, variant, device, observers)
+    created = []
+
+    def create(spec: Any, options: Any) -> Any:
+        created.append(_create_backend(variant, device, observers, spec, options))
+        return created[-1]
+
     dist.Backend.register_backend(name, create, extended_api=True, devices=[device_type])
     if device_type in defaults:  # Being named does not make a plugin its device's default.
         dist.Backend.default_device_backend_map[device_type] = defaults[device_type]
     else:
         dist.Backend.default_device_backend_map.pop(device_type, None)
     try:
-        return stock(*args, **kwargs)
+        result = stock(*args, **kwargs)
+        if created and version.HAS_PYTHON_BACKEND:
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend in C++, which would let its Python half be collected.
+            weakref.finalize(result[0], list(created).clear).atexit = False
+        return result
     finally:
+        created.clear()
         if not version.HAS_PYTHON_BACKEND:
             # While any backend is registered, these releases give a later "cpu:gloo" group no default backend.
             del dist.Backend._plugins[name.upper()]

@@ -20,6 +20,7 @@ from c10dplug.bridge.access import find_backend
 from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common
 from c10dplug.bridge.functional import reroute_functional_ops
+from c10dplug.bridge.lazy_views import pass_lazy_views_through
 
 _python: Any = dist.distributed_c10d
 
@@ -34,6 +35,7 @@ def apply(device_type: str) -> None:
 def _patch_once() -> None:
     _replace_function("_coalescing_manager", _coalescing_manager)
     if version.HAS_PYTHON_BACKEND:
+        pass_lazy_views_through()
         for name in "_register_on_completion_hook", "_has_hooks":
             _replace_method(name, _on_our_backend(name))
     else:
