@@ -17,7 +17,9 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.distributed._functional_collectives", "pytest", "ranks"])
+_context.set_forkserver_preload(
+    ["torch", "torch.distributed._functional_collectives", "c10dplug.bridge.creation", "pytest"]
+)
 
 
 def run_ranks(function, *args, size=2, backend="plug-gloo", timeout=60, env=None, deadline=180, exit_codes=None):

@@ -1,0 +1,168 @@
+"""Failures that need a plugin's help to show: calls that are stuck or raise, and the traffic to the store."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import recording
+from c10dplug import backend_of, hookimpl
+from c10dplug.runtime.failures import POLL_SECONDS
+from ranks import init_method, run_ranks
+from recording import Sockets, eventually, names, note
+
+unstick = threading.Event()
+
+
+class Troubled(Sockets):
+    background_error = None
+
+    @hookimpl
+    def broadcast(self, tensor, root):
+        note("stuck")
+        unstick.wait()
+
+    @hookimpl
+    def all_reduce(self, tensor, op):
+        if self.context.rank == 1:
+            raise OSError("the link is down")
+        unstick.wait()
+
+    @hookimpl
+    def get_error(self):
+        return Troubled.background_error
+
+
+def register_plugins():
+    recording.register("troubled", Troubled)
+
+
+def _stuck(rank, ever_returns):
+    tensor = torch.ones(4)
+    storage = StorageWeakRef(tensor.untyped_storage())
+    work = dist.broadcast(tensor, 0, async_op=True)
+    eventually(lambda: "stuck" in names())
+    dist.group.WORLD.abort()
+    with pytest.raises(dist.DistBackendError, match=r"troubled: broadcast \(sequence number 1\) on rank 0.*aborted"):
+        work.wait()
+    del tensor, work
+    gc.collect()
+    assert not storage.expired()
+    assert "shutdown" not in names()
+    if ever_returns:
+        unstick.set()
+        eventually(lambda: storage.expired() and "shutdown" in names())
+
+
+@pytest.mark.parametrize("ever_returns", [True, False])
+def test_stuck_call_keeps_its_buffers_and_not_the_process(ever_returns):
+    run_ranks(_stuck, ever_returns, size=1, backend="troubled")
+
+
+def _hook_raises(rank):
+    with pytest.raises(dist.DistBackendError, match="the link is down") as caught:
+        dist.all_reduce(torch.ones(1))
+    unstick.set()
+    return backend_of().get_error().name, "rank 1 failed first" in str(caught.value), type(caught.value.__cause__)
+
+
+def test_exception_in_a_hook_reaches_every_rank():
+    remote = ("REMOTE_ERROR", True, type(None))
+    assert run_ranks(_hook_raises, size=3, backend="troubled") == [remote, ("COMM_ERROR", False, OSError), remote]
+
+
+def _background_error(rank):
+    work = dist.broadcast(torch.ones(1), 0, async_op=True)
+    Troubled.background_error = "ECC error"
+    with pytest.raises(dist.DistBackendError, match="ECC error"):
+        work.wait()
+    unstick.set()
+
+
+def test_background_error_fails_pending_work():
+    run_ranks(_background_error, size=1, backend="troubled")
+
+
+def _wait_timeout(rank):
+    store, tensor = dist.distributed_c10d._get_default_store(), torch.ones(1)
+    if rank == 1:
+        store.wait(["expired"])
+    work = dist.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="still running"):
+            work.wait(timedelta(milliseconds=10))
+        store.set("expired", "")
+    work.wait()
+    assert tensor.item() == 2
+
+
+def test_expired_wait_can_be_repeated():
+    run_ranks(_wait_timeout)
+
+
+def _polls(rank):
+    from c10dplug.runtime.failures import Board
+
+    conversations, talk = [], Board._talk
+    Board._talk = lambda self, conversation: (conversations.append(time.monotonic()), talk(self, conversation))
+    groups = [dist.new_group() for _ in range(8)]
+    time.sleep(2 * POLL_SECONDS)
+    assert conversations == []
+    works = [dist.broadcast(torch.ones(1), 0, group, async_op=True) for group in groups]
+    eventually(lambda: len(conversations) >= 4)
+    assert len(conversations) <= (time.monotonic() - began) / POLL_SECONDS
+    unstick.set()
+    for work in works:
+        work.wait()
+
+
+began = time.monotonic()
+
+
+def test_groups_share_one_poll_and_idle_ones_make_none():
+    run_ranks(_polls, size=1, backend="troubled")
+
+
+def _lost_store(rank):
+    """The last process hosts the store and is no member."""
+    side = dist.FileStore(init_method().removeprefix("file://"), 3)
+    if rank == 2:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        side.set("port", str(store.port))
+        side.wait(["joined 0", "joined 1"])
+        side.set("pid", str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGKILL)
+    store = dist.TCPStore("127.0.0.1", int(side.get("port")))
+    dist.init_process_group("plug-gloo", store=store, rank=rank, world_size=2)
+    side.set(f"joined {rank}", "")
+    side.wait(["pid"])
+    eventually(lambda: backend_of().get_error() and backend_of()._group._board.lost)
+    dist.all_reduce(tensor := torch.ones(1))
+    assert tensor.item() == 2
+    if rank == 0:
+        backend_of().set_timeout(timedelta(seconds=0.1))
+        with pytest.raises(dist.DistBackendError, match=r"timed out.*the store was lost too"):
+            dist.all_reduce(tensor)
+        side.set("done", "")
+    side.wait(["done"])
+
+
+def test_lost_store_spares_healthy_traffic_and_hangs_nothing():
+    run_ranks(_lost_store, size=3, backend=None, exit_codes={2: -signal.SIGKILL})
+
+
+def _absent_rank(rank):
+    store = dist.HashStore()
+    with pytest.raises(dist.DistStoreError, match=r"waiting for ranks \[1\]"):
+        dist.init_process_group("plug-gloo", store=store, rank=0, world_size=2, timeout=timedelta(seconds=0.2))
+
+
+def test_creation_names_the_absent_rank():
+    run_ranks(_absent_rank, size=1, backend=None)
