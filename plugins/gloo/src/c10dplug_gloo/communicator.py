@@ -3,34 +3,57 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from c10dplug import GroupContext, Handle, hookimpl
+from c10dplug import GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits import NativeCommunicator
+from c10dplug_gloo.scheduling import threads_that_do_not_preempt
+
+_SMALL_BYTES = 256 * 1024
+_FEW_RANKS = 4
 
 
 class GlooCommunicator(NativeCommunicator):
+    """Gloo hands each collective to a worker thread, and sends and receives run on the caller's.
+
+    So the derived collectives win wherever a step costs more than its bytes. docs/performance.md has the figures.
+    """
+
     def __init__(self, context: GroupContext) -> None:
         gloo: Any = dist.ProcessGroupGloo  # type: ignore[attr-defined]
-        if context.options is None:
-            backend = gloo(context.store, context.rank, context.size, context.timeout)
-        elif isinstance(context.options, gloo._Options):
-            backend = gloo(context.store, context.rank, context.size, context.options)
-        else:
+        if context.options is not None and not isinstance(context.options, gloo._Options):
             raise TypeError(f"plug-gloo takes ProcessGroupGloo._Options as pg_options, not {context.options!r}")
+        with threads_that_do_not_preempt():
+            backend = gloo(context.store, context.rank, context.size, context.options or context.timeout)
         super().__init__(context, backend)
 
-    @hookimpl
-    def reduce(self, tensor: torch.Tensor, op: object, root: int) -> Any:
-        return NotImplemented  # Gloo leaves partial sums in the inputs of the other ranks.
+    reduce = None  # type: ignore[assignment]  # Gloo leaves partial sums in the inputs of the other ranks.
+    reduce_scatter = None  # type: ignore[assignment]  # Gloo all-reduces a copy of the whole input.
+    all_gather = None  # type: ignore[assignment]  # Gloo gathers into a copy of the output.
+    broadcast = None  # type: ignore[assignment]
 
     @hookimpl
-    def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: object) -> Any:
-        return NotImplemented  # Gloo all-reduces a copy of the whole input.
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Any:
+        # Gloo's ring adds one segment while the next is in flight, which the derived one does not.
+        return super().all_reduce(tensor, op, async_op) if tensor.nbytes > _SMALL_BYTES else NotImplemented
+
+    @hookimpl
+    def all_to_all(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        async_op: bool,
+    ) -> Any:
+        if self.context.size <= _FEW_RANKS:  # With more, the derived one takes several steps.
+            return NotImplemented
+        return super().all_to_all(output, input, output_splits, input_splits, async_op)
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
