@@ -1,0 +1,1 @@
+"""Time collectives on any backends, interleaved in one run, and check their results."""

@@ -1,0 +1,21 @@
+"""A whole run of the command, as data that can be handed to another process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from c10dplug.bench.plan import Plan
+
+OK, FAILED, USAGE_ERROR = 0, 1, 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    backends: tuple[str, ...]
+    plan: Plan
+    device: str | None
+    imports: tuple[str, ...]
+    timeout: float
+    json: Path | None
+    plot: Path | None

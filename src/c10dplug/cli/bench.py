@@ -1,0 +1,162 @@
+"""``c10dplug bench``: time collectives, with the flags and columns of nccl-tests."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from c10dplug.bench.job import USAGE_ERROR, Job
+from c10dplug.bench.launch import launch
+from c10dplug.bench.plan import ALLOCATOR_SUFFIX, COLLECTIVES, DTYPES, OPS, BenchError, Plan
+
+_INTERRUPTED = 130
+_PLOT_SUFFIXES = ".png", ".svg", ".pdf"
+_NCCL_NAMES = {"float": "float32", "double": "float64", "half": "float16"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "A LIST is separated by commas, or is 'all'. Under torchrun each process is one rank. "
+        "Exit status: 0 all results right, 1 wrong results or a failure, 2 usage error."
+    )
+    add = parser.add_argument
+    add(
+        "backends",
+        nargs="+",
+        metavar="NAME",
+        help="any name that init_process_group takes; the others are compared with the first. "
+        f"NAME{ALLOCATOR_SUFFIX} takes its tensors from the plugin's allocator",
+    )
+    add("-b", "--minbytes", type=_size, default=4, metavar="SIZE", help="first size, such as 64K (default: 4)")
+    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="last size (default: 16M)")
+    add("-f", "--stepfactor", type=_at_least(2), default=4, metavar="N", help="factor between sizes (default: 4)")
+    add("--sizes", type=_sizes, metavar="SIZE,...", help="these sizes, in place of -b, -e and -f")
+    add("-n", "--iters", type=_at_least(1), metavar="N", help="calls per round (default: as many as fill 25 ms)")
+    add("-w", "--warmup-iters", type=_at_least(0), default=5, metavar="N", help="untimed calls first (default: 5)")
+    add("-o", "--op", type=_list_of(OPS), default="sum", metavar="LIST", help=_choices(OPS))
+    add("-d", "--datatype", type=_list_of(DTYPES), default="float32", metavar="LIST", help=_choices(DTYPES))
+    add("-r", "--root", type=_at_least(0), default=0, metavar="RANK", help="root of rooted collectives (default: 0)")
+    add("--collective", type=_list_of(COLLECTIVES), default="all_reduce", metavar="LIST", help=_choices(COLLECTIVES))
+    add("--rounds", type=_at_least(1), default=9, metavar="N", help="turns of each backend per size (default: 9)")
+    add("--world-size", type=_at_least(1), metavar="N", help="ranks to start on this host (default: 2)")
+    add("--device", type=str.lower, help="the device type to put tensors on (default: the first backend's own)")
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
+    add("--timeout", type=_at_least(1), default=120, metavar="SECONDS", help="limit for one call (default: 120)")
+    add("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw time against size, as PNG, SVG or PDF (needs matplotlib)")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        rank, size = _placement(options.world_size)
+        job = _job(options, size)
+        if not rank:
+            _check_outputs(job)
+    except BenchError as error:
+        print(f"c10dplug bench: error: {error}", file=sys.stderr)
+        return USAGE_ERROR
+    if rank is not None:
+        from c10dplug.bench.rank import run_rank
+
+        return run_rank(job, "env://", rank, size)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return launch(job, size)
+    except KeyboardInterrupt:
+        print("c10dplug bench: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _placement(world_size: int | None) -> tuple[int | None, int]:
+    """Return the rank that a launcher gave this process, if one did, and the number of ranks."""
+    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if rank is None or size is None:
+        return None, world_size or 2
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise BenchError(f"RANK={rank} and WORLD_SIZE={size} in the environment name no rank")
+    if world_size not in (None, int(size)):
+        raise BenchError(f"--world-size is {world_size}, but the launcher started {size} ranks")
+    return int(rank), int(size)
+
+
+def _job(options: argparse.Namespace, size: int) -> Job:
+    if options.root >= size:
+        raise BenchError(f"--root is {options.root}, but the ranks are 0 to {size - 1}")
+    sizes, last = [options.minbytes], options.maxbytes or max(options.minbytes, 16 << 20)
+    if last < options.minbytes:
+        raise BenchError(f"-e ({last} bytes) is below -b ({options.minbytes} bytes)")
+    while sizes[-1] * options.stepfactor <= last:
+        sizes.append(sizes[-1] * options.stepfactor)
+    plan = Plan(
+        sizes=options.sizes or tuple(sizes),
+        collectives=options.collective,
+        dtypes=options.datatype,
+        ops=options.op,
+        root=options.root,
+        warmup=options.warmup_iters,
+        rounds=options.rounds,
+        iterations=options.iters,
+    )
+    return Job(
+        backends=tuple(options.backends),
+        plan=plan,
+        device=options.device,
+        imports=tuple(options.imports),
+        timeout=options.timeout,
+        json=options.json,
+        plot=options.plot,
+    )
+
+
+def _check_outputs(job: Job) -> None:
+    """Find out now, and not after the run."""
+    if job.plot and job.plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise BenchError(f"--plot {job.plot}: the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if job.plot and importlib.util.find_spec("matplotlib") is None:
+        raise BenchError("--plot needs matplotlib: pip install 'c10dplug[plot]'")
+    for path in filter(None, (job.json, job.plot)):
+        if path.is_dir():
+            raise BenchError(f"cannot write {path}: it is a directory")
+        if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise BenchError(f"cannot write {path}: {path.parent} is no writable directory")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]+) ?([KMG]?)(?:I?B)?", text.strip().upper())
+    if not match or not int(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0, such as 512, 64K, 16M or 1G")
+    return int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(sorted({_size(part) for part in text.split(",")}))
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return parse
+
+
+def _list_of(known: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
+    def parse(text: str) -> tuple[str, ...]:
+        names = known if text == "all" else [_NCCL_NAMES.get(name, name) for name in text.lower().split(",")]
+        for name in names:
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(known)}")
+        return tuple(dict.fromkeys(names))
+
+    return parse
+
+
+def _choices(known: Sequence[str]) -> str:
+    return f"of {', '.join(known)} (default: {known[0]})"
