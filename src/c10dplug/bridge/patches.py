@@ -21,6 +21,7 @@ from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common
 from c10dplug.bridge.functional import reroute_functional_ops
 from c10dplug.bridge.lazy_views import pass_lazy_views_through
+from c10dplug.bridge.symmetric_memory import lend_store_to_rendezvous
 
 _python: Any = dist.distributed_c10d
 
@@ -29,6 +30,8 @@ def apply(device_type: str) -> None:
     _patch_once()
     if not version.HAS_PYTHON_BACKEND:
         reroute_functional_ops(device_type)
+    if version.SYMMETRIC_MEMORY_NEEDS_CPP_STORE and device_type in ("cuda", "xpu"):
+        lend_store_to_rendezvous()
 
 
 @functools.cache

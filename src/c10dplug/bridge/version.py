@@ -13,5 +13,8 @@ HOLDER_FORWARDS_ALL = RELEASE >= (2, 16)
 ALLOCATES_FROM_CPP = RELEASE >= (2, 16)
 """C++ can call a Python backend's allocate_tensor."""
 
+SYMMETRIC_MEMORY_NEEDS_CPP_STORE = (2, 11) <= RELEASE < (2, 14)
+"""Its rendezvous takes the store from the C++ half of a group, and a Python ProcessGroup has none there."""
+
 SPLITS_PYTHON_GROUPS = RELEASE >= (2, 9)
 """split_group asks the parent group for the child."""

@@ -20,11 +20,14 @@ class _Finished:
         """A native backend returns no work for what it has already put on the current stream."""
 
 
+FINISHED = _Finished()
+
+
 class NativeCommunicator:
     """Implements every data hook with a native ``Backend``. Describe it with ``blocking=False``.
 
-    Subclass it, and pass the backend to ``__init__``. Override a hook to mend it, or have it return
-    ``NotImplemented`` to get the derived one.
+    Subclass it, and pass the backend to ``__init__``. Override a hook to mend it, or set it to ``None`` to get the
+    derived one.
     """
 
     operation_timeout = timedelta(days=20)
@@ -43,28 +46,31 @@ class NativeCommunicator:
             options.rootRank = root
         return options
 
+    def _handle(self, work: Any) -> Handle:
+        return work or FINISHED
+
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle:
-        return self.backend.allreduce([tensor], self._options(c10d.AllreduceOptions, async_op, op)) or _Finished()
+        return self._handle(self.backend.allreduce([tensor], self._options(c10d.AllreduceOptions, async_op, op)))
 
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool) -> Handle:
         options = self._options(c10d.BroadcastOptions, async_op, root=root)
-        return self.backend.broadcast([tensor], options) or _Finished()
+        return self._handle(self.backend.broadcast([tensor], options))
 
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool) -> Handle:
-        return self.backend.reduce([tensor], self._options(c10d.ReduceOptions, async_op, op, root)) or _Finished()
+        return self._handle(self.backend.reduce([tensor], self._options(c10d.ReduceOptions, async_op, op, root)))
 
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle:
         options = self._options(c10d.AllgatherOptions, async_op)
-        return self.backend._allgather_base(output, input, options) or _Finished()
+        return self._handle(self.backend._allgather_base(output, input, options))
 
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle:
         options = self._options(c10d.ReduceScatterOptions, async_op, op)
-        return self.backend._reduce_scatter_base(output, input, options) or _Finished()
+        return self._handle(self.backend._reduce_scatter_base(output, input, options))
 
     @hookimpl
     def all_to_all(
@@ -76,35 +82,35 @@ class NativeCommunicator:
         async_op: bool,
     ) -> Handle:
         options = self._options(c10d.AllToAllOptions, async_op)
-        return self.backend.alltoall_base(output, input, output_splits, input_splits, options) or _Finished()
+        return self._handle(self.backend.alltoall_base(output, input, output_splits, input_splits, options))
 
     @hookimpl
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool) -> Handle:
         blocks = [] if output is None else [list(output.chunk(self.context.size))]
         options = self._options(c10d.GatherOptions, async_op, root=root)
-        return self.backend.gather(blocks, [input], options) or _Finished()
+        return self._handle(self.backend.gather(blocks, [input], options))
 
     @hookimpl
     def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int, async_op: bool) -> Handle:
         blocks = [] if input is None else [list(input.chunk(self.context.size))]
         options = self._options(c10d.ScatterOptions, async_op, root=root)
-        return self.backend.scatter([output], blocks, options) or _Finished()
+        return self._handle(self.backend.scatter([output], blocks, options))
 
     @hookimpl
     def barrier(self, async_op: bool) -> Handle:
         options = self._options(c10d.BarrierOptions, async_op)
         options.device = self.context.device
-        return self.backend.barrier(options) or _Finished()
+        return self._handle(self.backend.barrier(options))
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
-        return self.backend.send([tensor], peer, tag) or _Finished()
+        return self._handle(self.backend.send([tensor], peer, tag))
 
     @hookimpl
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle:
         if peer is None:
             return _FromAnySource(self.backend.recv_anysource([tensor], tag))
-        return self.backend.recv([tensor], peer, tag) or _Finished()
+        return self._handle(self.backend.recv([tensor], peer, tag))
 
     @hookimpl
     def abort(self) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
 import threading
 import time
 from collections.abc import Hashable
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 _IN_ORDER = "in order"
 _POLL_SECONDS = 0.0002
+_CAPTURE_MODE_RELAXED = 2
 
 
 class StreamExecutor:
@@ -41,12 +45,12 @@ class StreamExecutor:
             if async_op:
                 stream = self._side_stream(lane, current.device)
                 stream.wait_stream(current)
+            capturing = getattr(module, "is_current_stream_capturing", bool)()
             if lane == _IN_ORDER and self._last is not None:
-                self._last.precede(stream, current)
+                self._last.precede(stream, current, capturing)
             with module.stream(stream):
                 if not group.attempt(operation, group.run, operation, async_op):
                     return
-                capturing = getattr(module, "is_current_stream_capturing", bool)()
             fence = _Fence(self, operation, stream, capturing)
             if lane == _IN_ORDER:
                 self._last = fence
@@ -70,9 +74,24 @@ class StreamExecutor:
 
     def check(self) -> None:
         """Retire the operations that the device has finished."""
+        if self._group.info.device == "cuda":
+            _allow_queries_during_capture()
         for operation, fence in list(self._fences.items()):
             if fence.reached() and self._fences.pop(operation, None) is not None:
                 self._group.ledger.retire(operation)
+
+
+def _allow_queries_during_capture() -> None:
+    """By default CUDA fails a graph capture when any other thread queries an event."""
+    if exchange := getattr(_cuda_driver(), "cuThreadExchangeStreamCaptureMode", None):
+        exchange(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+
+
+@functools.cache
+def _cuda_driver() -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libcuda.so.1")
+    return None
 
 
 class _Fence:
@@ -81,10 +100,13 @@ class _Fence:
         self._operation, self._stream, self._captured = operation, stream, captured
         self._event = self._module.Event()
         self._event.record(stream)
-        self._followers = [stream]
+        self._followers, self._awaited = [stream], False
 
-    def precede(self, stream: Any, current: Any) -> None:
+    def precede(self, stream: Any, current: Any, capturing: bool) -> None:
         """Order `stream`, which is or follows `current`, after this operation."""
+        # An event cannot cross the edge of a graph. A captured one that was waited for may be in an older graph.
+        if capturing != self._captured or (self._captured and self._awaited):
+            return
         if stream not in self._followers and current not in self._followers:
             stream.wait_event(self._event)
 
@@ -100,6 +122,10 @@ class _Fence:
                 if deadline is not None and time.monotonic() > deadline:
                     return False
                 time.sleep(_POLL_SECONDS)
+        if self._group.failure is not None and (work := self._operation.work) is not None:
+            self._group.fail_work(self._operation, work)  # The failing thread may not have come to it yet.
+            return True
+        self._awaited = True
         self._group.ledger.release(self._operation)
         return True
 

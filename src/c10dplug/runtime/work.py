@@ -80,7 +80,7 @@ class Work(dist.Work):
             raise dist.DistBackendError(
                 f"{self._describe(self.sequence)}: wait timed out after {seconds:g} s; it is still running"
             )
-        if self._future is not None and self.fence is None:
+        if self._future is not None and self.done:
             with contextlib.suppress(RuntimeError):
                 self._future.wait()  # So that the future is done whenever wait() has returned.
         if self.registered:
@@ -140,7 +140,8 @@ class Work(dist.Work):
         return self.sequence
 
     def get_future(self) -> Any:
-        if self.fence is not None and self.error is None:
+        # A device's future orders streams through the tensors that it holds, so one without any has to block the host.
+        if self.fence is not None and self.error is None and self.results:
             return self.fence.future(list(self.results))
         return self._lazy_future("_future", self.result)
 

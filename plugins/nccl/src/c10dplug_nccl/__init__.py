@@ -1,0 +1,29 @@
+"""``plug-nccl``: CUDA tensors over torch's ``ProcessGroupNCCL``. This has not run on a GPU."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from c10dplug import BackendInfo, hookimpl
+from c10dplug_nccl.communicator import NcclCommunicator
+
+
+@hookimpl
+def describe_backend() -> BackendInfo:
+    return BackendInfo(
+        spec_version=1,
+        device="cuda",
+        communicator=NcclCommunicator,
+        blocking=False,
+        streams=True,
+        exports=("register_mem_pool", "deregister_mem_pool"),
+    )
+
+
+@hookimpl
+def unavailable_reason() -> str | None:
+    if not dist.is_nccl_available():
+        return f"torch {torch.__version__} was built without NCCL"
+    # Asked before anything is constructed: without a GPU, torch 2.16's constructor ends the process.
+    return None if torch.cuda.device_count() else "torch finds no GPU"

@@ -1,0 +1,38 @@
+"""Let symmetric memory's ``rendezvous`` take a plugin's group on torch 2.11 to 2.13. This has not run on a GPU.
+
+There C++ asks the group for its store, which a ProcessGroup written in Python cannot be given, and would follow a null
+pointer. So the ranks meet under the name of a plain group that has the same members and the store.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from c10dplug.bridge.common import Common
+
+
+@functools.cache
+def lend_store_to_rendezvous() -> None:
+    from torch.distributed import _symmetric_memory
+
+    stock = _symmetric_memory.rendezvous
+
+    @functools.wraps(stock)
+    def rendezvous(tensor: Any, group: Any) -> Any:
+        resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+        return stock(tensor, _stand_in(resolved) if isinstance(resolved, Common) else group)
+
+    _symmetric_memory.rendezvous = rendezvous
+
+
+def _stand_in(group: Any) -> Any:
+    if "_stand_in" not in vars(group):
+        name = f"{group.group_name}:symmetric-memory"
+        plain: Any = dist.ProcessGroup(dist.PrefixStore(name, group.get_group_store()), group.rank(), group.size())
+        c10d._register_process_group(name, plain)  # type: ignore[arg-type]
+        group._stand_in = plain, name
+    return group._stand_in[1]

@@ -1,0 +1,73 @@
+"""A communicator over an existing c10d backend for a device with streams, such as NCCL's."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from c10dplug.hookspec import GroupContext, Handle, ReduceOp, hookimpl
+from c10dplug.kits.native import FINISHED, NativeCommunicator
+
+
+class NativeStreamCommunicator(NativeCommunicator):
+    """Describe it with ``blocking=False, streams=True``. It adds batches, eager connection and background errors."""
+
+    def __init__(self, context: GroupContext, backend: Any) -> None:
+        super().__init__(context, backend)
+        self._batching = False
+        self._barrier_cells: dict[int, torch.Tensor] = {}
+        if context.device.index is not None and hasattr(backend, "bound_device_id"):
+            backend.bound_device_id = context.device
+            backend.eager_connect_single_device(context.device)
+
+    @classmethod
+    def options_for(cls, context: GroupContext, kind: Any) -> Any:
+        """Return the user's ``pg_options``, or new ones of the class ``kind``, filled in for this group."""
+        if context.options is not None and not isinstance(context.options, kind):
+            raise TypeError(f"this backend takes {kind.__qualname__} as pg_options, not {context.options!r}")
+        options = kind() if context.options is None else context.options
+        if hasattr(options, "__copy__"):  # Subgroups are given the same object.
+            options = copy.copy(options)
+        options._timeout = cls.operation_timeout
+        options.global_ranks_in_group, options.group_name = list(context.global_ranks), context.name
+        return options
+
+    def _options(self, kind: Any, async_op: bool, op: ReduceOp | None = None, root: int | None = None) -> Any:
+        # The members of a batch have to share a stream, and its sends and receives always take the backend's own.
+        return super()._options(kind, async_op or self._batching, op, root)
+
+    def _handle(self, work: Any) -> Handle:
+        return FINISHED if self._batching else super()._handle(work)  # Only the work of the whole batch is real.
+
+    @hookimpl
+    def barrier(self, async_op: bool) -> Handle:
+        # The wait of a native barrier blocks the host. c10dplug does that itself, when the user waits.
+        device = self.context.device
+        index = torch.get_device_module(device.type).current_device() if device.index is None else device.index
+        if index not in self._barrier_cells:
+            self._barrier_cells[index] = torch.zeros(1, device=torch.device(device.type, index))
+        return self.all_reduce(self._barrier_cells[index], ReduceOp.SUM, async_op)
+
+    @hookimpl
+    def supports_coalescing(self) -> bool:
+        return bool(self.backend.supports_coalescing)
+
+    @hookimpl
+    def start_coalescing(self) -> None:
+        self.backend._start_coalescing()
+        self._batching = True
+
+    @hookimpl
+    def end_coalescing(self) -> Handle:
+        self._batching = False
+        return self._handle(self.backend._end_coalescing())
+
+    @hookimpl
+    def get_error(self) -> str | None:
+        try:
+            state = self.backend.get_error().name
+        except (AttributeError, RuntimeError):  # Not every backend keeps an error state.
+            return None
+        return None if state == "SUCCESS" else f"the native backend reports {state}"
