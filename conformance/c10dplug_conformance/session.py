@@ -52,11 +52,11 @@ class Session:
         self.report = Report(
             backend=request.backend,
             results=list(self._results.values()),
-            capabilities=request.capabilities | profile.capabilities,
+            capabilities=profile.capabilities,
             environment={
                 **host_environment(),
                 "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-                "distribution": request.distribution,
+                "distribution": None,
                 "device": request.device,
                 "imports": list(request.imports),
                 "profile": profile.source or None,
@@ -73,7 +73,7 @@ class Session:
         began = time.monotonic()
         try:
             target = self._settle_target()
-            if self._request.probe:
+            if self._request.probe and self.report.environment["distribution"] is None:
                 self.report.capabilities = probe(self._launcher, target, self._has_streams)
                 target = dataclasses.replace(target, capabilities=self.report.capabilities)
             self._pool = Pool(self._launcher, target, self._request.preload)
@@ -94,13 +94,20 @@ class Session:
 
     def _settle_target(self) -> Target:
         request = self._request
-        if request.unavailable:
-            raise CannotRunError(f"{request.backend} cannot run here: {request.unavailable}")
         facts = self._survey()
-        if "import_error" in facts:
-            raise UsageError(facts["import_error"])
-        names = [part.rpartition(":")[2].strip() for part in request.backend.lower().split(",")]
-        if request.distribution is None and not set(names) <= set(facts["known_backends"]):
+        if "usage_error" in facts:
+            raise UsageError(facts["usage_error"])
+        imports, names = (
+            request.imports,
+            {part.rpartition(":")[2].strip() for part in request.backend.lower().split(",")},
+        )
+        if described := facts["described"]:
+            self.report.capabilities |= frozenset(described["capabilities"])
+            self.report.environment |= {"distribution": described["distribution"], "device": described["device"]}
+            imports = (*imports, *described["prepare"])
+            if described["unavailable"]:
+                raise CannotRunError(f"{request.backend} cannot run here: {described['unavailable']}")
+        elif not names <= set(facts["known_backends"]):
             raise UnknownBackendError(request.backend, facts["known_backends"])
         device = facts["device"]
         if "device_error" in facts:
@@ -125,16 +132,17 @@ class Session:
             device,
             self.report.world_size,
             self.report.capabilities,
-            request.imports,
+            imports,
             request.time_scale,
         )
 
     def _survey(self) -> Message:
         request = self._request
-        (process,) = self._launcher.launch(1)
+        (process,) = self._launcher.launch(1, request.preload)
         try:
             with contextlib.suppress(EOFError, ConnectionError):
-                process.channel.send("survey", imports=request.imports, backend=request.backend, device=request.device)
+                asked = {name: getattr(request, name) for name in ("imports", "backend", "device", "describer")}
+                process.channel.send("survey", **asked)
                 if facts := process.channel.receive(_SURVEY_SECONDS * request.time_scale):
                     return facts
             ending = describe_exit(process.exit_status(5))

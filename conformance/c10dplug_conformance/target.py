@@ -13,16 +13,14 @@ class Request:
     backend: str
     device: str | None = None
     world_size: int | None = None
-    capabilities: frozenset[str] = frozenset()
     imports: tuple[str, ...] = ()
+    #: ``module:function``, which a rank calls after the imports with the backend and the device. It returns None, or
+    #: what the backend says of itself: its device, capabilities, distribution, unavailability and modules to prepare.
+    describer: str | None = None
     #: Modules that ranks will import, and that are safe to import before a fork: a hint, for speed.
     preload: tuple[str, ...] = ()
-    #: Find out the capabilities by trying them.
+    #: Find out the capabilities of a backend that does not describe itself, by trying them.
     probe: bool = False
-    #: The plugin's distribution and version. A backend without one has to be a name that torch knows.
-    distribution: str | None = None
-    #: Why the backend cannot run on this machine.
-    unavailable: str | None = None
     quick: bool = False
     keyword: str | None = None
     time_scale: float = 1.0

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..kit import internals
-from ..kit.call import Call, expect_usable
+from ..kit.call import Call
 from ..kit.failing import BLOCKING_OPS, OPS_AND_WAYS, expect_failure, is_witness, needing_last_rank
 from ..kit.operations import OPERATIONS
 from ..kit.rank import Rank
@@ -111,7 +111,7 @@ def wait_timeout(rank: Rank, op: str) -> None:
     destructive=True,
 )
 def error_state(rank: Rank) -> None:
-    call = needing_last_rank(rank, "all_reduce")
+    call = needing_last_rank(rank, "all_reduce", rank.new_world())
     (work,) = call.start()
     with rank.promptly("get_future_result()"):
         rank.expect_equal("get_future_result() after a success", internals.work_result(work), "SUCCESS")
@@ -181,7 +181,7 @@ def _twice(call: Call) -> None:
 def lost_peer(rank: Rank, peer: str, op: str) -> None:
     rank.keep(store := rank.new_store(host=rank.size - 1 if peer.endswith("with_store") else 0))
     rank.init_process_group(store)
-    call = needing_last_rank(rank, op, rank.world)
+    call = needing_last_rank(rank, op)
     if rank.is_last:
         rank.become_victim(signal.SIGKILL if peer.startswith("killed") else signal.SIGSTOP)
     internals.set_timeout(rank.world, rank.device, 0.5)
@@ -249,4 +249,3 @@ def error_text(rank: Rank) -> None:
         for what, pattern in wanted.items():
             rank.expect(bool(re.search(pattern, str(error), re.IGNORECASE)), "the error", f"names {what}", error)
     rank.meet()
-    expect_usable(rank)

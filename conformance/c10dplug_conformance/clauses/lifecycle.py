@@ -87,7 +87,7 @@ def later_calls(rank: Rank) -> None:
 )
 def survives(rank: Rank, then: str) -> None:
     rank.init_process_group()
-    call = needing_last_rank(rank, "all_reduce", rank.world)
+    call = needing_last_rank(rank, "all_reduce")
     works = [] if rank.is_last else call.start()
     rank.meet()
     with rank.promptly("_abort_process_group(), and the wait after it", seconds=2):
@@ -137,7 +137,7 @@ def destroy_and_repeat(rank: Rank, shutdown: str) -> None:
     destructive=True,
 )
 def finishes_pending_work(rank: Rank, op: str) -> None:
-    call = needing_last_rank(rank, op)
+    call = needing_last_rank(rank, op, rank.new_world())
     if rank.is_last:
         rank.has_posted(others(call), "ticked", None)
     works = call.start()

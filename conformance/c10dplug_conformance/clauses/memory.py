@@ -14,10 +14,11 @@ from ..kit.rank import Rank
 from ..model import MUST, clause, grid
 
 
-def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype) -> torch.Tensor:
-    if backend.supports_tensor_alloc(rank.device):
-        return backend.allocate_tensor(numel, dtype=dtype, device=rank.device)
+def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype, pooled: bool = False) -> torch.Tensor:
+    """With ``pooled``, from a memory pool over ``mem_allocator`` if the device has pools."""
     module = torch.get_device_module(rank.device)
+    if backend.supports_tensor_alloc(rank.device) and not (pooled and hasattr(module, "MemPool")):
+        return backend.allocate_tensor(numel, dtype=dtype, device=rank.device)
     rank.keep(pool := module.MemPool(backend.mem_allocator))
     with module.use_mem_pool(pool):
         return torch.empty(numel, dtype=dtype, device=rank.device)
@@ -26,7 +27,7 @@ def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype) -> torch
 @clause(
     "MEM-1",
     MUST,
-    rule="Tensors from the backend's allocator have the size asked for, and work in collectives, alone or with others.",
+    rule="Tensors from allocate_tensor, or from a memory pool over mem_allocator, work in collectives.",
     why="FSDP2 and DDP allocate their buffers there, on some ranks or calls and not on others.",
     fix="Give each allocation memory of its own, and fall back to the ordinary path for other tensors.",
     needs=["mem-allocator"],
@@ -35,15 +36,15 @@ def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype) -> torch
 def allocated_tensors(rank: Rank, dtype: str, size: int, on: str) -> None:
     call, backend = Call(rank, "barrier", dtype=dtype, shape=(size,)), internals.backend_of(rank.world, rank.device)
 
-    def allocate(numel: int) -> torch.Tensor:
+    def allocate(numel: int, pooled: bool = False) -> torch.Tensor:
         if on == "first_rank" and rank.index:
             return torch.empty(numel, dtype=call.dtype, device=rank.device)
-        tensor = _allocate(rank, backend, numel, call.dtype)
+        tensor = _allocate(rank, backend, numel, call.dtype, pooled)
         facts = (tensor.shape, tensor.dtype, tensor.device.type)
         rank.expect_equal("the allocated tensor", facts, (torch.Size([numel]), call.dtype, rank.device.type))
         return tensor
 
-    reduced, source, gathered = allocate(size + 3)[3:], allocate(size), allocate(size * rank.size)
+    reduced, source, gathered = allocate(size + 3)[3:], allocate(size), allocate(size * rank.size, pooled=True)
     reduced.copy_(call.data(call.me))
     source.copy_(call.data(call.me, 1))
     dist.all_reduce(reduced)

@@ -125,6 +125,11 @@ class Call:
         else:
             self._issue(False)
 
+    def drop_inputs(self) -> None:
+        """Give up every reference to the inputs of a call that has been issued."""
+        self.inputs.clear()
+        del self._issue
+
     def snapshot(self) -> list[torch.Tensor]:
         """The results as they are at this moment."""
         return [_copy(tensor.detach()) for tensor in self.results]

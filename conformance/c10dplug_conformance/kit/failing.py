@@ -24,9 +24,9 @@ OPS_AND_WAYS: list[Params] = [
 
 
 def needing_last_rank(rank: Rank, op: str, group: dist.ProcessGroup | None = None) -> Call:
-    """A call on a connected group, by default a new one, whose awaited member is the last rank."""
+    """A call on a connected group, by default the world, whose awaited member is the last rank."""
     root = rank.size - 2 if OPERATIONS[op].flow == "to_root" else rank.size - 1
-    call = Call(rank, op, group=group or rank.new_world(), root=root)
+    call = Call(rank, op, group=group, root=root)
     warm_up(call)
     return call
 

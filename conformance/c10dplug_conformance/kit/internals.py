@@ -134,3 +134,13 @@ def barrier_on(group: Any, device: torch.device) -> None:
 
 def operations_served(backend: Any) -> int:
     return backend._get_sequence_number_for_group()
+
+
+def keep_busy(device: torch.device) -> None:
+    """Queue some tens of milliseconds of work on the current stream."""
+    if sleep := getattr(torch.get_device_module(device), "_sleep", None):
+        sleep(50_000_000)  # Clock cycles.
+        return
+    square = torch.ones(4096, 4096, device=device)
+    for _ in range(8):
+        square.mm(square)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import importlib
+import pkgutil
 import resource
 import signal
 import socket
@@ -41,12 +42,21 @@ class Worker:
                 # Anything else is side-channel traffic of a case that this rank has finished.
 
     def _survey(self, message: Message) -> None:
+        backend, device = message["backend"], message["device"]
         try:
             _import_all(message["imports"])
-        except ImportError as error:
-            self._channel.send("survey", import_error=str(error))
-        else:
-            self._channel.send("survey", **survey(message["backend"], message["device"]))
+            described = message["describer"] and pkgutil.resolve_name(message["describer"])(backend, device)
+            if described and not described["unavailable"]:
+                _import_all(described["prepare"])
+        except (ImportError, RuntimeError) as error:
+            self._channel.send("survey", usage_error=str(error))
+            return
+        facts = (
+            {}
+            if described and described["unavailable"]
+            else survey(backend, described["device"] if described else device)
+        )
+        self._channel.send("survey", described=described, **facts)
 
     def _run(self, job: Message) -> None:
         rank = Rank(self._seat, self._channel, job.get("id", job["type"]))

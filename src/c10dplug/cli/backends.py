@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 
@@ -27,12 +28,13 @@ def known_names() -> list[str]:
     return sorted({*catalog.names(), *native})
 
 
-def describe(name: str, device: str | None) -> Description | None:
-    """Describe the plugin that a backend string uses for a device type, or return None if that is no plugin."""
+def describe(name: str, device: str | None) -> dict[str, Any] | None:
+    """Describe, for the suite, the plugin that a backend string uses for a device type. None if that is no plugin."""
     wanted = device.partition(":")[0] if device else None
     for named_device, backend in parse_backend(name):
         if backend in catalog.names() and (None in (wanted, named_device) or wanted == named_device):
-            return describe_variant(catalog.load(backend).variant(wanted or named_device))
+            found = describe_variant(catalog.load(backend).variant(wanted or named_device))
+            return vars(found) | {"capabilities": sorted(found.capabilities)}
     return None
 
 

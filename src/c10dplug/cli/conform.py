@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import signal
 import sys
 from pathlib import Path
@@ -108,35 +107,18 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
 
 
 def _request(options: argparse.Namespace) -> Request:
-    from .. import PluginError
-    from . import backends
-
-    request = Request(
+    return Request(
         backend=options.backend,
         device=options.device,
         world_size=options.world_size,
         imports=tuple(options.imports),
+        describer=f"{__package__}.backends:describe",
+        preload=(f"{__package__}.preload",),
         probe=options.draft_profile is not None,
         quick=options.quick,
         keyword=options.keyword,
         time_scale=options.time_scale,
         command=_command(options),
-    )
-    try:
-        plugin = backends.describe(options.backend, options.device)
-    except PluginError as error:
-        raise UsageError(str(error)) from None
-    if plugin is None:
-        return request
-    return dataclasses.replace(
-        request,
-        device=plugin.device,
-        capabilities=plugin.capabilities,
-        probe=False,  # A plugin says what it can do.
-        preload=(f"{__package__}.preload",),
-        imports=(*request.imports, *plugin.prepare),
-        distribution=plugin.distribution,
-        unavailable=plugin.unavailable,
     )
 
 

@@ -1,0 +1,166 @@
+"""Streams and events on which work runs only when something waits for it, and then in the least helpful order."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+#: A watchdog polls every operation. It counts as waiting only after this long, so that it cannot hide a missing wait.
+_WATCHDOG_PATIENCE = 1.0
+_WATCHDOG = "c10dplug-worker"
+
+T = TypeVar("T")
+
+capturing = False
+host_waits = 0
+
+
+@dataclass
+class Task:
+    run: Callable[[], object]
+    memory: frozenset[int] = frozenset()  # The addresses of the storages that it uses.
+    after: tuple[Stream, int] | None = None
+    before: list[Callable[[], object]] = field(default_factory=list)
+
+
+class Stream:
+    every: ClassVar[weakref.WeakSet[Stream]] = weakref.WeakSet()
+
+    def __init__(self, device: object = None) -> None:
+        self.tasks: dict[int, Task] = {}  # Those that have not finished, by position.
+        self.end = self.done = 0
+        self.follows: dict[Stream, int] = {}  # How far into each other stream the next task is ordered after.
+        self._running, self._queueing = threading.Lock(), threading.Lock()
+        Stream.every.add(self)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("sim", 0)
+
+    def enqueue(self, task: Task) -> None:
+        with self._queueing:
+            self.tasks[self.end] = task
+            self.end += 1
+
+    def wait_event(self, event: Event) -> None:
+        if event.captured != capturing:
+            raise RuntimeError("an event crosses the edge of a captured graph")
+        self.enqueue(Task(lambda: None, after=(event.stream, event.position)))
+        for stream, position in event.follows.items():
+            self.follows[stream] = max(position, self.follows.get(stream, 0))
+
+    def wait_stream(self, other: Stream) -> None:
+        self.wait_event(Event().record(other))
+
+    def synchronize(self) -> None:
+        global host_waits
+        host_waits += 1
+        if capturing:
+            raise RuntimeError("the host waits for a stream while a graph is captured")
+        self.run_until(self.end)
+
+    def run_until(self, position: int) -> None:
+        # Other streams go first, so that one which should have waited for this one reads its inputs too early.
+        for index, task in self.tasks.copy().items():
+            if index < position and task.after:
+                task.after[0].run_until(task.after[1])
+        while self.done < position:
+            with self._running:
+                if self.done < position:
+                    task = self.tasks[self.done]
+                    for step in (*task.before, task.run):
+                        step()
+                    del self.tasks[self.done]
+                    self.done += 1
+
+
+class Event:
+    def record(self, stream: Stream | None = None) -> Event:
+        self.stream = stream or current_stream()
+        self.position, self.captured = self.stream.end, capturing
+        self.follows = self.stream.follows | {self.stream: self.position}
+        self._recorded, self._awaited = time.monotonic(), False
+        return self
+
+    def query(self) -> bool:
+        if self.captured:
+            raise RuntimeError("a captured event is queried")
+        patient = (
+            threading.current_thread().name == _WATCHDOG and time.monotonic() - self._recorded < _WATCHDOG_PATIENCE
+        )
+        if self.stream.done < self.position and not patient and not self._awaited:
+            self._awaited = True
+            threading.Thread(target=self.stream.run_until, args=(self.position,), daemon=True).start()
+        return self.stream.done >= self.position
+
+
+class _Current(threading.local):
+    stream = Stream()
+
+
+_current = _Current()
+
+
+def current_stream(device: object = None) -> Stream:
+    return _current.stream
+
+
+@contextlib.contextmanager
+def stream(chosen: Stream) -> Iterator[None]:
+    previous, _current.stream = _current.stream, chosen
+    try:
+        yield
+    finally:
+        _current.stream = previous
+
+
+def synchronize(device: object = None) -> None:
+    for each in list(Stream.every):
+        each.synchronize()
+
+
+def launch(run: Callable[[], object], hosts: Iterable[torch.Tensor]) -> None:
+    """Queue a kernel on the current stream. It uses these host aliases of device tensors."""
+    current_stream().enqueue(Task(run, frozenset(host.untyped_storage().data_ptr() for host in hosts)))
+
+
+def recycle(host: torch.UntypedStorage, owner: Stream) -> None:
+    """Memory is freed. Its own stream may reuse it at once, so an unawaited kernel elsewhere gets garbage."""
+    for other in list(Stream.every):
+        for position, task in other.tasks.copy().items():
+            if other is not owner and host.data_ptr() in task.memory and position >= owner.follows.get(other, 0):
+                task.before.append(lambda: host.fill_(0x77))
+
+
+class Future(torch.futures.Future[T]):
+    """As torch's with ``devices``: it is complete at once, and its consumers' streams wait for its producer's."""
+
+    def __init__(self, *, devices: object = None) -> None:
+        super().__init__()
+        self._on_device, self._event = bool(devices), None
+
+    def set_result(self, result: Any) -> None:
+        self._event = Event().record() if self._on_device else None  # type: ignore[assignment]
+        super().set_result(result)
+
+    def wait(self) -> Any:
+        value = super().wait()
+        if self._event is not None:
+            current_stream().wait_event(self._event)
+        return value
+
+    def then(self, callback: Callable[[Any], Any]) -> Any:
+        if self._event is None:
+            return super().then(callback)
+        chained: Future[Any] = Future(devices=True)
+        with stream(Stream()):
+            self.wait()
+            chained.set_result(callback(self))
+        return chained
