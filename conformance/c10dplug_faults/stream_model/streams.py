@@ -67,8 +67,8 @@ class Stream:
         self.run_until(self.end)
 
     def run_until(self, position: int) -> None:
-        # Other streams go first, so that one which should have waited for this one reads its inputs too early.
-        for index, task in self.tasks.copy().items():
+        # Other streams go first, the last of them first, so that one which lacks a dependency reads too early.
+        for index, task in reversed(self.tasks.copy().items()):
             if index < position and task.after:
                 task.after[0].run_until(task.after[1])
         while self.done < position:
