@@ -31,10 +31,11 @@ class Unfinished(Exception):
 class Pending:
     """Calls that have been made, and the local steps that follow them."""
 
-    __slots__ = ("handles", "source", "steps", "thread")
+    __slots__ = ("arguments", "handles", "source", "steps", "thread")
 
     def __init__(self) -> None:
         self.handles: list[tuple[Any, Message | None]] = []
+        self.arguments: list[object] = []  # A library reads the staged tensors of a batch after their hooks return.
         self.steps: list[Callable[[], object]] = []
         self.source: int | None = None
         self.thread = 0
@@ -104,6 +105,7 @@ class Link:
         if result is NotImplemented:
             return False
         if batch is not None:
+            batch.arguments.append(args)
             if result is not None and not self._blocking:
                 batch.handles.append((result, None))
         elif not self._blocking:
@@ -159,6 +161,7 @@ class Link:
             result = self._hooks[name](*message[1:])
             batched = self._batch is not None
         if batched and (result is None or self._blocking):
+            pending.arguments.append(message)
             pending.source = pending.source if message.outgoing else message.peer
         elif self._blocking:
             pending.note(message, result)
