@@ -115,7 +115,7 @@ class BackendInfo:
     """Attributes of the communicator that users reach through ``backend_of``, such as ``register_mem_pool``."""
 
     rank_imports: Sequence[str] = ()
-    """Modules that a process imports to make the device exist. ``c10dplug conform`` imports them in every rank."""
+    """Modules that make the device exist. They are imported in every process that creates a group of the backend."""
 
 
 @dataclass(frozen=True, kw_only=True)

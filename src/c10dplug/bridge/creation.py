@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +34,8 @@ def create_group(
         if (reason := variant.unavailable()) is not None:
             raise PluginError(f"{variant.plugin.label} cannot run here: {reason}")
     variant = _only_plugin(variants, others)
+    for module in variant.info.rank_imports:
+        importlib.import_module(module)
     name, device_type = variant.plugin.name, variant.info.device
     bound = _signature(stock).bind(*args, **kwargs).arguments.get("device_id")
     device = bound if bound is not None and bound.type == device_type else torch.device(device_type)
