@@ -30,6 +30,7 @@ class GlooCommunicator(NativeCommunicator):
             raise TypeError(f"plug-gloo takes ProcessGroupGloo._Options as pg_options, not {context.options!r}")
         with threads_that_do_not_preempt():
             backend = gloo(context.store, context.rank, context.size, context.options or context.timeout)
+        backend.barrier().wait()  # A rank that left at once would break the handshake of one that is still connecting.
         super().__init__(context, backend)
 
     reduce = None  # type: ignore[assignment]  # Gloo leaves partial sums in the inputs of the other ranks.
