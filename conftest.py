@@ -9,3 +9,14 @@ def launcher():
 
     with contextlib.closing(LocalLauncher()) as launcher:
         yield launcher
+
+
+@pytest.fixture
+def hosts():
+    from hosts import Unavailable, two_hosts
+
+    try:
+        with two_hosts() as prefixes:
+            yield prefixes
+    except Unavailable as error:
+        pytest.skip(str(error))

@@ -194,7 +194,7 @@ class Session:
             result.outcome = Outcome.PASSED
             if deviation and not deviation.intermittent:
                 self.report.stale_deviations.append(case.id)
-        elif limit := limit_for(case, self._release):
+        elif limit := limit_for(case, self._release, job.failures[0].observed):
             result.outcome, result.reason = Outcome.TORCH_LIMIT, limit.evidence
         elif deviation:
             result.outcome, result.reason = Outcome.KNOWN_DEVIATION, deviation.reason

@@ -44,4 +44,5 @@ class Target:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Target:
-        return cls(**fields | {"capabilities": frozenset(fields["capabilities"]), "imports": tuple(fields["imports"])})
+        fields = fields | {"capabilities": frozenset(fields["capabilities"]), "imports": tuple(fields["imports"])}
+        return cls(**fields)

@@ -14,8 +14,11 @@ from .patterns import matches
 @dataclass(frozen=True)
 class TorchLimit:
     cases: tuple[str, ...]
+    #: All of them if empty.
     releases: tuple[str, ...]
     evidence: str
+    #: What the failure has to say, if the limit holds only for some devices.
+    symptom: str = ""
 
 
 TORCH_LIMITS = (
@@ -30,9 +33,17 @@ TORCH_LIMITS = (
         ("2.16",),
         "The debug wrapper does not forward gather_single to the backend. Stock Gloo fails this case too.",
     ),
+    TorchLimit(
+        ("DDP-1[unused_parameters]", "DDP-1[static_graph]"),
+        (),
+        "DDP asks the device for pinned memory, which a PrivateUse1 device written in Python cannot supply.",
+        symptom="implement `getPinnedMemoryAllocator`",
+    ),
 )
 
 
-def limit_for(case: Case, release: str) -> TorchLimit | None:
-    current = (limit for limit in TORCH_LIMITS if release in limit.releases)
+def limit_for(case: Case, release: str, observed: str) -> TorchLimit | None:
+    current = (
+        limit for limit in TORCH_LIMITS if release in (limit.releases or [release]) and limit.symptom in observed
+    )
     return next((limit for limit in current if any(matches(pattern, case) for pattern in limit.cases)), None)

@@ -22,9 +22,11 @@ def root_wraps_around() -> None:
 
 
 @fault("ARG-2[send-too_large]")
-def peer_unchecked() -> None:
-    """A peer outside the group reaches the library, which crashes."""
-    disable(Validator, "rank")
+def peer_wraps_around() -> None:
+    """A peer is taken modulo the group's size."""
+    around(Requests, "message")(
+        lambda good, self, out, tensor, peer, tag: good(self, out, tensor, peer % self._size, tag)
+    )
 
 
 @fault("ARG-3[all_gather_into_tensor_large]")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from torch._C._distributed_c10d import ErrorType  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import ErrorType
 
 from c10dplug.bridge.common import Common
 from c10dplug.runtime.failures import Board

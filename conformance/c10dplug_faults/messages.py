@@ -62,7 +62,7 @@ def source_rank_lost() -> None:
 def messages_take_turns() -> None:
     """One thread serves all sends and receives, in order."""
     around(HostExecutor, "__init__")(
-        lambda good, self, owner: good(self, owner) or vars(self).update(_concurrent_p2p=False)
+        lambda good, self, owner: good(self, owner) or setattr(self, "_concurrent_p2p", False)
     )
 
 

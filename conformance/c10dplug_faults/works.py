@@ -106,9 +106,9 @@ def every_wait_copies_back() -> None:
     """Each wait writes the result again."""
 
     @around(Work, "wait")
-    def wait(good: Any, self: Work, *args: Any) -> bool:
+    def wait(good: Any, self: Any, *args: Any) -> bool:
         good(self, *args)
-        saved = vars(self).setdefault("saved", [tensor.clone() for tensor in self.results])
+        saved = self.__dict__.setdefault("saved", [tensor.clone() for tensor in self.results])
         for tensor, values in zip(self.results, saved, strict=True):
             tensor.copy_(values)
         return True

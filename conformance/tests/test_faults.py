@@ -12,7 +12,7 @@ from judging import judge, outcomes
 
 SAMPLE = {
     *("strides_ignored", "avg_divided_twice", "one_dtype_at_one_size", "tags_dropped", "future_completes_early"),
-    *("callback_keeps_the_work", "one_op_never_unregisters", "abort_kills_the_process", "peer_unchecked"),
+    *("callback_keeps_the_work", "one_op_never_unregisters", "abort_kills_the_process"),
     *("batch_deadlocks_above_1024_floats", "allocations_leak", "inputs_released_when_queued"),
 }
 TIME_SCALE = 0.5  # Hangs end sooner. The control below shows that a good backend needs no more.

@@ -8,6 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 C10DPLUG = [sys.executable, "-m", "c10dplug"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+MEETING = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def environment(**variables):
@@ -35,5 +36,4 @@ def c10dplug(*arguments, **options):
 
 
 def torchrun(*arguments, ranks=2, **options):
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*TORCHRUN, *meeting, f"--nproc-per-node={ranks}", *arguments, **options)
+    return run(*TORCHRUN, *MEETING, f"--nproc-per-node={ranks}", *arguments, **options)

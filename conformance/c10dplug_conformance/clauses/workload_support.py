@@ -56,7 +56,7 @@ def descend(model: torch.nn.Module) -> None:
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.grad is not None:
-                parameter -= 0.2 * parameter.grad
+                parameter.sub_(0.2 * parameter.grad)
     model.zero_grad()
 
 

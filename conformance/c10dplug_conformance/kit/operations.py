@@ -59,7 +59,8 @@ def _functional(name: str, **traits: Any) -> Callable[[Builder], Builder]:
     """Registers the operator if this torch release has it."""
     if not hasattr(functional, name):
         return lambda build: build
-    return _operation(f"functional.{name}", returns="tensors", **{"takes": ("input",)} | traits)
+    traits.setdefault("takes", ("input",))
+    return _operation(f"functional.{name}", returns="tensors", **traits)
 
 
 def _parts(call: Call) -> list[tuple[int, tuple[int, ...]]]:

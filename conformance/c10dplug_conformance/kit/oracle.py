@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -24,7 +24,7 @@ REDUCTIONS = (*CORE_REDUCTIONS, "product", "avg", *BITWISE)
 #: A power of two, so that PREMUL_SUM stays exact.
 PREMUL_FACTOR = 0.5
 
-_COMBINE = {
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "premul_sum": torch.add,

@@ -59,7 +59,7 @@ class Worker:
         self._channel.send("survey", described=described, **facts)
 
     def _run(self, job: Message) -> None:
-        rank = Rank(self._seat, self._channel, job.get("id", job["type"]))
+        rank = Rank(self._seat, self._channel, job.get("id") or job["type"])
         finished = False
         try:
             if job["type"] == "prepare":

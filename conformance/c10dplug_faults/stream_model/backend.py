@@ -30,11 +30,11 @@ class Backend:
     supports_coalescing = True
 
     def __init__(self, context: GroupContext) -> None:
-        self._gloo: Any = dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout)  # type: ignore[attr-defined]
+        self._gloo: Any = dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout)
         self._peers = [peer for peer in range(context.size) if peer != context.rank]
         self._stream = streams.Stream()
         self._batch: list[tuple[str, Any]] | None = None
-        self._error = torch._C._distributed_c10d.ErrorType.SUCCESS  # type: ignore[attr-defined]
+        self._error = torch._C._distributed_c10d.ErrorType.SUCCESS
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _OPERATIONS:

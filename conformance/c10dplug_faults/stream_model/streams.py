@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 import time
 import weakref
@@ -136,7 +137,7 @@ def recycle(host: torch.UntypedStorage, owner: Stream) -> None:
     for other in list(Stream.every):
         for position, task in other.tasks.copy().items():
             if other is not owner and host.data_ptr() in task.memory and position >= owner.follows.get(other, 0):
-                task.before.append(lambda: host.fill_(0x77))
+                task.before.append(lambda: ctypes.memset(host.data_ptr(), 0x77, host.nbytes()))
 
 
 class Future(torch.futures.Future[T]):

@@ -26,7 +26,7 @@ class _Issued(threading.local):
 issued = _Issued()
 
 
-class PluginBackend(Common, c10d.Backend):  # type: ignore[misc]
+class PluginBackend(Common, c10d.Backend):
     def __init__(self, group: Group) -> None:
         c10d.Backend.__init__(self, group.context.rank, group.context.size)
         self._group = group

@@ -110,7 +110,9 @@ def _monitored_barrier(stock: Any, group: Any = None, timeout: Any = None, wait_
 
 def _set_pg_timeout(stock: Any, timeout: Any, group: Any = None) -> None:
     backend = _ours(group)
-    return stock(timeout, group) if backend is None else backend.set_timeout(timeout)
+    if backend is None:
+        return stock(timeout, group)
+    return backend.set_timeout(timeout)
 
 
 def _on_our_backend(name: str) -> Callable[..., Any]:

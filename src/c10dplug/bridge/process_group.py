@@ -25,7 +25,7 @@ from c10dplug.runtime.work import Work
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
-class PluginProcessGroup(Common, dist.ProcessGroup):  # type: ignore[misc]
+class PluginProcessGroup(Common, dist.ProcessGroup):
     def __init__(self, group: Group, store: Any) -> None:
         dist.ProcessGroup.__init__(self, group.context.rank, group.context.size)
         self._group, self._store = group, store

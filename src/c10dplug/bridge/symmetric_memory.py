@@ -23,7 +23,7 @@ def lend_store_to_rendezvous() -> None:
 
     @functools.wraps(stock)
     def rendezvous(tensor: Any, group: Any) -> Any:
-        resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+        resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group
         return stock(tensor, _stand_in(resolved) if isinstance(resolved, Common) else group)
 
     _symmetric_memory.rendezvous = rendezvous
@@ -33,6 +33,6 @@ def _stand_in(group: Any) -> Any:
     if "_stand_in" not in vars(group):
         name = f"{group.group_name}:symmetric-memory"
         plain: Any = dist.ProcessGroup(dist.PrefixStore(name, group.get_group_store()), group.rank(), group.size())
-        c10d._register_process_group(name, plain)  # type: ignore[arg-type]
+        c10d._register_process_group(name, plain)
         group._stand_in = plain, name
     return group._stand_in[1]

@@ -24,8 +24,8 @@ def find_origin(distribution: metadata.Distribution) -> Origin:
         record = json.loads(distribution.read_text("direct_url.json") or "")
         parts = urlsplit(record["url"])
     except (ValueError, KeyError, TypeError):
-        caveat = f"{name} has no record of where it came from: give pip the same index or --find-links"
-        return Origin(f"{name}=={distribution.version}", caveat)
+        advice = f"{name} has no record of where it came from: give pip the same index or --find-links"
+        return Origin(f"{name}=={distribution.version}", advice)
 
     credentials, _, host = parts.netloc.rpartition("@")
     # Over ssh the user, typically "git", is part of the address. Elsewhere a lone user is often a token.

@@ -212,7 +212,7 @@ class OverP2P:
     def _tree(self, root: int) -> tuple[int | None, list[tuple[int, int, int]]]:
         """Return this rank's parent in the binomial tree, and each child with its subtree's offsets from this rank."""
         position = (self._rank - root) % self._size
-        children = []
+        children: list[tuple[int, int, int]] = []
         for distance in self._powers_of_two():
             if position & distance:
                 return (self._rank - distance) % self._size, children

@@ -73,7 +73,7 @@ class LibraryCommunicator:
             except dist.DistBackendError as error:
                 context.store.set("unique id", f"-{error}")
                 raise
-            context.store.set("unique id", b"+" + bytes(unique_id))  # type: ignore[arg-type]
+            context.store.set("unique id", b"+" + bytes(unique_id))
         else:
             context.store.wait(["unique id"], context.timeout)
             message = context.store.get("unique id")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import ErrorType  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import ErrorType
 
 from c10dplug.runtime.threads import pool
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import ErrorType, WorkResult  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import ErrorType, WorkResult
 
 from c10dplug.checks import COLLECTIVES
 from c10dplug.derive.collectives import Collectives, as_bytes
@@ -66,7 +66,7 @@ class Group:
             dist.PrefixStore("c10dplug", context.store), context.rank, context.size, context.timeout
         )
         self._store: Any = dist.PrefixStore(self._token, context.store)
-        self.context = dataclasses.replace(context, store=None)  # type: ignore[arg-type]
+        self.context = dataclasses.replace(context, store=None)
         self._links: list[Link] = []
         try:
             self._connect(connect or variant.create_communicator)
@@ -367,7 +367,7 @@ class Group:
         if not self.accepting:
             raise self.error_for(Operation("split", (), ()))
         if "split" not in self.variant.hooks:
-            return context and Group(self.variant, context, self.observers, self)
+            return None if context is None else Group(self.variant, context, self.observers, self)
         self.ledger.drain()
         if context is None:
             self.link.hook.split(ranks=ranks, context=None)

@@ -31,7 +31,8 @@ def add(work: Any, tensors: Iterable[torch.Tensor]) -> None:
 
 def remove(work: Any, tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
-        removal.displaced = displaced = []
+        displaced: list[Any] = []
+        removal.displaced = displaced
         try:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 torch.ops._c10d_functional.wait_tensor.default(tensor.data)

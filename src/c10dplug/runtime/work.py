@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import WorkResult  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import WorkResult
 
 from c10dplug.runtime import registry
 from c10dplug.runtime.threads import pool

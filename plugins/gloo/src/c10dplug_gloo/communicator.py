@@ -25,7 +25,7 @@ class GlooCommunicator(NativeCommunicator):
     """
 
     def __init__(self, context: GroupContext) -> None:
-        gloo: Any = dist.ProcessGroupGloo  # type: ignore[attr-defined]
+        gloo: Any = dist.ProcessGroupGloo
         if context.options is not None and not isinstance(context.options, gloo._Options):
             raise TypeError(f"plug-gloo takes ProcessGroupGloo._Options as pg_options, not {context.options!r}")
         with threads_that_do_not_preempt():

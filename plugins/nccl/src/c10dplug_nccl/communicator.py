@@ -18,7 +18,7 @@ _CLEAN_UP_ONLY, _TORCHRUN_DEFAULT = "2", "1"
 
 
 def _nccl() -> Any:
-    return dist.ProcessGroupNCCL  # type: ignore[attr-defined]
+    return dist.ProcessGroupNCCL
 
 
 class NcclCommunicator(NativeStreamCommunicator):
@@ -31,7 +31,7 @@ class NcclCommunicator(NativeStreamCommunicator):
     @hookimpl
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> NcclCommunicator | None:
         if self.context.device.index is None:  # NCCL can split only a communicator that is connected on every rank.
-            return context and NcclCommunicator(context)
+            return None if context is None else NcclCommunicator(context)
         if context is None:
             self.backend.perform_nocolor_split(self.context.device)
             return None

@@ -15,7 +15,7 @@ from c10dplug_xccl import ipex
 class XcclCommunicator(NativeStreamCommunicator):
     def __init__(self, context: GroupContext) -> None:
         ipex.import_if_usable()
-        xccl: Any = c10d.ProcessGroupXCCL  # type: ignore[attr-defined]
+        xccl: Any = c10d.ProcessGroupXCCL
         arguments = [context.store, context.rank, context.size]
         if hasattr(xccl, "Options"):
             arguments.append(self.options_for(context, xccl.Options))

@@ -1,0 +1,89 @@
+"""Verdicts, and the forms of a report."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from c10dplug.cli import main
+from c10dplug_conformance.catalog import all_cases
+from c10dplug_conformance.formats import document, junit, page
+from c10dplug_conformance.report import Failure, Outcome, Report, Result
+
+MUST, OTHER, SHOULD, WIDE = "VAL-3[broadcast]", "VAL-3[reduce]", "WORK-8[all_reduce]", "GRP-5"
+HOSTILE = "<script>alert(1)</script> ]]> & \x1b[2J \x00"
+
+
+def report_of(outcomes, world_size=2, **fields):
+    def result(case, outcome):
+        failed = outcome in ("failed", "known-deviation", "torch-limit")
+        failures = [Failure(0, "mismatch", HOSTILE, HOSTILE, HOSTILE, HOSTILE)] if failed else []
+        return Result(all_cases()[case], Outcome(outcome), failures=failures)
+
+    results = [result(*item) for item in outcomes.items()]
+    return Report(f"acme {HOSTILE}", results, world_size=world_size, command=("c10dplug",), **fields)
+
+
+def save(path, outcomes):
+    path.write_text(document.to_json(report_of(outcomes).to_json()))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("report", "verdict", "status"),
+    [
+        (report_of({MUST: "passed", SHOULD: "failed", OTHER: "not-claimed"}), "conformant", 0),
+        (report_of({MUST: "passed", WIDE: "not-run"}), "conformant", 0),
+        (report_of({MUST: "passed", OTHER: "failed"}), "nonconformant", 1),
+        (report_of({MUST: "passed", OTHER: "known-deviation"}), "nonconformant", 1),
+        (report_of({MUST: "passed", OTHER: "not-run"}), "incomplete", 3),
+        (report_of({MUST: "not-claimed"}), "incomplete", 3),
+        (report_of({MUST: "passed"}, world_size=1), "incomplete", 3),
+        (report_of({MUST: "passed"}, shortfalls=["--quick"]), "incomplete", 3),
+    ],
+)
+def test_verdicts(report, verdict, status, tmp_path):
+    assert (report.verdict.value, report.exit_status()) == (verdict, status)
+    (path := tmp_path / "report.json").write_text(document.to_json(report.to_json()))
+    assert document.load(path)["verdict"] == verdict
+    root = ElementTree.fromstring(junit.to_junit(report.to_json()))
+    assert status == 0 or int(root.get("failures")) + int(root.get("errors")) > 0
+
+
+def test_text_stays_text():
+    report = report_of({MUST: "failed"}).to_json()
+    assert "<script>alert(1)</script> ]]> &" in ElementTree.fromstring(junit.to_junit(report)).find(".//failure").text
+    html = page.to_html(report)
+    assert "&lt;script&gt;" in html
+    assert not any(text in html for text in ("<script", "\x1b", "\x00", "://"))
+
+
+def test_comparison_names_regressions(tmp_path, capsys):
+    old = save(tmp_path / "old.json", {MUST: "passed", OTHER: "failed"})
+    new = save(tmp_path / "new.json", {MUST: "failed", OTHER: "passed"})
+    assert main(["report", old, new]) == 1
+    output = capsys.readouterr().out
+    assert "1 regressions, 1 improvements" in output
+    assert f"regression: {MUST}: passed -> failed" in output
+    assert "\x1b" not in output
+    assert main(["report", old, old]) == 0
+
+
+def test_conversion(tmp_path):
+    assert main(["report", save(tmp_path / "a.json", {MUST: "passed"}), "--html", str(tmp_path / "a.html")]) == 0
+    assert "conformant" in (tmp_path / "a.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda report: report.update(verdict="conformant"), "contradicts itself"),
+        (lambda report: report.update(schema=2), "has schema 2"),
+        (lambda report: report["cases"][0].pop("outcome"), "$.cases[0]"),
+    ],
+)
+def test_damaged_report_is_refused(change, message, tmp_path, capsys):
+    change(report := report_of({MUST: "failed"}).to_json())
+    (path := tmp_path / "report.json").write_text(json.dumps(report))
+    assert main(["report", str(path)]) == 2
+    assert message in capsys.readouterr().err

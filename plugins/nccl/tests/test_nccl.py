@@ -1,0 +1,115 @@
+"""What can be checked of plug-nccl without a GPU: its refusal, and its use of torch's real bindings."""
+
+import ast
+import inspect
+import json
+import os
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from c10dplug import GroupContext, PluginError
+from c10dplug.bridge import version
+from c10dplug.kits import NativeCommunicator, NativeStreamCommunicator
+from c10dplug_nccl import communicator
+from commands import c10dplug
+from ranks import run_ranks
+
+needs_bindings = pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch was built without NCCL")
+without_gpu = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="this machine has a GPU")
+MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+
+def _refusal(rank):
+    with pytest.raises(PluginError, match="cannot run here") as caught:
+        dist.init_process_group("plug-nccl", store=dist.HashStore(), rank=0, world_size=1)
+    return str(caught.value).partition("cannot run here: ")[2]
+
+
+@without_gpu
+def test_without_a_gpu_both_give_one_reason(tmp_path):
+    (reason,) = run_ranks(_refusal, size=1, backend=None)
+    assert reason in c10dplug("conform", "plug-nccl", "--json", tmp_path / "report.json", status=3)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["verdict"], report["counts"]["passed"]) == ("incomplete", 0)
+
+
+def attributes_used(owner):
+    classes = NativeCommunicator, NativeStreamCommunicator, communicator.NcclCommunicator
+    nodes = (node for cls in classes for node in ast.walk(ast.parse(inspect.getsource(cls))))
+    return {n.attr for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) in (owner, f"self.{owner}")}
+
+
+@needs_bindings
+def test_every_attribute_exists_in_the_bindings():
+    used = attributes_used("backend") - (set() if version.HAS_PYTHON_BACKEND else {"split"})
+    assert {"allreduce", "_end_coalescing", "mem_allocator", "perform_nocolor_split"} <= used
+    assert used - set(dir(dist.ProcessGroupNCCL)) == set()
+    of_one_call = {"timeout", "asyncOp", "reduceOp", "rootRank", "device"}
+    assert attributes_used("options") - of_one_call - set(dir(dist.ProcessGroupNCCL.Options)) == set()
+
+
+def context_with(options):
+    return GroupContext(
+        store=dist.HashStore(),
+        rank=0,
+        size=1,
+        global_ranks=(3,),
+        name="seven",
+        device=torch.device("cuda", 0),
+        timeout=timedelta(seconds=1),
+        options=options,
+    )
+
+
+@needs_bindings
+def test_options_are_copied_and_filled_in():
+    theirs = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    ours = communicator.NcclCommunicator.options_for(context_with(theirs), dist.ProcessGroupNCCL.Options)
+    assert (ours.is_high_priority_stream, ours.group_name, ours.global_ranks_in_group) == (True, "seven", [3])
+    assert theirs.group_name == ""
+    with pytest.raises(TypeError, match="pg_options"):
+        communicator.NcclCommunicator(context_with("fast"))
+
+
+@needs_bindings
+@without_gpu
+@pytest.mark.skipif(version.RELEASE >= (2, 15), reason="this constructor may end the process without a GPU")
+def test_real_constructor_takes_the_arguments():
+    with pytest.raises(ValueError, match="GPU"):  # Wrong arguments would be a TypeError.
+        communicator.NcclCommunicator(context_with(None))
+
+
+@pytest.mark.parametrize(
+    ("variables", "mode"),
+    [({}, "2"), ({MODE: "1", "TORCHELASTIC_RUN_ID": "x"}, "2"), ({MODE: "1"}, "1"), ({MODE: "3"}, "3")],
+)
+def test_errors_spare_the_process_unless_the_user_chose(variables, mode):
+    with mock.patch.dict(os.environ, variables, clear=True):
+        with communicator._errors_spare_the_process():
+            assert os.environ[MODE] == mode
+        assert dict(os.environ) == variables
+
+
+def _rendezvous(rank):
+    from torch.distributed import _symmetric_memory
+
+    from c10dplug.bridge import symmetric_memory
+
+    if version.SYMMETRIC_MEMORY_NEEDS_CPP_STORE:
+        symmetric_memory.lend_store_to_rendezvous()
+    with mock.patch.object(_symmetric_memory, "_SymmetricMemory") as native:
+        _symmetric_memory.rendezvous(torch.ones(1), dist.group.WORLD)
+    group = torch._C._distributed_c10d._resolve_process_group(native.rendezvous.call_args.args[1])
+    store = dist.ProcessGroup.get_group_store(group)  # As C++ sees it.
+    store.set(f"from {rank}", "hello")
+    return group.rank(), group.size(), store.get(f"from {1 - rank}"), dist.barrier()
+
+
+@pytest.mark.skipif(version.RELEASE < (2, 11), reason="here rendezvous gets the store from Python")
+def test_symmetric_memory_is_given_a_group_with_a_store():
+    """This shows the wiring only: the allocation itself needs a GPU."""
+    assert run_ranks(_rendezvous) == [(rank, 2, b"hello", None) for rank in range(2)]

@@ -1,0 +1,105 @@
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from c10dplug import backend_of
+from commands import MEETING, TORCHRUN, run
+from hosts import torchrun_on
+from ranks import run_ranks
+
+
+def segments():
+    """The status of each file in /dev/shm that this process has open, by inode."""
+    links = [link for link in Path("/proc/self/fd").iterdir() if os.path.realpath(link).startswith("/dev/shm/#")]
+    return {link.stat().st_ino: link.stat() for link in links}
+
+
+def _footprint(rank):
+    tensor = torch.arange(2_000_003) + rank
+    dist.all_reduce(tensor)
+    assert torch.equal(tensor, 8 * torch.arange(2_000_003) + 28)
+    statuses = segments().values()
+    assert {(status.st_mode & 0o777, status.st_nlink) for status in statuses} == {(0o600, 0)}
+    assert 0 < sum(status.st_blocks * 512 for status in statuses) < 5 << 20
+    dist.barrier()
+    dist.destroy_process_group()
+    assert not segments()
+
+
+def test_memory_is_bounded_private_nameless_and_released():
+    run_ranks(_footprint, size=8, backend="plug-shm")
+
+
+def _in_place(rank):
+    from c10dplug_shm import communicator
+
+    allocator = backend_of().mem_allocator
+    tensor = allocator.allocate(100_001, torch.int64).copy_(torch.arange(100_001) + rank)
+    assert allocator.owns(tensor[5:])
+    assert not allocator.owns(torch.ones(1))
+    communicator.ShmCommunicator._reduce_everywhere = communicator.ShmCommunicator._reduce_scatter = None
+    dist.all_reduce(tensor)
+    assert torch.equal(tensor, 3 * torch.arange(100_001) + 3)
+    if (child := os.fork()) == 0:
+        del tensor
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert tensor[-1] == 300_003
+    with pytest.raises(dist.DistBackendError, match="raise --shm-size"):
+        allocator.allocate(2**50, torch.uint8)
+    dist.barrier()
+    del tensor
+    assert allocator.live_bytes() == 0
+    assert sum(status.st_blocks for status in segments().values()) * 512 < 5 << 20
+
+
+def test_allocated_tensors_skip_the_slots():
+    run_ranks(_in_place, size=3, backend="plug-shm")
+
+
+def _dies_with_a_child(rank):
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        if os.fork() == 0:  # As a data loader's worker, it outlives its parent.
+            try:
+                store.wait(["noticed"])
+            finally:
+                os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistBackendError, match="rank 1 has died"):
+        dist.all_reduce(torch.ones(1))
+    store.set("noticed", "")
+
+
+def test_dead_peer_is_named():
+    run_ranks(_dies_with_a_child, backend="plug-shm", exit_codes={1: -signal.SIGKILL})
+
+
+INIT = """
+import torch.distributed as dist
+try:
+    dist.init_process_group("plug-shm")
+except dist.DistBackendError as error:
+    print(f"refused: {error}")
+"""
+
+
+def test_ranks_on_two_hosts_are_refused(hosts, tmp_path):
+    (script := tmp_path / "init.py").write_text(INIT)
+    for status, output in torchrun_on(hosts, [script]):
+        assert status == 0
+        assert "refused: plug-shm needs all ranks on one host" in output
+
+
+def test_full_dev_shm_is_an_error_on_every_rank(tmp_path):
+    private = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("a private /dev/shm needs root")
+    (script := tmp_path / "init.py").write_text(INIT)
+    assert run(*private, *TORCHRUN, *MEETING, "--nproc-per-node=2", script).count("raise --shm-size") == 2

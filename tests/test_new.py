@@ -1,0 +1,61 @@
+"""`c10dplug new`. test_docs.py installs and runs what it writes."""
+
+import ast
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from c10dplug.cli import main
+from c10dplug.cli.origin import find_origin
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_writes_a_small_repository(device, tmp_path):
+    assert main(["new", "acme-net", "--device", device]) == 0
+    folder = tmp_path / "acme-net"
+    sources = [path.read_text() for path in folder.glob("src/c10dplug_acme_net/*.py")]
+    assert len(list(map(ast.parse, sources))) == 2
+    assert sum(source.count("\n") for source in sources) < 100
+    project = (folder / "pyproject.toml").read_text()
+    assert 'acme-net = "c10dplug_acme_net"' in project
+    assert ("c10dplug.defaults" in project) == (device != "cpu")
+    assert "c10dplug conform acme-net" in (folder / "tox.ini").read_text()
+    assert (folder / ".github/workflows/ci.yml").is_file()
+
+
+@pytest.mark.parametrize(("name", "message"), [("gloo", "taken"), ("plug-shm", "taken"), ("full", "not empty")])
+def test_refusals_write_nothing(name, message, tmp_path, capsys):
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full/mine").write_text("")
+    assert main(["new", name]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.rglob("*")] == ["full", "mine"]
+
+
+@pytest.mark.parametrize("name", ["Acme", "../up", "a b", "9lives", 'a"b'])
+def test_invalid_names(name, capsys):
+    with pytest.raises(SystemExit):
+        main(["new", name])
+    assert "is no backend name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("record", "requirement"),
+    [
+        ({"url": "file:///a%20b", "dir_info": {}}, "c10dplug @ file:///a%20b"),
+        (
+            {"url": "https://secret@example.org/x.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "c10dplug @ git+https://example.org/x.git@abc",
+        ),
+        (None, "c10dplug==1.0"),
+    ],
+)
+def test_c10dplug_comes_from_where_this_copy_did(record, requirement):
+    distribution = SimpleNamespace(name="c10dplug", version="1.0", read_text=lambda _: record and json.dumps(record))
+    assert find_origin(distribution).requirement == requirement
