@@ -1,0 +1,87 @@
+"""Write docs/hooks.md from src/c10dplug/hookspec.py: ``python docs/make_hooks.py``."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+PAGE = Path(__file__).with_name("hooks.md")
+SOURCE = PAGE.parents[1] / "src/c10dplug/hookspec.py"
+
+_HOOK_TITLES = {"ProcessHooks": "Plugin hooks", "GroupHooks": "Communicator hooks", "ObserverHooks": "Observer hook"}
+_HEADER = """# Hook reference
+
+<!-- Generated from src/c10dplug/hookspec.py. Edit that file, then run: python docs/make_hooks.py -->
+
+The [guide](guide.md) shows these hooks in use. The types at the end are imported from `c10dplug`."""
+
+
+def render(source: str) -> str:
+    module, lines = ast.parse(source), source.splitlines()
+    classes = {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
+    parts = [_HEADER, _doc(module)]
+    for name, title in _HOOK_TITLES.items():
+        parts += _hooks(title, classes.pop(name), lines)
+    parts.append("## Types")
+    for node in classes.values():
+        parts += _type(node)
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _hooks(title: str, node: ast.ClassDef, lines: list[str]) -> Iterator[str]:
+    yield from (f"## {title}", _doc(node))
+    level, previous = "###", node.body[0]
+    for hook in _methods(node):
+        # A comment between two hooks opens a phase: its first sentence is the title.
+        between = [line.strip() for line in lines[previous.end_lineno : hook.lineno - 1]]
+        if comment := " ".join(line[2:] for line in between if line.startswith("# ")):
+            phase, _, remark = comment.partition(". ")
+            yield from (f"### {phase}", _markdown(remark))
+            level = "####"
+        yield from (f"{level} `{hook.name}`", _signature(hook), _doc(hook))
+        previous = hook
+
+
+def _type(node: ast.ClassDef) -> Iterator[str]:
+    yield from (f"### `{node.name}`", _doc(node))
+    members = [ast.unparse(item.targets[0]) for item in node.body if isinstance(item, ast.Assign)]
+    if members := [f"`{member}`" for member in members if member.isupper()]:
+        yield f"Members: {', '.join(members)}."
+    if rows := list(_fields(node)):
+        yield "\n".join(["| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows])
+    for method in _methods(node):
+        yield from (_signature(method), _doc(method))
+
+
+def _fields(node: ast.ClassDef) -> Iterator[str]:
+    for field, following in zip(node.body, [*node.body[1:], None], strict=True):
+        if isinstance(field, ast.AnnAssign):
+            meaning = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
+            cells = [f"`{ast.unparse(part)}`" if part else "" for part in (field.target, field.annotation, field.value)]
+            cells.append(" ".join(_markdown(meaning).split()))
+            yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _methods(node: ast.ClassDef) -> list[ast.FunctionDef]:
+    return [item for item in node.body if isinstance(item, ast.FunctionDef)]
+
+
+def _signature(method: ast.FunctionDef) -> str:
+    parameters = ", ".join(map(ast.unparse, method.args.args[1:]))
+    returns = f" -> {ast.unparse(method.returns)}" if method.returns else ""
+    return f"```python\n{method.name}({parameters}){returns}\n```"
+
+
+def _doc(node: ast.Module | ast.ClassDef | ast.FunctionDef) -> str:
+    return _markdown(ast.get_docstring(node) or "")
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"``(.+?)``", r"`\1`", inspect.cleandoc(text), flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(SOURCE.read_text(encoding="utf-8")), encoding="utf-8")
