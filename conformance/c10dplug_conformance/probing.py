@@ -27,6 +27,7 @@ PROBES = {
     "errors": "ERR-4",
     "mem-allocator": "MEM-1[float32-size5-all_ranks]",
     "sparse": "VAL-22[overlapping-sync]",
+    "gather-single": "VAL-3[gather_single]",
     "split": "GRP-7[whole]",
     "completion-hooks": "HOOK-1",
 }
@@ -35,8 +36,8 @@ PROBES = {
 def probe(launcher: Launcher, target: Target, has_streams: bool) -> frozenset[str]:
     found = {"streams"} if has_streams else set()
     for capability, case_id in PROBES.items():
-        case, claims = all_cases()[case_id], frozenset({*found, capability})
-        if case.needs <= claims and case.ranks <= target.world_size:
+        case, claims = all_cases().get(case_id), frozenset({*found, capability})
+        if case and case.needs <= claims and case.ranks <= target.world_size:
             with contextlib.closing(Pool(launcher, dataclasses.replace(target, capabilities=claims))) as pool:
                 pool.prepare_for(case)
                 if not pool.run(case).failures:

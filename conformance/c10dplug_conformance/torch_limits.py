@@ -31,7 +31,7 @@ TORCH_LIMITS = (
     TorchLimit(
         ("MODE-4[gather_single]",),
         ("2.16",),
-        "The debug wrapper does not forward gather_single to the backend. Stock Gloo fails this case too.",
+        "The debug wrapper does not forward gather_single to the backend.",
     ),
     TorchLimit(
         ("DDP-1[unused_parameters]", "DDP-1[static_graph]"),

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..kit import internals
 from ..kit.call import Call, expect_usable
-from ..kit.operations import BASIC_OPS
+from ..kit.operations import BASIC_OPS, OPERATIONS
 from ..kit.rank import Rank
 from ..model import MUST, SHOULD, clause, grid
 from .workload_support import DEADLINE, PARALLELISM
@@ -93,7 +93,7 @@ def profiler(rank: Rank) -> None:
     rule="Every operation works with TORCH_DISTRIBUTED_DEBUG=DETAIL.",
     why="It is the first thing that users are told to set, and it puts a wrapper around the backend.",
     fix="Implement the sequence-number methods, which the wrapper calls.",
-    cases=grid(ops=("classic", *(["gather_single"] if "gather_single" in BASIC_OPS else []))),
+    cases=grid(ops=("classic", *([OPERATIONS["gather_single"].name] if "gather_single" in BASIC_OPS else []))),
     bare=True,
 )
 def debug_detail(rank: Rank, ops: str) -> None:

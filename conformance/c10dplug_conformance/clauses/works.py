@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 from ..kit.call import Call
 from ..kit.operations import ALL_OPS, BASIC_OPS, DATA_OPS, EAGER_OPS, OPERATIONS, WORK_OPS
@@ -141,9 +142,9 @@ def second_wait(rank: Rank, op: str) -> None:
 
 
 def _expect_outputs(rank: Rank, what: str, value: object, call: Call) -> None:
-    """The value is a list of tensors that together hold the call's outputs, whichever way they are cut up."""
-    tensors = [value] if isinstance(value, torch.Tensor) else value
-    if not isinstance(tensors, list | tuple) or not all(isinstance(item, torch.Tensor) for item in tensors):
+    """The value holds tensors that together are the call's outputs, whichever way they are cut up and nested."""
+    tensors = tree_leaves(value)
+    if not all(isinstance(item, torch.Tensor) for item in tensors):
         rank.expect(False, what, "a list of tensors", repr(value)[:200])
     elif rank.expect(len(tensors) > 0, what, "the outputs", "an empty list"):
         expected = [tensor.reshape(-1) for tensor in call.expected if tensor is not None]
@@ -197,7 +198,7 @@ def result(rank: Rank, op: str) -> None:
     MUST,
     rule="all_reduce_coalesced and all_gather_coalesced return futures that torch.futures.wait_all accepts.",
     why="These two hand the caller a future in place of a work, so it is the only way to their results.",
-    fix="Implement getFuture() for them, with the flat list of outputs as its value.",
+    fix="Implement getFuture() for them, with the list of outputs as its value.",
     cases=grid(op=("all_reduce_coalesced", "all_gather_coalesced"), dtype=("float32", "int64")),
 )
 def wait_all(rank: Rank, op: str, dtype: str) -> None:

@@ -46,9 +46,10 @@ def _operation(
     returns: Returns = "works",
     reduces: bool = False,
     takes: tuple[str, ...] = ("input", "output"),
+    needs: tuple[str, ...] = (),
 ) -> Callable[[Builder], Builder]:
     def register(build: Builder) -> Builder:
-        choice = Choice(name, ["p2p"], ranks=2) if flow in ("pairs", "ring") else Choice(name)
+        choice = Choice(name, ["p2p"], ranks=2) if flow in ("pairs", "ring") else Choice(name, needs)
         OPERATIONS[name] = Operation(choice, build, flow, returns, reduces, takes)
         return build
 
@@ -155,7 +156,7 @@ def _gather(call: Call) -> Issue:
 
 if hasattr(dist, "gather_single"):
 
-    @_operation("gather_single", "to_root")
+    @_operation("gather_single", "to_root", needs=("gather-single",))
     def _gather_single(call: Call) -> Issue:
         source, root = call.input(call.data(call.me)), call.members[call.root]
         output = call.output(_join(_from_each(call))) if call.me == call.root else None

@@ -42,7 +42,7 @@ def describe_variant(variant: Variant) -> Description:
     info = variant.info
     claims = {
         # The framework gives these to every plugin.
-        **dict.fromkeys(("coalescing", "abort", "errors", "completion-hooks"), True),
+        **dict.fromkeys(("coalescing", "abort", "errors", "gather-single", "completion-hooks"), True),
         "split": version.SPLITS_PYTHON_GROUPS,
         "sparse": info.device in ("cpu", "cuda", "xpu"),  # Other device types have no sparse kernels.
         "p2p": "send" in variant.hooks,
