@@ -53,7 +53,10 @@ class ShmCommunicator:
         memmove(slots.addresses[self._rank], piece.data_ptr(), piece.nbytes)
         operands = slots.views(0, piece.numel(), piece.dtype)
         table.meet()
-        if wanted and self._size > 1:  # In rank order, so that all get the same bits.
+        # In rank order, so that all get the same bits.
+        if wanted and self._size == 2:  # The piece is in this core's cache, and the peer is pulling the slot out of it.
+            combine(operands[0], piece, out=piece) if self._rank else combine(piece, operands[1], out=piece)
+        elif wanted and self._size > 2:
             combine(operands[0], operands[1], out=piece)
             for operand in operands[2:]:
                 combine(piece, operand, out=piece)
