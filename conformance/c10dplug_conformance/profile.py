@@ -73,7 +73,7 @@ def load_profile(path: Path) -> Profile:
         raise UsageError(f"{path}: {error}") from None
 
     table = _table(document, ("schema", "backend", "capabilities", "deviation"), str(path))
-    if table.get("schema", SCHEMA) != SCHEMA:
+    if str(table.get("schema", SCHEMA)) != str(SCHEMA):
         raise UsageError(f"{path}: 'schema' is {table['schema']!r}, and this version of c10dplug reads {SCHEMA}")
     backend = table.get("backend")
     if backend is not None and not isinstance(backend, str):
