@@ -24,9 +24,14 @@ class TorchLimit:
 TORCH_LIMITS = (
     TorchLimit(
         ("REG-2[*-thread]", "*-wait_tensor_thread]"),
-        ("2.8",),
+        ("2.8", "2.9", "2.10"),
         "torch keeps one work registry for each thread, so wait_tensor on another thread finds nothing to wait for. "
         "Stock Gloo fails these cases too.",
+    ),
+    TorchLimit(
+        ("PIPE-1",),
+        ("2.9",),
+        "torch's pipeline stages first send an int64 into a float32 tensor. Stock Gloo ends the process too.",
     ),
     TorchLimit(
         ("MODE-4[gather_single]",),
