@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -15,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import recording
 from c10dplug import backend_of, hookimpl
 from c10dplug.runtime.failures import POLL_SECONDS
+from commands import ROOT, run
 from ranks import init_method, run_ranks
 from recording import Sockets, eventually, names, note
 
@@ -166,3 +168,26 @@ def _absent_rank(rank):
 
 def test_creation_names_the_absent_rank():
     run_ranks(_absent_rank, size=1, backend=None)
+
+
+SLOW_TO_CLOSE = """
+import time, torch.distributed as dist, recording
+from c10dplug import hookimpl
+
+class Slow(recording.Interruptible):
+    @hookimpl
+    def shutdown(self):
+        time.sleep(1.5)
+        print("closed", flush=True)
+
+recording.register("slow", Slow, interruptible=True)
+dist.init_process_group("slow", store=dist.HashStore(), rank=0, world_size=1)
+dist.group.WORLD.abort()
+time.sleep(0.1)
+"""
+
+
+def test_exit_waits_for_a_communicator_that_is_closing():
+    """A thread that returns from C++ while Python finalises would abort the process."""
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("tests/support", "examples/plugins"))
+    assert "closed" in run(sys.executable, "-c", SLOW_TO_CLOSE, PYTHONPATH=path)

@@ -47,7 +47,9 @@ def test_same_cases_pass_without_the_faults(backend, launcher):
     cases = {case for fault in faults for case in fault.caught_by}
     imports = ("c10dplug_faults.stream_model",) if backend == "stream-model" else ()
     report = judge(launcher, backend, " or ".join(cases), imports=imports, time_scale=TIME_SCALE)
-    assert outcomes(report) == dict.fromkeys(cases, "passed")
+    assert outcomes(report) == dict.fromkeys(cases, "passed"), [
+        result.failures for result in report.results if result.failures
+    ]
 
 
 @pytest.mark.faults

@@ -317,12 +317,14 @@ class Group:
         self.ledger.drain()
         self._close_within(self.timeout)
 
-    def close_at_exit(self, grace_seconds: float) -> None:
+    def close_at_exit(self, grace_seconds: float) -> bool:
+        """Return whether a call is left that nothing can end."""
         self.accepting = False
         if not self.ledger.drain(grace_seconds):
             self.fail(Failure(ErrorType.COMM_ERROR, self.global_rank, "the process exited with work pending"))
         self._close_within(watchdog.EXIT_GRACE_SECONDS)
         watchdog.forget(self)
+        return bool(self.ledger.pending) and not self.info.interruptible
 
     def _close_within(self, seconds: float) -> None:
         if self.failure is None:

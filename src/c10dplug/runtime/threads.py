@@ -37,9 +37,12 @@ class Pool:
                 return
         inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         inbox.put(job)
+        thread = threading.Thread(target=self._serve, args=(inbox,), name="c10dplug-worker", daemon=True)
+        self._threads.add(thread)  # Before it runs, so that `join` cannot miss it.
         try:
-            threading.Thread(target=self._serve, args=(inbox,), name="c10dplug-worker", daemon=True).start()
+            thread.start()
         except RuntimeError:  # Python 3.12 starts no thread during exit.
+            self._threads.discard(thread)
             _run_logged(job)
 
     def run_within(self, seconds: float, job: Job) -> bool:
@@ -68,7 +71,6 @@ class Pool:
             time.sleep(0.002)
 
     def _serve(self, inbox: queue.SimpleQueue[Job | None]) -> None:
-        self._threads.add(threading.current_thread())
         while (job := self._next(inbox)) is not None:
             _run_logged(job)
             del job  # An idle thread must not keep tensors alive.

@@ -16,7 +16,7 @@ EXIT_GRACE_SECONDS = 5.0
 
 class Watched(Protocol):
     def check(self, now: float) -> None: ...
-    def close_at_exit(self, grace_seconds: float) -> None: ...
+    def close_at_exit(self, grace_seconds: float) -> bool: ...
 
 
 class _Watchdog:
@@ -66,6 +66,5 @@ def close_all() -> None:
     """End the groups that the program left open. Unwaited work gets a moment, since peers may be waiting for it."""
     crashed = getattr(sys, "last_value", None) is not None
     deadline = time.monotonic() + (0.0 if crashed else EXIT_GRACE_SECONDS)
-    for group in reversed(_watchdog.groups):
-        group.close_at_exit(max(0.0, deadline - time.monotonic()))
-    pool.join(1.0)
+    stuck = [group.close_at_exit(max(0.0, deadline - time.monotonic())) for group in reversed(_watchdog.groups)]
+    pool.join(1.0 if any(stuck) else EXIT_GRACE_SECONDS)  # On a busy machine, closing a communicator takes seconds.
