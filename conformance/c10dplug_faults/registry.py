@@ -55,7 +55,10 @@ def wait_drains_the_storage() -> None:
 
 
 @fault(
-    "REG-2[functional.all_reduce-thread]", "REG-4[all_reduce-wait_tensor_thread]", "WORK-1[reduce-thread]", since=(2, 11)
+    "REG-2[functional.all_reduce-thread]",
+    "REG-4[all_reduce-wait_tensor_thread]",
+    "WORK-1[reduce-thread]",
+    since=(2, 11),
 )
 def wait_from_another_thread_does_not_wait() -> None:
     """A work is known only to the thread that issued it."""
