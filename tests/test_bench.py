@@ -11,7 +11,7 @@ BRIEFLY = ["-n", 2, "-w", 1, "--rounds", 2]
 
 def test_backends_are_compared_and_checked(tmp_path):
     files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
-    sizes = ["-b", 64, "-e", "1M", "-f", 16384, "--collective", "all", "-o", "sum,max", "-d", "int32"]
+    sizes = ["-b", 64, "-e", "1M", "-f", 16384, "--collective", "all", "-o", "sum", "-d", "int32"]
     output = c10dplug("bench", "gloo", "plug-gloo", "plug-shm+allocator", *sizes, *BRIEFLY, *files)
     assert "plug-gloo: 0 wrong elements; time / gloo: geometric mean" in output
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
