@@ -97,10 +97,8 @@ class Session:
         facts = self._survey()
         if "usage_error" in facts:
             raise UsageError(facts["usage_error"])
-        imports, names = (
-            request.imports,
-            {part.rpartition(":")[2].strip() for part in request.backend.lower().split(",")},
-        )
+        imports = request.imports
+        names = {part.rpartition(":")[2].strip() for part in request.backend.lower().split(",")}
         if described := facts["described"]:
             self.report.capabilities |= frozenset(described["capabilities"])
             self.report.environment |= {"distribution": described["distribution"], "device": described["device"]}
@@ -194,7 +192,7 @@ class Session:
             result.outcome = Outcome.PASSED
             if deviation and not deviation.intermittent:
                 self.report.stale_deviations.append(case.id)
-        elif limit := limit_for(case, self._release, job.failures[0].observed):
+        elif limit := limit_for(case, self._release, job.failures):
             result.outcome, result.reason = Outcome.TORCH_LIMIT, limit.evidence
         elif deviation:
             result.outcome, result.reason = Outcome.KNOWN_DEVIATION, deviation.reason

@@ -5,10 +5,12 @@ They still run. A failure is reported as ``torch-limit`` and does not count agai
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .model import Case
 from .patterns import matches
+from .report import Failure
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class TorchLimit:
     evidence: str
     #: What the failure has to say, if the limit holds only for some devices.
     symptom: str = ""
+    #: Whether torch itself can crash or hang a rank here. Otherwise that counts against the backend.
+    fatal: bool = False
 
 
 TORCH_LIMITS = (
@@ -32,6 +36,7 @@ TORCH_LIMITS = (
         ("PIPE-1",),
         ("2.9",),
         "torch's pipeline stages first send an int64 into a float32 tensor. Stock Gloo ends the process too.",
+        fatal=True,
     ),
     TorchLimit(
         ("MODE-4[gather_single]",),
@@ -47,8 +52,10 @@ TORCH_LIMITS = (
 )
 
 
-def limit_for(case: Case, release: str, observed: str) -> TorchLimit | None:
-    current = (
-        limit for limit in TORCH_LIMITS if release in (limit.releases or [release]) and limit.symptom in observed
-    )
-    return next((limit for limit in current if any(matches(pattern, case) for pattern in limit.cases)), None)
+def limit_for(case: Case, release: str, failures: Sequence[Failure]) -> TorchLimit | None:
+    fatal = any(failure.kind in ("crash", "hang") for failure in failures)
+    for limit in TORCH_LIMITS:
+        applies = release in (limit.releases or [release]) and any(matches(pattern, case) for pattern in limit.cases)
+        if applies and limit.symptom in failures[0].observed and (limit.fatal or not fatal):
+            return limit
+    return None

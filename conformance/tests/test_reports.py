@@ -9,6 +9,7 @@ from c10dplug.cli import main
 from c10dplug_conformance.catalog import all_cases
 from c10dplug_conformance.formats import document, junit, page
 from c10dplug_conformance.report import Failure, Outcome, Report, Result
+from c10dplug_conformance.torch_limits import limit_for
 
 MUST, OTHER, SHOULD, WIDE = "VAL-3[broadcast]", "VAL-3[reduce]", "WORK-8[all_reduce]", "GRP-5"
 HOSTILE = "<script>alert(1)</script> ]]> & \x1b[2J \x00"
@@ -48,6 +49,13 @@ def test_verdicts(report, verdict, status, tmp_path):
     assert document.load(path)["verdict"] == verdict
     root = ElementTree.fromstring(junit.to_junit(report.to_json()))
     assert status == 0 or int(root.get("failures")) + int(root.get("errors")) > 0
+
+
+@pytest.mark.parametrize(("kind", "excused"), [("mismatch", True), ("crash", False), ("hang", False)])
+def test_a_torch_limit_excuses_no_crash_or_hang(kind, excused):
+    case, failures = all_cases()["REG-2[functional.all_reduce-thread]"], [Failure(0, kind, "", "", "")]
+    assert bool(limit_for(case, "2.8", failures)) == excused
+    assert limit_for(case, "2.13", failures) is None
 
 
 def test_text_stays_text():
