@@ -4,7 +4,7 @@ import pytest
 
 import c10dplug
 from c10dplug import PluginError, hookimpl
-from c10dplug.plugin import Plugin
+from c10dplug.loading.plugin import Plugin
 from recording import plugin_of
 
 

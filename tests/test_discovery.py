@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from c10dplug import PluginError, backend_of, catalog
+from c10dplug import PluginError, backend_of
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
+from c10dplug.loading import catalog
 from commands import c10dplug, run
 from ranks import init_method, run_ranks
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from c10dplug import PluginError, ReduceOp, backend_of, register_plugin
 from c10dplug.kits import LibraryPlugin
 from c10dplug.kits.binding import parameter_types
-from c10dplug.plugin import Plugin
+from c10dplug.loading.plugin import Plugin
 from ranks import run_ranks
 
 TABLES = {"device": "cpu", "streams": False, "dtypes": {torch.uint8: 1}, "reduce_ops": {ReduceOp.SUM: 0}}

@@ -37,8 +37,8 @@ def register_plugin(name: str, plugin: object) -> None:
     """Make a module or object with the process hooks available as the backend `name`, without packaging it."""
     import torch.distributed as dist
 
-    from c10dplug import catalog
     from c10dplug.errors import PluginError
+    from c10dplug.loading import catalog
 
     if name in dist.Backend.backend_list and name not in catalog.names():
         raise PluginError(f"the backend name {name!r} is taken by torch or by a backend registered with it")
@@ -60,7 +60,7 @@ def _requested(backend: str) -> list[tuple[str | None, str]]:
     device = torch._C._get_accelerator().type
     defaults = torch.distributed.Backend.default_device_backend_map
     if defaults.get(device, "fake") == "fake":  # torch's own defaults stay as they are.
-        from c10dplug import catalog
+        from c10dplug.loading import catalog
 
         if (name := catalog.default_for(device)) is not None:
             defaults[device] = name
@@ -70,7 +70,7 @@ def _requested(backend: str) -> list[tuple[str | None, str]]:
 def _create_group(
     requested: list[tuple[str | None, str]], builtin: frozenset[str], stock: Any, args: Any, kwargs: Any
 ) -> Any:
-    from c10dplug import catalog
+    from c10dplug.loading import catalog
 
     ours = [(device, name) for device, name in requested if name not in builtin and name in catalog.names()]
     if not ours:

@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from c10dplug import PluginError, catalog
+from c10dplug import PluginError
 from c10dplug.bench import table
 from c10dplug.bench.contestant import TorchContestant
 from c10dplug.bench.job import FAILED, OK, USAGE_ERROR, Job
@@ -22,6 +22,7 @@ from c10dplug.bench.plan import ALLOCATOR_SUFFIX, BenchError
 from c10dplug.bench.plot import panels_of, plot
 from c10dplug.bench.results import SCHEMA, Row, environment, write_whole
 from c10dplug.discovery import parse_backend
+from c10dplug.loading import catalog
 
 
 def run_rank(job: Job, url: str, rank: int, size: int) -> int:

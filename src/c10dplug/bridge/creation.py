@@ -15,7 +15,7 @@ import torch.distributed as dist
 from c10dplug.bridge import patches, version
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
-from c10dplug.plugin import Manager, Variant
+from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
 
 _signature = functools.cache(inspect.signature)

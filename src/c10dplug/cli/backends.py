@@ -7,10 +7,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from c10dplug import catalog
 from c10dplug.bridge import version
 from c10dplug.discovery import parse_backend
-from c10dplug.plugin import Variant
+from c10dplug.loading import catalog
+from c10dplug.loading.plugin import Variant
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 
-from c10dplug import catalog
-from c10dplug.checks import COLLECTIVES
 from c10dplug.cli.backends import describe_variant, known_names
 from c10dplug.errors import PluginError
-from c10dplug.plugin import Variant
+from c10dplug.loading import catalog
+from c10dplug.loading.checks import COLLECTIVES
+from c10dplug.loading.plugin import Variant
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,8 +16,8 @@ from string import Template
 import torch
 import torch.distributed as dist
 
-from c10dplug import catalog
 from c10dplug.cli.origin import find_origin
+from c10dplug.loading import catalog
 
 _USAGE_ERROR = 2
 _FILES = {

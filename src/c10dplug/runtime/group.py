@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType, WorkResult
 
-from c10dplug.checks import COLLECTIVES
 from c10dplug.derive.collectives import Collectives, as_bytes
 from c10dplug.derive.wire import Message
 from c10dplug.hookspec import GroupContext
-from c10dplug.plugin import Manager, Variant
+from c10dplug.loading.checks import COLLECTIVES
+from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime import staging, watchdog
 from c10dplug.runtime.failures import POLL_SECONDS, Board, Failure, first_line
 from c10dplug.runtime.host import HostExecutor

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from c10dplug.checks import DATA_HOOKS, parameters_of
 from c10dplug.derive.wire import Message, Transfers, deadlock_free_key
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import BackendInfo, GroupContext, GroupHooks
-from c10dplug.plugin import Manager
+from c10dplug.loading.checks import DATA_HOOKS, parameters_of
+from c10dplug.loading.plugin import Manager
 from c10dplug.runtime.mailbox import Mailbox
 from c10dplug.runtime.threads import Lanes
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from c10dplug.checks import COLLECTIVES, check_hooks, parameters_of
 from c10dplug.derive.collectives import Collectives
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext, GroupHooks
-from c10dplug.plugin import Manager
+from c10dplug.loading.checks import COLLECTIVES, check_hooks, parameters_of
+from c10dplug.loading.plugin import Manager
 from c10dplug.runtime.link import Link
 
 _PARAMETERS = parameters_of(GroupHooks)

@@ -9,7 +9,7 @@ import torch
 from c10dplug.derive.arithmetic import refusal
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import ReduceOp
-from c10dplug.plugin import Variant
+from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.link import DERIVED_TAG
 
 

@@ -6,10 +6,10 @@ import functools
 import re
 from importlib import metadata
 
-from c10dplug.checks import check_hooks
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import ObserverHooks
-from c10dplug.plugin import Manager, Plugin
+from c10dplug.loading.checks import check_hooks
+from c10dplug.loading.plugin import Manager, Plugin
 
 BACKENDS = "c10dplug"
 DEFAULTS = "c10dplug.defaults"

@@ -9,9 +9,9 @@ from typing import Any
 
 import pluggy
 
-from c10dplug.checks import check_backend, check_hooks
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import BackendInfo, GroupContext, ProcessHooks
+from c10dplug.loading.checks import check_backend, check_hooks
 
 
 class Manager(pluggy.PluginManager):

@@ -1,0 +1,1 @@
+"""Find plugins, load them and check them against the specification."""
