@@ -1,5 +1,6 @@
 """Run a function of a test module on several real ranks."""
 
+import gc
 import importlib.util
 import inspect
 import multiprocessing
@@ -7,8 +8,10 @@ import multiprocessing.connection
 import os
 import sys
 import tempfile
+import threading
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -28,10 +31,12 @@ def run_ranks(function, *args, size=2, backend="plug-gloo", timeout=60, env=None
     The function's module is imported afresh in each. With a `backend`, the module's `register_plugins()` is called if
     it has one, and the default group exists during the call. Without, `init_method()` says where to meet. `exit_codes`
     maps the ranks that are expected to die to their status.
+
+    The ranks have the test's warning filters. As in the test, an exception in a thread or a finalizer is a failure.
     """
     with tempfile.TemporaryDirectory() as folder:
         variables = {"GLOO_SOCKET_IFNAME": "lo", "TEST_INIT_METHOD": Path(folder, "store").as_uri(), **(env or {})}
-        job = inspect.getfile(function), function.__name__, args, size, backend, timeout, variables
+        job = inspect.getfile(function), function.__name__, args, size, backend, timeout, variables, warnings.filters
         pipes = [_context.Pipe(duplex=False) for _ in range(size)]
         ranks = [_context.Process(target=_rank, args=(rank, pipes[rank][1], *job)) for rank in range(size)]
         end = time.monotonic() + deadline
@@ -73,9 +78,13 @@ def _collect(receivers, end):
     return results
 
 
-def _rank(rank, pipe, path, name, args, size, backend, timeout, variables):
+def _rank(rank, pipe, path, name, args, size, backend, timeout, variables, filters):
     os.environ.update(variables)
+    gc.freeze()  # So that collecting need not go through all of torch.
     torch.set_num_threads(1)
+    warnings.resetwarnings()
+    warnings.filters.extend(filters)
+    unhandled = _note_unhandled_exceptions()
     try:
         module = _import(path)
         if backend:
@@ -85,9 +94,21 @@ def _rank(rank, pipe, path, name, args, size, backend, timeout, variables):
         result = module[name](rank, *args)
         if dist.is_initialized():
             dist.destroy_process_group()
-        pipe.send((None, result))
+        gc.collect()  # A socket or a file that was left open warns only when it is freed.
+        pipe.send(("".join(unhandled), result))
     except BaseException:
         pipe.send((traceback.format_exc(), None))
+
+
+def _note_unhandled_exceptions():
+    lines = []
+
+    def note(event):
+        lines.append("In a thread or a finalizer:\n")
+        lines.extend(traceback.format_exception(event.exc_type, event.exc_value, event.exc_traceback))
+
+    sys.unraisablehook = threading.excepthook = note
+    return lines
 
 
 def _import(path):
