@@ -10,7 +10,6 @@ from . import internals
 
 #: "unaligned" is contiguous but starts one element in; "columns" is a slice of wider rows.
 STRIDED_LAYOUTS = ("unaligned", "transposed", "stepped", "columns", "channels_last")
-LAYOUTS = (*STRIDED_LAYOUTS, "expanded", "conjugate", "negative", "requires_grad")
 
 _GUARD_BYTES = 64
 _GUARD, _POISON = 0xA5, 0x5B

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 from . import internals, oracle
-from .buffers import Buffer, poison
+from .operands import Data, Operands
 from .operations import OPERATIONS
 from .rank import Rank
 
 
-class Call:
+class Call(Operands):
     """Every member of the group builds the same Call, apart from its layouts.
 
     ``shape`` is that of one rank's share. ``root`` is a group rank, by default the last. Calls of one case need
@@ -34,57 +34,19 @@ class Call:
         input_layout: str = "contiguous",
         output_layout: str = "contiguous",
         seed: int = 0,
-        data: Callable[[int, int, Sequence[int]], torch.Tensor] | None = None,
+        data: Data | None = None,
     ) -> None:
-        self.rank, self.name, self.operation = rank, op, OPERATIONS[op]
-        self.group = rank.world if group is None else group
-        self.members = dist.get_process_group_ranks(self.group)
-        self.me, self.size = self.members.index(rank.index), len(self.members)
-        self.root = self.size - 1 if root is None else root
-        self.dtype: torch.dtype = getattr(torch, dtype)
-        self.shape, self.reduction = tuple(shape), reduction
-        self.reduce_op = _reduce_op(reduction)
+        super().__init__(rank, group, dtype, shape, reduction, root, (input_layout, output_layout), seed, data)
+        self.name, self.operation = op, OPERATIONS[op]
         self.tolerance = oracle.tolerance(self.dtype, reduction, self.size)
-        self.inputs: list[Buffer] = []
-        self.outputs: list[Buffer] = []
-        #: What each output should hold; None where that is not defined.
-        self.expected: list[torch.Tensor | None] = []
         #: The tensors that a functional operation gave back.
         self.returned: list[torch.Tensor] = []
-        self._layouts, self._seed, self._data = (input_layout, output_layout), seed, data
         self._issue = self.operation.build(self)
-
-    # For the builders in `operations`.
-
-    def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
-        """The ``part``-th tensor that a member contributes."""
-        shape = self.shape if shape is None else shape
-        if self._data:
-            return self._data(member, part, shape)
-        seed = hash((self.rank.seed, self._seed, self.members[member], part)) % 2**32
-        return oracle.values(shape, self.dtype, seed, self.reduction, self.size)
-
-    def reduced(self, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
-        return oracle.reduce([self.data(member, part, shape) for member in range(self.size)], self.reduction)
-
-    def input(self, values: torch.Tensor) -> torch.Tensor:
-        self.inputs.append(Buffer(values, self.rank.device, self._layouts[0]))
-        return self.inputs[-1].tensor
-
-    def output(self, expected: torch.Tensor) -> torch.Tensor:
-        return self.in_place(poison(expected.shape, expected.dtype), expected)
-
-    def in_place(self, values: torch.Tensor, expected: torch.Tensor | None) -> torch.Tensor:
-        self.outputs.append(Buffer(values, self.rank.device, self._layouts[1]))
-        self.expected.append(expected)
-        return self.outputs[-1].tensor
 
     def instead(self, name: str, action: Callable[[], object]) -> Call:
         """Make this a one-off blocking call. Start from a barrier, which has no buffers, and add your own."""
         self.name, self._issue = name, lambda _: action()
         return self
-
-    # For checks.
 
     @property
     def results(self) -> list[torch.Tensor]:
@@ -177,12 +139,6 @@ def verify_or_refuse(call: Call) -> None:
     if False in answers:
         call.rank.expect(True not in answers, "which ranks accepted the call", "all or none", answers)
         expect_usable(call.rank, call.group)
-
-
-def _reduce_op(reduction: str) -> Any:
-    if reduction == "premul_sum":
-        return internals.premul_sum(oracle.PREMUL_FACTOR)
-    return getattr(dist.ReduceOp, reduction.upper())
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
-from c10dplug.errors import PluginError
-from c10dplug.hookspec import BackendInfo, ReduceOp, hookimpl
-from c10dplug.kits.binding import Binding, parameter_types, unique_id_type
+from c10dplug.hookspec import BackendInfo, hookimpl
 from c10dplug.kits.library_communicator import LibraryCommunicator
+from c10dplug.kits.library_description import LibraryDescription
 
 _REQUIRED = ("CommDestroy", "AllGather")
 _GROUPS = ("GroupStart", "GroupEnd")
@@ -39,52 +35,11 @@ _FUNCTIONS_OF_HOOK = {
 
 
 @dataclass(kw_only=True, eq=False)
-class LibraryPlugin:
-    """Point an entry point at an instance. Functions are named as in NCCL, without the prefix: ``"AllReduce"``."""
-
-    path: str | os.PathLike[str]
-    """The shared library, as ``dlopen`` takes it."""
-
-    prefix: str
-    """What its symbols start with, such as ``"nccl"``."""
-
-    device: str
-    """The device type of the tensors."""
-
-    streams: bool
-    """Whether calls enqueue on the stream that they are given. Otherwise they get NULL, and return when finished."""
-
-    dtypes: Mapping[torch.dtype, int]
-    """The library's number for each dtype that it reduces correctly. ``torch.uint8`` is required."""
-
-    reduce_ops: Mapping[ReduceOp, int]
-    """The library's number for each op that it gets right on all those dtypes. ``SUM`` is required."""
-
-    unique_id_bytes: int = 128
-
-    in_progress: int = 7
-    """The status from ``CommGetAsyncError`` that is no error."""
-
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    """The library's own name for a function, without the prefix, where it differs from NCCL's."""
-
-    without: Collection[str] = ()
-    """Functions that the library exports but that must not be used."""
+class LibraryPlugin(LibraryDescription):
+    """Point an entry point at an instance. It takes the fields of ``LibraryDescription`` too."""
 
     communicator: type[LibraryCommunicator] = LibraryCommunicator
     """A subclass with hooks of its own. Those are kept whatever the library exports."""
-
-    def __post_init__(self) -> None:
-        if torch.uint8 not in self.dtypes or ReduceOp.SUM not in self.reduce_ops:
-            raise PluginError(f"the tables of {self.path} need at least torch.uint8 and ReduceOp.SUM")
-        if self.unique_id_bytes <= 0:
-            raise PluginError(f"unique_id_bytes of {self.path} must be positive, not {self.unique_id_bytes}")
-        known = parameter_types(unique_id_type(self.unique_id_bytes))
-        if unknown := sorted({*self.spellings, *self.without} - known.keys()):
-            raise PluginError(f"the kit uses no function {', '.join(unknown)}; it uses {', '.join(known)}")
-        self._load = functools.cache(
-            lambda: Binding(os.fspath(self.path), self.prefix, self.unique_id_bytes, self.spellings, self.without)
-        )
 
     @hookimpl
     def describe_backend(self) -> BackendInfo:

@@ -9,16 +9,14 @@ from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from ctypes import byref, c_void_p
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
 from c10dplug.hookspec import GroupContext, ReduceOp, hookimpl
+from c10dplug.kits.library_description import LibraryDescription
 from c10dplug.kits.library_memory import LibraryAllocator, on_device
-
-if TYPE_CHECKING:
-    from c10dplug.kits.library import LibraryPlugin
 
 _NO_COLOR = -1
 
@@ -29,7 +27,8 @@ class LibraryCommunicator:
     Subclass it to mend a hook or to add one, and use ``call`` and ``transfer`` to reach the library.
     """
 
-    plugin: ClassVar[LibraryPlugin]
+    plugin: ClassVar[LibraryDescription]
+    """The ``LibraryPlugin`` that this communicator belongs to."""
 
     def __init__(self, context: GroupContext, handle: c_void_p | None = None) -> None:
         self.context, self.device = context, context.device

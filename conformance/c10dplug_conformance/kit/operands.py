@@ -1,0 +1,75 @@
+"""The arguments of one operation on one rank, and what its outputs should hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import internals, oracle
+from .buffers import Buffer, poison
+from .rank import Rank
+
+#: Takes a group rank, the number of one of its tensors and a shape.
+Data = Callable[[int, int, Sequence[int]], torch.Tensor]
+
+
+class Operands:
+    """The part of a ``Call`` that an operation's builder reads, and adds its buffers to."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        group: dist.ProcessGroup | None,
+        dtype: str,
+        shape: Sequence[int],
+        reduction: str,
+        root: int | None,
+        layouts: tuple[str, str],
+        seed: int,
+        data: Data | None,
+    ) -> None:
+        self.rank = rank
+        self.group = rank.world if group is None else group
+        self.members = dist.get_process_group_ranks(self.group)
+        self.me, self.size = self.members.index(rank.index), len(self.members)
+        self.root = self.size - 1 if root is None else root
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.shape, self.reduction = tuple(shape), reduction
+        self.reduce_op = _reduce_op(reduction)
+        self.inputs: list[Buffer] = []
+        self.outputs: list[Buffer] = []
+        #: What each output should hold; None where that is not defined.
+        self.expected: list[torch.Tensor | None] = []
+        self._layouts, self._seed, self._data = layouts, seed, data
+
+    def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
+        """The ``part``-th tensor that a member contributes."""
+        shape = self.shape if shape is None else shape
+        if self._data:
+            return self._data(member, part, shape)
+        seed = hash((self.rank.seed, self._seed, self.members[member], part)) % 2**32
+        return oracle.values(shape, self.dtype, seed, self.reduction, self.size)
+
+    def reduced(self, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
+        return oracle.reduce([self.data(member, part, shape) for member in range(self.size)], self.reduction)
+
+    def input(self, values: torch.Tensor) -> torch.Tensor:
+        self.inputs.append(Buffer(values, self.rank.device, self._layouts[0]))
+        return self.inputs[-1].tensor
+
+    def output(self, expected: torch.Tensor) -> torch.Tensor:
+        return self.in_place(poison(expected.shape, expected.dtype), expected)
+
+    def in_place(self, values: torch.Tensor, expected: torch.Tensor | None) -> torch.Tensor:
+        self.outputs.append(Buffer(values, self.rank.device, self._layouts[1]))
+        self.expected.append(expected)
+        return self.outputs[-1].tensor
+
+
+def _reduce_op(reduction: str) -> Any:
+    if reduction == "premul_sum":
+        return internals.premul_sum(oracle.PREMUL_FACTOR)
+    return getattr(dist.ReduceOp, reduction.upper())
