@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import CannotRunError
-from .channel import Channel
+from .channel import Channel, Requester
 from .launcher import Host
 from .local import LocalLauncher, LocalProcess
 
@@ -51,31 +51,27 @@ def serve_driver(local: LocalLauncher, dial: Callable[..., socket.socket], host:
                     value = ranks[request["index"]].exit_status(request["timeout"])
                 case "kill":
                     ranks[request["index"]].kill()
-            channel.send("reply", number=request["number"], value=value)
+            channel.answer(request, value=value)
     raise CannotRunError("the connection to the first host was lost")
 
 
 class RemoteStarter:
     def __init__(self, channel: Channel, address: str, first_rank: int, host: Host, seconds: float) -> None:
         self.address, self.first_rank, self.host = address, first_rank, host
-        self._channel, self._seconds, self._requests = channel, seconds, 0
+        self._requests, self._seconds = Requester(channel), seconds
 
     def request(self, kind: str, **fields: Any) -> None:
-        self._requests += 1
-        with contextlib.suppress(OSError):  # The reply reports it.
-            self._channel.send(kind, number=self._requests, **fields)
+        self._requests.send(kind, **fields)
 
     def reply(self) -> Any:
-        with contextlib.suppress(EOFError, OSError):
-            while reply := self._channel.receive(self._seconds):
-                if reply["number"] == self._requests:  # An interrupt leaves the previous reply unread.
-                    return reply["value"]
+        if reply := self._requests.reply(self._seconds):
+            return reply["value"]
         self._seconds = 0
         raise CannotRunError(f"the host {self.host['name']} ({self.address}) stopped answering")
 
     def dismiss(self, status: int) -> None:
         self.request("dismiss", status=status)
-        self._channel.close()
+        self._requests.close()
 
 
 class RemoteProcess:

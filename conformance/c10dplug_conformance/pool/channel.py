@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import select
 import socket
@@ -28,6 +29,10 @@ class Channel:
         with self._sending:
             self._socket.sendall(line)
 
+    def answer(self, request: Message, /, **fields: Any) -> None:
+        """Reply to what a ``Requester`` sent."""
+        self.send("reply", number=request["number"], **fields)
+
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next message, or None if none came in time. Raises EOFError once the other end is gone."""
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -47,6 +52,30 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+
+class Requester:
+    """Asks over a channel. Requests are numbered, because an interrupt leaves the previous reply unread."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._number = 0
+
+    def send(self, kind: str, /, **fields: Any) -> None:
+        self._number += 1
+        with contextlib.suppress(OSError):  # No reply will come.
+            self._channel.send(kind, number=self._number, **fields)
+
+    def reply(self, timeout: float) -> Message | None:
+        """The reply to the last request, or None if the other end is gone or silent."""
+        with contextlib.suppress(EOFError, OSError):
+            while reply := self._channel.receive(timeout):
+                if reply["number"] == self._number:
+                    return reply
+        return None
+
+    def close(self) -> None:
+        self._channel.close()
 
 
 def readable(channels: list[Channel], timeout: float) -> list[Channel]:

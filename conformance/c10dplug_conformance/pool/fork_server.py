@@ -41,7 +41,7 @@ class ForkServer:
                     reply = {"pid": pid}
                 else:
                     reply = self._answer(request)
-                self._channel.send("reply", number=request["number"], **reply)
+                self._channel.answer(request, **reply)
         for pid in list(self._statuses):
             self._kill(pid)
         return None
