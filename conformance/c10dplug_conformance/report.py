@@ -5,27 +5,61 @@ from __future__ import annotations
 import enum
 import shlex
 from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .model import MUST, Case
+from .status import ExitStatus
 
 SCHEMA = 1
 
 
 class Outcome(enum.Enum):
+    """In the order in which they are shown."""
+
     PASSED = "passed"
     FAILED = "failed"
     KNOWN_DEVIATION = "known-deviation"
-    NOT_CLAIMED = "not-claimed"
     TORCH_LIMIT = "torch-limit"
+    NOT_CLAIMED = "not-claimed"
     NOT_RUN = "not-run"
+
+    @property
+    def counts_against(self) -> bool:
+        return self in (Outcome.FAILED, Outcome.KNOWN_DEVIATION)
 
 
 class Verdict(enum.Enum):
     CONFORMANT = "conformant"
     NONCONFORMANT = "nonconformant"
     INCOMPLETE = "incomplete"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that a verdict depends on, whether it comes from a run or from a stored report."""
+
+    #: The outcome of each MUST case, by id.
+    must: Mapping[str, Outcome]
+    world_size: int
+    needing_more_ranks: Collection[str]
+    shortfalls: Sequence[str]
+
+    def verdict(self) -> Verdict:
+        if any(outcome.counts_against for outcome in self.must.values()):
+            return Verdict.NONCONFORMANT
+        return Verdict.INCOMPLETE if self.incomplete_because() else Verdict.CONFORMANT
+
+    def incomplete_because(self) -> list[str]:
+        if self.shortfalls:
+            return list(self.shortfalls)
+        if self.world_size < 2:
+            return ["a verdict needs at least two ranks"]
+        not_run = {case_id for case_id, outcome in self.must.items() if outcome is Outcome.NOT_RUN}
+        if left := not_run.difference(self.needing_more_ranks):
+            return [f"{len(left)} MUST cases did not run"]
+        return [] if Outcome.PASSED in self.must.values() else ["no MUST case passed"]
 
 
 @dataclass(frozen=True)
@@ -70,35 +104,27 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        if self.must(Outcome.FAILED) or self.must(Outcome.KNOWN_DEVIATION):
-            return Verdict.NONCONFORMANT
-        return Verdict.INCOMPLETE if self.incomplete_because() else Verdict.CONFORMANT
-
-    def must(self, outcome: Outcome) -> list[Result]:
-        return [result for result in self.results if result.case.clause.level is MUST and result.outcome is outcome]
+        return self._evidence().verdict()
 
     def incomplete_because(self) -> list[str]:
-        if self.shortfalls:
-            return self.shortfalls
-        if self.world_size < 2:
-            return ["a verdict needs at least two ranks"]
-        if left := [result for result in self.must(Outcome.NOT_RUN) if result.case.ranks <= self.world_size]:
-            return [f"{len(left)} MUST cases did not run"]
-        return [] if self.must(Outcome.PASSED) else ["no MUST case passed"]
+        return self._evidence().incomplete_because()
+
+    def _evidence(self) -> Evidence:
+        must = {result.case.id: result.outcome for result in self.results if result.case.clause.level is MUST}
+        return Evidence(must, self.world_size, self.needing_more_ranks(), self.shortfalls)
 
     def needing_more_ranks(self) -> list[str]:
         applicable = (result.case for result in self.results if result.case.needs <= self.capabilities)
         return [case.id for case in applicable if 0 < self.world_size < case.ranks]
 
-    def exit_status(self, only_new_failures: bool = False) -> int:
-        if self.must(Outcome.FAILED) or (self.must(Outcome.KNOWN_DEVIATION) and not only_new_failures):
-            return 1
+    def exit_status(self, only_new_failures: bool = False) -> ExitStatus:
+        evidence = self._evidence()
+        excused = only_new_failures and Outcome.FAILED not in evidence.must.values()
+        if evidence.verdict() is Verdict.NONCONFORMANT and not excused:
+            return ExitStatus.FAILED
         if self.stale_deviations:
-            return 2
-        return 3 if self.incomplete_because() else 0
-
-    def rerun_command(self, case: Case) -> str:
-        return shlex.join([*self.command, "-k", case.id])
+            return ExitStatus.USAGE_ERROR
+        return ExitStatus.INCOMPLETE if evidence.incomplete_because() else ExitStatus.OK
 
     def to_json(self) -> dict[str, Any]:
         counts = Counter(result.outcome for result in self.results)
@@ -136,7 +162,7 @@ class Report:
             "reason": result.reason,
             "notes": result.notes,
             "failures": [asdict(failure) for failure in result.failures],
-            "rerun": self.rerun_command(case) if result.failures else "",
+            "rerun": shlex.join([*self.command, "-k", case.id]) if result.failures else "",
         }
         return {
             "id": case.id,

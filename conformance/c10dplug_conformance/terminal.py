@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 
 from rich.console import Console
 from rich.padding import Padding
@@ -11,8 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from .formats.document import printable
-from .model import MUST, Clause, id_order
+from .formats import document
+from .formats.document import Document
+from .model import id_order
 from .report import Outcome, Report, Result, Verdict
 
 _COLOURS = {
@@ -73,45 +73,43 @@ class Terminal:
             self._progress.stop()
 
     def summarise(self, report: Report) -> None:
-        by_clause: dict[Clause, list[Result]] = {}
-        for result in sorted(report.results, key=lambda result: id_order(result.case.clause.id)):
-            by_clause.setdefault(result.case.clause, []).append(result)
-        in_full = sum(result.outcome is Outcome.FAILED for result in report.results) <= _FEW
-        for clause, results in by_clause.items():
-            if failed := [result for result in results if result.outcome is Outcome.FAILED]:
-                self._failures(report, clause, failed, in_full)
+        stored = report.to_json()
+        by_clause = document.by_clause(stored)
+        in_full = stored["counts"]["failed"] <= _FEW
+        for clause, cases in by_clause:
+            if failed := [case for case in cases if case["outcome"] == "failed"]:
+                self._failures(clause, failed, in_full)
         self._table(by_clause)
-        self._verdict(report)
+        self._verdict(report, stored)
 
-    def _failures(self, report: Report, clause: Clause, results: list[Result], in_full: bool) -> None:
+    def _failures(self, clause: Document, cases: list[Document], in_full: bool) -> None:
         self._console.print()
-        self._console.print(f"{clause.id} {clause.level.value}: {clause.rule}", style="bold red")
-        self._console.print(Padding(f"fix: {clause.fix}", (0, 2), expand=False))
-        for result in results:
-            self._line(f"  {result.case.id}", "bold")
-            for failure in result.failures if in_full else result.failures[:1]:
-                observed = failure.observed if in_full else failure.observed.partition("\n")[0][:300]
-                self._line(f"    rank {failure.rank}: {failure.what}: expected {failure.expected}; observed {observed}")
-                if in_full and failure.detail:
-                    self._line("\n".join(f"      {line}" for line in failure.detail.splitlines()), "dim")
-            self._line(f"    rerun: {report.rerun_command(result.case)}", "dim")
+        self._console.print(f"{clause['id']} {clause['level']}: {clause['rule']}", style="bold red")
+        self._console.print(Padding(f"fix: {clause['fix']}", (0, 2), expand=False))
+        for case in cases:
+            self._line(f"  {case['id']}", "bold")
+            for failure in case["failures"] if in_full else case["failures"][:1]:
+                self._line(f"    {document.describe_failure(failure, in_full)}")
+                if in_full and failure["detail"]:
+                    self._line("\n".join(f"      {line}" for line in failure["detail"].splitlines()), "dim")
+            self._line(f"    rerun: {case['rerun']}", "dim")
 
-    def _table(self, by_clause: dict[Clause, list[Result]]) -> None:
+    def _table(self, by_clause: list[tuple[Document, list[Document]]]) -> None:
         table = Table(box=None, pad_edge=False, expand=True)
         for heading in "clause", "level", "cases":
             table.add_column(heading, no_wrap=True)
         table.add_column("rule", no_wrap=True, overflow="ellipsis", ratio=1)
-        for clause, results in by_clause.items():
-            if any(result.outcome is not Outcome.NOT_RUN for result in results):
-                table.add_row(clause.id, clause.level.value, _counts(results), clause.rule)
+        for clause, cases in by_clause:
+            if any(case["outcome"] != "not-run" for case in cases):
+                table.add_row(clause["id"], clause["level"], _counts(cases), clause["rule"])
         if table.rows:
             self._console.print()
             self._console.print(table)
 
-    def _verdict(self, report: Report) -> None:
+    def _verdict(self, report: Report, stored: Document) -> None:
         self._console.print()
-        self._console.print(_counts(report.results) + f" in {report.seconds:.0f} s")
-        if refused := sum(result.outcome is Outcome.PASSED and "refused" in result.notes for result in report.results):
+        self._console.print(_counts(stored["cases"]) + f" in {report.seconds:.0f} s")
+        if refused := sum(map(document.is_refusal, stored["cases"])):
             self._line(f"{refused} of the passes are clean refusals of something optional")
         unclaimed = (result.case.needs for result in report.results if result.outcome is Outcome.NOT_CLAIMED)
         if names := sorted(frozenset().union(*unclaimed) - report.capabilities):
@@ -123,22 +121,16 @@ class Terminal:
             self._line(f"error: {case_id} passed, but the profile lists it as a deviation", "red")
         for reason in report.incomplete_because():
             self._line(f"not a full run: {reason}", "yellow")
-        broken = {
-            result.case.clause.id
-            for result in report.results
-            if result.case.clause.level is MUST and result.outcome in (Outcome.FAILED, Outcome.KNOWN_DEVIATION)
-        }
-        if broken:
-            self._line(f"MUST clauses broken: {', '.join(sorted(broken, key=id_order))}", "red")
+        if broken := document.broken_clauses(stored):
+            self._line(f"MUST clauses broken: {', '.join(broken)}", "red")
         size = f" at world size {report.world_size}" if report.world_size else ""
         self._line(f"{report.backend}{size}: {report.verdict.value}", f"bold {_VERDICT_COLOURS[report.verdict]}")
 
     def _line(self, text: str, style: str | None = None) -> None:
         """Never wrapped, so that commands can be copied and logs searched."""
-        self._console.print(printable(text), style=style, soft_wrap=True)
+        self._console.print(document.printable(text), style=style, soft_wrap=True)
 
 
-def _counts(results: list[Result]) -> Text:
-    counts = Counter(result.outcome for result in results)
-    present = (outcome for outcome in _COLOURS if counts[outcome])
-    return Text(", ").join(Text(f"{counts[outcome]} {outcome.value}", _COLOURS[outcome]) for outcome in present)
+def _counts(cases: list[Document]) -> Text:
+    counts = document.counts(cases).items()
+    return Text(", ").join(Text(f"{count} {outcome}", _COLOURS[Outcome(outcome)]) for outcome, count in counts)

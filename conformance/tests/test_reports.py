@@ -86,6 +86,7 @@ def test_conversion(tmp_path):
     ("change", "message"),
     [
         (lambda report: report.update(verdict="conformant"), "contradicts itself"),
+        (lambda report: report["cases"].append(report["cases"][0]), "lists a case twice"),
         (lambda report: report.update(schema=2), "has schema 2"),
         (lambda report: report["cases"][0].pop("outcome"), "$.cases[0]"),
     ],

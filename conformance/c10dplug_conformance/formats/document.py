@@ -12,15 +12,15 @@ from typing import Any
 
 from ..errors import UsageError
 from ..model import id_order
-from ..report import SCHEMA
+from ..report import SCHEMA, Evidence, Outcome
 
 #: A whole report, or one of its clauses, cases or failures, as ``report.schema.json`` describes it.
 Document = dict[str, Any]
 
 #: The outcomes in the order in which they are shown.
-OUTCOMES = "passed", "failed", "known-deviation", "torch-limit", "not-claimed", "not-run"
+OUTCOMES = tuple(outcome.value for outcome in Outcome)
 #: The outcomes that count against the backend.
-BROKEN = "failed", "known-deviation"
+BROKEN = tuple(outcome.value for outcome in Outcome if outcome.counts_against)
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -60,12 +60,13 @@ def _contradiction(report: Document) -> str | None:
             return f"{case['id']} belongs to no {case['level']} clause"
         if ("failures" in case) != (case["outcome"] in (*BROKEN, "torch-limit")):
             return f"the failures of {case['id']} do not fit its outcome, {case['outcome']}"
+    if len({case["id"] for case in report["cases"]}) < len(report["cases"]):
+        return "it lists a case twice"
     if counts(report["cases"]) != {outcome: count for outcome, count in report["counts"].items() if count}:
         return "its counts are not those of its cases"
-    must = [case for case in report["cases"] if case["level"] == "MUST"]
-    left = {case["id"] for case in must if case["outcome"] == "not-run"}.difference(report["needing_more_ranks"])
-    partial = report["incomplete_because"] or left or report["world_size"] < 2 or "passed" not in counts(must)
-    verdict = "nonconformant" if broken_clauses(report) else "incomplete" if partial else "conformant"
+    must = {case["id"]: Outcome(case["outcome"]) for case in report["cases"] if case["level"] == "MUST"}
+    evidence = Evidence(must, report["world_size"], report["needing_more_ranks"], report["incomplete_because"])
+    verdict = evidence.verdict().value
     return None if verdict == report["verdict"] else f"it says {report['verdict']}, but its cases say {verdict}"
 
 
