@@ -136,10 +136,8 @@ def main() -> None:
         under_mpiexec(Path(folder))
         rows = against_gloo(Path(folder))
     if len(sys.argv) > 1:
-        plot(
-            {name: [r for r in rows if r.collective == name] for name in dict.fromkeys(r.collective for r in rows)},
-            Path(sys.argv[1]),
-        )
+        path, names = Path(sys.argv[1]), dict.fromkeys(row.collective for row in rows)
+        path.write_bytes(plot({name: [row for row in rows if row.collective == name] for name in names}, path.suffix))
 
 
 if __name__ == "__main__":

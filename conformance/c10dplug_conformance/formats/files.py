@@ -1,4 +1,4 @@
-"""Writing reports: a reader sees the old file or the whole new one."""
+"""Writing the files of every command: a reader sees the old file or the whole new one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _FORMATS = {"json": to_json, "junit": to_junit, "html": to_html}
 
 
 def check_destinations(outputs: Mapping[str, Path], inputs: Mapping[str, Path]) -> None:
-    """Find out now, and not after the run. Both map what the user calls a file, such as ``--json``, to its path."""
+    """Find out now, and not after the run, and make the folders that are missing.
+
+    Both map what the user calls a file, such as ``--json``, to its path.
+    """
     taken = {path.resolve(): name for name, path in inputs.items()}
     for name, path in outputs.items():
         if path.is_dir():
@@ -24,12 +27,13 @@ def check_destinations(outputs: Mapping[str, Path], inputs: Mapping[str, Path]) 
             continue
         if taken.setdefault(path.resolve(), name) != name:
             raise UsageError(f"{name} would overwrite {path}, which is also {taken[path.resolve()]}")
+        folder = path.resolve().parent  # A link is written through.
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}: {error.filename}") from None
-        if not os.access(path.parent, os.W_OK):
-            raise UsageError(f"cannot write {path}: no permission for {path.parent}")
+        if not os.access(folder, os.W_OK):
+            raise UsageError(f"cannot write {path}: no permission for {folder}")
 
 
 def write_reports(report: Document, paths: Mapping[str, Path]) -> None:
@@ -37,7 +41,7 @@ def write_reports(report: Document, paths: Mapping[str, Path]) -> None:
     errors = []
     for name, path in paths.items():
         try:
-            write_text(path, _FORMATS[name](report))
+            write(path, _FORMATS[name](report).encode())
         except UsageError as error:
             errors.append(str(error))
     if errors:
@@ -49,21 +53,21 @@ def is_stream(path: Path) -> bool:
     return path.exists() and (not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/")))
 
 
-def write_text(path: Path, text: str) -> None:
+def write(path: Path, content: bytes) -> None:
     try:
         if is_stream(path):
-            with path.open("a", encoding="utf-8") as stream:
-                stream.write(text)
+            with path.open("ab") as stream:
+                stream.write(content)
         else:
-            _replace(path.resolve(), text)
+            _replace(path.resolve(), content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _replace(path: Path, text: str) -> None:
+def _replace(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

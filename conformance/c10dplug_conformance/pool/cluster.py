@@ -7,66 +7,23 @@ ranks, and the first on the first host also drives the run. The others have noth
 from __future__ import annotations
 
 import contextlib
-import datetime
 import hmac
 import json
-import os
 import secrets
 import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from ..errors import CannotRunError, UsageError
+from ..status import ExitStatus
 from .agent import RemoteProcess, RemoteStarter, connect, serve_driver
 from .channel import Channel, Message
 from .launcher import Host, Process
 from .local import LocalLauncher
+from .torchrun import Placement
 
 _MEETING_SECONDS = 300
 _GREETING_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Placement:
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    address: str
-    port: int
-
-    @classmethod
-    def from_environment(cls, world_size: int | None) -> Placement | None:
-        """Where torchrun has put this process, or None without torchrun."""
-        if "TORCHELASTIC_RUN_ID" not in os.environ:
-            return None
-        try:
-            numbers = [int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
-            rank, size, local_rank, local_size = numbers
-            placement = cls(
-                rank, size, local_rank, local_size, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            )
-        except (KeyError, ValueError) as error:
-            raise UsageError(f"TORCHELASTIC_RUN_ID is set, but not the rest of torchrun's variables: {error}") from None
-        if world_size not in (None, size):
-            raise UsageError(f"--world-size is {world_size}, but torchrun started {size} ranks")
-        return placement
-
-    def own_address(self) -> str:
-        """The one from which this host reaches the first. Connecting a datagram socket sends nothing."""
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((self.address, self.port))
-            return probe.getsockname()[0]
-
-    def store(self, seconds: float) -> Any:
-        import torch.distributed as dist
-
-        hosts_it = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        timeout = datetime.timedelta(seconds=seconds)
-        store = dist.TCPStore(self.address, self.port, is_master=hosts_it, timeout=timeout, wait_for_workers=False)
-        return dist.PrefixStore(f"c10dplug/conform/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
 
 class Cluster:
@@ -83,7 +40,7 @@ class Cluster:
     def run(cls, placement: Placement, time_scale: float, drive: Callable[[Cluster], int]) -> int:
         """Play this process's part, and return the exit status, which is the same on every host."""
         if placement.local_rank:
-            return 0
+            return ExitStatus.OK
         seconds = _MEETING_SECONDS * time_scale
         with contextlib.closing(LocalLauncher(one_host=placement.size == placement.local_size)) as local:
             try:
@@ -99,12 +56,12 @@ class Cluster:
             return cluster._lead(placement.size, drive)
 
     def _lead(self, size: int, drive: Callable[[Cluster], int]) -> int:
-        status = 3
+        status: int = ExitStatus.INCOMPLETE
         try:
             self._gather_hosts(size)
             status = drive(self)
         except UsageError:
-            status = 2
+            status = ExitStatus.USAGE_ERROR
             raise
         finally:
             for starter in self._starters:

@@ -16,14 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CannotRunError
-from .channel import Channel, Message
+from . import torchrun
+from .channel import Channel, Message, Requester
 from .launcher import Host
 
 _IMPORT_SECONDS = 300
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ONE_HOST = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
-#: They describe the process that a launcher started, not the ranks that it forks.
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE")
 _DEFAULT_ENVIRONMENT = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Otherwise merely counting GPUs makes them unusable after a fork.
@@ -37,13 +36,12 @@ class LocalLauncher:
     hosts: Sequence[Host] = ()
 
     def __init__(self, one_host: bool = True) -> None:
-        inherits = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
+        inherits = {name: value for name, value in os.environ.items() if name not in torchrun.OWN_VARIABLES}
         self._scratch = Path(tempfile.mkdtemp(prefix="c10dplug-conform-"))
         self._launched = 0
-        self._requests = 0
         requests, their_requests = socket.socketpair()
         self._descriptors, their_descriptors = socket.socketpair()
-        self._channel = Channel(requests)
+        self._requests = Requester(Channel(requests))
         inherited = their_requests.fileno(), their_descriptors.fileno()
         with their_requests, their_descriptors, (self._scratch / "server.log").open("wb") as log:
             self._server = subprocess.Popen(
@@ -74,17 +72,14 @@ class LocalLauncher:
         return LocalProcess(self, self.ask("fork", log=str(log))["pid"], Channel(ours), log, index)
 
     def ask(self, request: str, **fields: Any) -> Message:
-        self._requests += 1
-        with contextlib.suppress(EOFError, ConnectionError):
-            self._channel.send(request, number=self._requests, **fields)
-            while reply := self._channel.receive(_IMPORT_SECONDS):
-                if reply["number"] == self._requests:  # An interrupt leaves the previous reply unread.
-                    return reply
+        self._requests.send(request, **fields)
+        if reply := self._requests.reply(_IMPORT_SECONDS):
+            return reply
         raise CannotRunError(f"the process that starts ranks stopped answering\n{_tail(self._scratch / 'server.log')}")
 
     def close(self) -> None:
         """Closing the channel makes the server kill its ranks and leave."""
-        self._channel.close()
+        self._requests.close()
         self._descriptors.close()
         try:
             self._server.wait(5 if self._launched else 0)

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from c10dplug.bench.plan import Plan
 
-OK, FAILED, USAGE_ERROR = 0, 1, 2
-
 
 @dataclass(frozen=True, kw_only=True)
 class Job:

@@ -9,21 +9,24 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
-from c10dplug.bench.job import FAILED, OK, USAGE_ERROR, Job
+#: Takes the URL to meet at, the rank and the number of ranks, and returns an exit status.
+RankMain = Callable[[str, int, int], int]
 
 _GRACE_SECONDS = 5.0  # For rank 0 to say what went wrong.
 
 
-def launch(job: Job, size: int) -> int:
+def launch(main: RankMain, size: int) -> list[int | None]:
+    """Return each rank's exit code: negative for a signal, and None if it was ended because another had failed."""
     context = multiprocessing.get_context("spawn")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does.
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(prefix="c10dplug-bench-") as folder:
         url = f"file://{Path(folder, 'store')}"
-        ranks = [context.Process(target=_rank, args=(job, url, rank, size)) for rank in range(size)]
+        ranks = [context.Process(target=_rank, args=(main, url, rank, size)) for rank in range(size)]
         try:
             for process in ranks:
                 process.start()
@@ -32,28 +35,22 @@ def launch(job: Job, size: int) -> int:
                     ranks[0].join(_GRACE_SECONDS)
                     break
                 multiprocessing.connection.wait(running)
-            codes = [process.exitcode for process in ranks]
+            return [process.exitcode for process in ranks]
         finally:
             for process in ranks:
                 if process.pid is not None:
                     process.kill()
                     process.join()
-    for rank, code in enumerate(codes):
-        if code is not None and code < 0:
-            print(f"c10dplug bench: error: rank {rank} was killed by signal {-code}", file=sys.stderr)
-    return USAGE_ERROR if USAGE_ERROR in codes else FAILED if any(codes) else OK
 
 
-def _rank(job: Job, url: str, rank: int, size: int) -> None:
+def _rank(main: RankMain, url: str, rank: int, size: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher ends the ranks.
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     os.environ["LOCAL_RANK"] = str(rank)
-    from c10dplug.bench.rank import run_rank
-
-    sys.exit(run_rank(job, url, rank, size))
+    sys.exit(main(url, rank, size))
 
 
 def _exit_with_launcher() -> None:
     if launcher := multiprocessing.parent_process():
         launcher.join()
-        os._exit(FAILED)
+        os._exit(1)  # Nobody is left to read the status.

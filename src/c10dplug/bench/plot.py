@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import statistics
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from c10dplug.bench.plan import format_size
-from c10dplug.bench.results import Row, write_whole
+from c10dplug.bench.results import Row
 
 _COLUMNS = 3
 _MARKERS = "osD^vP"
@@ -21,7 +21,8 @@ def panels_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return panels
 
 
-def plot(panels: Mapping[str, Sequence[Row]], path: Path) -> None:
+def plot(panels: Mapping[str, Sequence[Row]], suffix: str) -> bytes:
+    """Return the content of a file whose name ends in `suffix`."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -46,7 +47,8 @@ def plot(panels: Mapping[str, Sequence[Row]], path: Path) -> None:
             axes.set_ylabel("µs per call")
             axes.grid(alpha=0.3)
             axes.legend(fontsize="small")
-        write_whole(path, figure.savefig)
+        figure.savefig(image := io.BytesIO(), format=suffix.lower().removeprefix("."))
+    return image.getvalue()
 
 
 def _quartiles(rounds: Sequence[float]) -> list[float]:

@@ -1,4 +1,4 @@
-"""One rank of ``c10dplug bench``. Rank 0 prints, and writes the files."""
+"""One rank of ``c10dplug bench``. Rank 0 prints, and makes the content of the files."""
 
 from __future__ import annotations
 
@@ -6,35 +6,25 @@ import dataclasses
 import importlib
 import json
 import os
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from c10dplug import PluginError
 from c10dplug.bench import table
 from c10dplug.bench.contestant import TorchContestant
-from c10dplug.bench.job import FAILED, OK, USAGE_ERROR, Job
+from c10dplug.bench.job import Job
 from c10dplug.bench.measure import Peers, measure
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, BenchError
 from c10dplug.bench.plot import panels_of, plot
-from c10dplug.bench.results import SCHEMA, Row, environment, write_whole
+from c10dplug.bench.results import SCHEMA, Row, environment
 from c10dplug.discovery import parse_backend
 from c10dplug.loading import catalog
 
 
-def run_rank(job: Job, url: str, rank: int, size: int) -> int:
-    try:
-        return _run(job, url, rank, size)
-    except (BenchError, PluginError) as error:
-        if rank == 0 or "TORCHELASTIC_RUN_ID" in os.environ:
-            print(f"c10dplug bench: error: {error}", file=sys.stderr)
-        return USAGE_ERROR
-
-
-def _run(job: Job, url: str, rank: int, size: int) -> int:
+def run_rank(job: Job, url: str, rank: int, size: int, write: Callable[[Path, bytes], None]) -> list[Row]:
     for module in job.imports:
         try:
             importlib.import_module(module)
@@ -64,11 +54,13 @@ def _run(job: Job, url: str, rank: int, size: int) -> int:
         show(table.lines(row))
         rows.append(row)
     show(table.summary(rows))
-    if rank == 0:
-        _write_files(job, rows, device)
+    if rank == 0 and job.json:
+        write(job.json, _to_json(job, rows, device).encode())
+    if rank == 0 and job.plot:
+        write(job.plot, plot(panels_of(rows), job.plot.suffix))
     contestants[0].barrier()  # The store's host must outlast its readers, and no rank may fail before the files exist.
     dist.destroy_process_group()
-    return FAILED if any(timing.wrong for row in rows for timing in row.timings) else OK
+    return rows
 
 
 def _select_device(backends: Sequence[str], wanted: str | None, local_rank: int) -> torch.device:
@@ -110,7 +102,7 @@ def _native_names() -> list[str]:
     return [name for name in dist.Backend.backend_list if name != "undefined" and dist.is_backend_available(name)]
 
 
-def _write_files(job: Job, rows: Sequence[Row], device: torch.device) -> None:
+def _to_json(job: Job, rows: Sequence[Row], device: torch.device) -> str:
     document = {
         "schema": SCHEMA,
         "backends": job.backends,
@@ -118,10 +110,4 @@ def _write_files(job: Job, rows: Sequence[Row], device: torch.device) -> None:
         "plan": dataclasses.asdict(job.plan),
         "rows": [row.as_json() for row in rows],
     }
-    try:
-        if job.json:
-            write_whole(job.json, lambda path: path.write_text(json.dumps(document, indent=1) + "\n"))
-        if job.plot:
-            plot(panels_of(rows), job.plot)
-    except OSError as error:
-        raise BenchError(f"cannot write the results: {error}") from None
+    return json.dumps(document, indent=1) + "\n"

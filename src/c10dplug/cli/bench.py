@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
-import os
 import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from c10dplug.bench.job import USAGE_ERROR, Job
+from c10dplug.bench.job import Job
 from c10dplug.bench.launch import launch
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, COLLECTIVES, DTYPES, OPS, BenchError, Plan
+from c10dplug.errors import PluginError
+from c10dplug_conformance.errors import UsageError
+from c10dplug_conformance.formats import files
+from c10dplug_conformance.pool import torchrun
+from c10dplug_conformance.status import ExitStatus
 
-_INTERRUPTED = 130
 _PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 _NCCL_NAMES = {"float": "float32", "double": "float64", "half": "float16"}
 
@@ -54,43 +58,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        rank, size = _placement(options.world_size)
+        rank, size = torchrun.rank_and_size(options.world_size) or (None, options.world_size or 2)
         job = _job(options, size)
         if not rank:
             _check_outputs(job)
-    except BenchError as error:
-        print(f"c10dplug bench: error: {error}", file=sys.stderr)
-        return USAGE_ERROR
+    except UsageError as error:
+        _complain(error)
+        return ExitStatus.USAGE_ERROR
     if rank is not None:
-        from c10dplug.bench.rank import run_rank
-
-        return run_rank(job, "env://", rank, size)
+        return _be_rank(job, "env://", rank, size)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return launch(job, size)
+        codes = launch(functools.partial(_be_rank, job), size)
     except KeyboardInterrupt:
         print("c10dplug bench: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return ExitStatus.INTERRUPTED
+    for rank, code in enumerate(codes):
+        if code is not None and code < 0:
+            _complain(f"rank {rank} was killed by signal {-code}")
+    if ExitStatus.USAGE_ERROR in codes:
+        return ExitStatus.USAGE_ERROR
+    return ExitStatus.FAILED if any(codes) else ExitStatus.OK
 
 
-def _placement(world_size: int | None) -> tuple[int | None, int]:
-    """Return the rank that a launcher gave this process, if one did, and the number of ranks."""
-    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if rank is None or size is None:
-        return None, world_size or 2
-    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-        raise BenchError(f"RANK={rank} and WORLD_SIZE={size} in the environment name no rank")
-    if world_size not in (None, int(size)):
-        raise BenchError(f"--world-size is {world_size}, but the launcher started {size} ranks")
-    return int(rank), int(size)
+def _be_rank(job: Job, url: str, rank: int, size: int) -> ExitStatus:
+    from c10dplug.bench.rank import run_rank  # It imports torch, which the launcher does not need.
+
+    try:
+        rows = run_rank(job, url, rank, size, files.write)
+    except (BenchError, PluginError, UsageError) as error:
+        if rank == 0 or torchrun.is_launcher():
+            _complain(error)
+        return ExitStatus.USAGE_ERROR
+    return ExitStatus.FAILED if any(timing.wrong for row in rows for timing in row.timings) else ExitStatus.OK
+
+
+def _complain(error: object) -> None:
+    print(f"c10dplug bench: error: {error}", file=sys.stderr)
 
 
 def _job(options: argparse.Namespace, size: int) -> Job:
     if options.root >= size:
-        raise BenchError(f"--root is {options.root}, but the ranks are 0 to {size - 1}")
+        raise UsageError(f"--root is {options.root}, but the ranks are 0 to {size - 1}")
     sizes, last = [options.minbytes], options.maxbytes or max(options.minbytes, 16 << 20)
     if last < options.minbytes:
-        raise BenchError(f"-e ({last} bytes) is below -b ({options.minbytes} bytes)")
+        raise UsageError(f"-e ({last} bytes) is below -b ({options.minbytes} bytes)")
     while sizes[-1] * options.stepfactor <= last:
         sizes.append(sizes[-1] * options.stepfactor)
     plan = Plan(
@@ -117,14 +129,11 @@ def _job(options: argparse.Namespace, size: int) -> Job:
 def _check_outputs(job: Job) -> None:
     """Find out now, and not after the run."""
     if job.plot and job.plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise BenchError(f"--plot {job.plot}: the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
+        raise UsageError(f"--plot {job.plot}: the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
     if job.plot and importlib.util.find_spec("matplotlib") is None:
-        raise BenchError("--plot needs matplotlib: pip install 'c10dplug[plot]'")
-    for path in filter(None, (job.json, job.plot)):
-        if path.is_dir():
-            raise BenchError(f"cannot write {path}: it is a directory")
-        if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise BenchError(f"cannot write {path}: {path.parent} is no writable directory")
+        raise UsageError("--plot needs matplotlib: pip install 'c10dplug[plot]'")
+    outputs = {"--json": job.json, "--plot": job.plot}
+    files.check_destinations({flag: path for flag, path in outputs.items() if path}, {})
 
 
 def _size(text: str) -> int:

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from c10dplug_conformance.errors import CannotRunError, UsageError
 from c10dplug_conformance.formats import files
-from c10dplug_conformance.pool.cluster import Cluster, Placement
+from c10dplug_conformance.pool.cluster import Cluster
 from c10dplug_conformance.pool.launcher import Launcher
 from c10dplug_conformance.pool.local import LocalLauncher
+from c10dplug_conformance.pool.torchrun import Placement
 from c10dplug_conformance.profile import Profile, load_profile
 from c10dplug_conformance.report import Report
+from c10dplug_conformance.status import ExitStatus
 from c10dplug_conformance.target import Request
 
-_USAGE_ERROR, _INCOMPLETE = 2, 3
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "one HTML page"}
 
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
             from c10dplug_conformance.specification import explain
 
             print(explain(options.explain))
-            return 0
+            return ExitStatus.OK
         if options.backend is None:
             raise UsageError("name the backend to judge; `c10dplug list` shows them")
         placement = Placement.from_environment(options.world_size)
@@ -58,10 +59,10 @@ def run(options: argparse.Namespace) -> int:
         return Cluster.run(placement, options.time_scale, lambda cluster: _drive(options, cluster))
     except UsageError as error:
         print(f"c10dplug conform: error: {error}", file=sys.stderr)
-        return _USAGE_ERROR
+        return ExitStatus.USAGE_ERROR
     except (CannotRunError, KeyboardInterrupt) as error:
         print(f"c10dplug conform: {str(error) or 'interrupted'}", file=sys.stderr)
-        return _INCOMPLETE
+        return ExitStatus.INCOMPLETE
 
 
 def _drive(options: argparse.Namespace, launcher: Launcher) -> int:
@@ -100,7 +101,7 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
     try:
         files.write_reports(report.to_json(), _report_paths(options))
         if options.draft_profile and report.world_size:
-            files.write_text(options.draft_profile, draft_profile(report))
+            files.write(options.draft_profile, draft_profile(report).encode())
     finally:
         terminal.summarise(report)
     return report

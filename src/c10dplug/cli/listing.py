@@ -9,6 +9,7 @@ from c10dplug.errors import PluginError
 from c10dplug.loading import catalog
 from c10dplug.loading.checks import COLLECTIVES
 from c10dplug.loading.plugin import Variant
+from c10dplug_conformance.status import ExitStatus
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
             print(f"  broken: {error}")
         print()
     print("torch's own:", ", ".join(name for name in known_names() if name not in catalog.names()))
-    return 0
+    return ExitStatus.OK
 
 
 def _show(variant: Variant) -> None:

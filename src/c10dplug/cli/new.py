@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from c10dplug.cli.origin import find_origin
 from c10dplug.loading import catalog
+from c10dplug_conformance.status import ExitStatus
 
-_USAGE_ERROR = 2
 _FILES = {
     "README.md": "README.md.in",
     "pyproject.toml": "pyproject.toml.in",
@@ -49,14 +49,14 @@ def run(options: argparse.Namespace) -> int:
         refusal = f"cannot write ./{folder}: {error.strerror}"
     if refusal is not None:
         print(f"c10dplug new: error: {refusal}", file=sys.stderr)
-        return _USAGE_ERROR
+        return ExitStatus.USAGE_ERROR
     print(f"Wrote ./{name}. The part to replace is {name}/src/{_package(name)}/transport.py. Next:\n")
     print(f"  pip install -e ./{name}\n  c10dplug conform {name}")
     if options.device != "cpu":
         print(f"\nFirst read what {name}/README.md says about the device {options.device}.")
     if origin.caveat:
         print(f"\nFor CI: {origin.caveat}.")
-    return 0
+    return ExitStatus.OK
 
 
 def _backend_name(text: str) -> str:

@@ -13,8 +13,8 @@ from rich.table import Table
 
 from c10dplug_conformance.errors import UsageError
 from c10dplug_conformance.formats import comparison, document, files
+from c10dplug_conformance.status import ExitStatus
 
-_REGRESSED, _USAGE_ERROR = 1, 2
 _SHOWN = 3  # Cases of one clause.
 
 
@@ -31,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.schema:
         print(document.schema_text(), end="")
-        return 0
+        return ExitStatus.OK
     try:
         reports = _load_and_convert(options)
     except UsageError as error:
         print(f"c10dplug report: error: {document.printable(str(error))}", file=sys.stderr)
-        return _USAGE_ERROR
+        return ExitStatus.USAGE_ERROR
     names = comparison.labels(reports, [str(path) for path in options.files])
     changes = [comparison.changes(reports[0], other) for other in reports[1:]]
     if options.markdown:
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         _print_table(["clause", "level", *names, "rule"], comparison.troubled_clauses(reports))
         for name, found in zip(names[1:], changes, strict=True):
             _print_changes(f"{names[0]} -> {name}", found)
-    return _REGRESSED if any(found.regressions for found in changes) else 0
+    return ExitStatus.FAILED if any(found.regressions for found in changes) else ExitStatus.OK
 
 
 def _load_and_convert(options: argparse.Namespace) -> list[document.Document]:

@@ -1,0 +1,69 @@
+"""What torchrun tells a process through its environment."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UsageError
+
+#: They describe the process that torchrun started, not the ranks that it forks.
+OWN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE")
+
+
+def is_launcher() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def rank_and_size(world_size: int | None) -> tuple[int, int] | None:
+    """From the two variables that other launchers set too, or None without them. ``world_size`` is the user's flag."""
+    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if rank is None or size is None:
+        return None
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise UsageError(f"RANK={rank} and WORLD_SIZE={size} in the environment name no rank")
+    if world_size not in (None, int(size)):
+        launcher = "torchrun" if is_launcher() else "the launcher"
+        raise UsageError(f"--world-size is {world_size}, but {launcher} started {size} ranks")
+    return int(rank), int(size)
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    address: str
+    port: int
+
+    @classmethod
+    def from_environment(cls, world_size: int | None) -> Placement | None:
+        """Where torchrun has put this process, or None without torchrun."""
+        if not is_launcher():
+            return None
+        incomplete = "TORCHELASTIC_RUN_ID is set, but not the rest of torchrun's variables"
+        if (place := rank_and_size(world_size)) is None:
+            raise UsageError(f"{incomplete}: 'RANK' and 'WORLD_SIZE'")
+        try:
+            local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+            return cls(*place, local_rank, local_size, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        except (KeyError, ValueError) as error:
+            raise UsageError(f"{incomplete}: {error}") from None
+
+    def own_address(self) -> str:
+        """The one from which this host reaches the first. Connecting a datagram socket sends nothing."""
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((self.address, self.port))
+            return probe.getsockname()[0]
+
+    def store(self, seconds: float) -> Any:
+        import torch.distributed as dist
+
+        hosts_it = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        timeout = datetime.timedelta(seconds=seconds)
+        store = dist.TCPStore(self.address, self.port, is_master=hosts_it, timeout=timeout, wait_for_workers=False)
+        return dist.PrefixStore(f"c10dplug/conform/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
