@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from c10dplug import Allocator, GroupContext, ReduceOp, hookimpl
-from c10dplug_shm.table import Table
+from c10dplug_shm.table import Slots, Table, describe
 
 Combine = Callable[..., Any]
 COMBINE: dict[ReduceOp, Combine] = {
@@ -18,13 +18,16 @@ COMBINE: dict[ReduceOp, Combine] = {
     ReduceOp.PRODUCT: torch.mul,
     ReduceOp.MIN: torch.minimum,
     ReduceOp.MAX: torch.maximum,
+    ReduceOp.BAND: torch.bitwise_and,
+    ReduceOp.BOR: torch.bitwise_or,
+    ReduceOp.BXOR: torch.bitwise_xor,
 }
 _SMALL_BYTES = 128 << 10  # Up to here a copy costs less than another meeting.
 
 
 class ShmCommunicator:
     def __init__(self, context: GroupContext) -> None:
-        self._rank, self._size = context.rank, context.size
+        self._rank, self._size, self._names = context.rank, context.size, context.global_ranks
         self._others = [peer for peer in range(context.size) if peer != context.rank]
         self._table = Table(context)
         self._small_bytes = min(_SMALL_BYTES, self._table.slot_bytes)
@@ -32,6 +35,7 @@ class ShmCommunicator:
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
         combine, table = COMBINE[op], self._table
+        table.call = describe("all_reduce", tensor.numel(), tensor.dtype, op)
         if tensor.nbytes <= self._small_bytes:
             self._reduce_everywhere(tensor, combine)
         elif (tensors := table.in_place(tensor)) is not None:
@@ -72,22 +76,24 @@ class ShmCommunicator:
                 combine(result, piece, out=result)
             for piece in pieces:
                 memmove(piece.data_ptr(), result.data_ptr(), result.nbytes)
-        self._table.meet()
+        self._table.give_back()
 
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
+        self._table.call = describe("reduce", tensor.numel(), tensor.dtype, op, self._names[root])
         for piece in tensor.split(self._table.slot_bytes // tensor.itemsize):
             self._reduce_everywhere(piece, COMBINE[op], wanted=self._rank == root)
 
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
+        self._table.call = describe("reduce_scatter", output.numel(), output.dtype, op)
         if self._size == 1:
             output.copy_(input)
         elif (inputs := self._in_place(input)) is not None:
             start = self._rank * output.numel()
             first, *others = (each[start : start + output.numel()] for each in inputs)
             self._combine_into(output, first, others, COMBINE[op])
-            self._table.meet()
+            self._table.give_back()
         else:
             self._reduce_scatter(output, input, COMBINE[op])
 
@@ -113,10 +119,11 @@ class ShmCommunicator:
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         table, address, total = self._table, tensor.data_ptr(), tensor.nbytes
+        table.call = describe("broadcast", tensor.numel(), tensor.dtype, None, self._names[root])
         if (tensors := self._in_place(tensor)) is not None:
             if self._rank != root:
                 memmove(address, tensors[root].data_ptr(), total)
-            table.meet()
+            table.give_back()
             return
         for start in range(0, total, table.slot_bytes):
             slot, length = table.next_round().addresses[root], min(table.slot_bytes, total - start)
@@ -128,15 +135,17 @@ class ShmCommunicator:
 
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
+        self._table.call = describe("all_gather", input.numel(), input.dtype)
         if (inputs := self._in_place(input)) is None:
             self._gather(output, input)
             return
         for peer, theirs in enumerate(inputs):
             memmove(output.data_ptr() + peer * input.nbytes, theirs.data_ptr(), input.nbytes)
-        self._table.meet()
+        self._table.give_back()
 
     @hookimpl
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
+        self._table.call = describe("gather", input.numel(), input.dtype, None, self._names[root])
         self._gather(output, input)
 
     def _gather(self, output: torch.Tensor | None, input: torch.Tensor) -> None:
@@ -152,38 +161,59 @@ class ShmCommunicator:
 
     @hookimpl
     def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int) -> None:
+        self._table.call = describe("scatter", output.numel(), output.dtype, None, self._names[root])
         ranks, count = range(self._size), output.numel()
         arriving, leaving = [count * (peer == root) for peer in ranks], [count * (input is not None) for _ in ranks]
-        self.all_to_all(output, output[:0] if input is None else input, arriving, leaving)
+        self._exchange(output, output[:0] if input is None else input, arriving, leaving)
 
     @hookimpl
     def all_to_all(
         self, output: torch.Tensor, input: torch.Tensor, output_splits: Sequence[int], input_splits: Sequence[int]
     ) -> None:
-        table, rank, cell = self._table, self._rank, self._table.cell_bytes
+        self._table.call = describe("all_to_all", None, input.dtype)
+        self._exchange(output, input, output_splits, input_splits)
+
+    def _exchange(
+        self, output: torch.Tensor, input: torch.Tensor, output_splits: Sequence[int], input_splits: Sequence[int]
+    ) -> None:
+        table, rank, size, cell = self._table, self._rank, self._size, self._table.cell_bytes
         targets, sources = _blocks(output, output_splits), _blocks(input, input_splits)
-        memmove(targets[rank][0], *sources[rank])
         start, longest = 0, 1
         while start < longest:
             slots = table.next_round()
             for peer in self._others:
                 address, length = sources[peer]
-                slots.notes[rank][peer] = length
                 if start < length:
                     memmove(slots.addresses[rank] + peer * cell, address + start, min(cell, length - start))
-            slots.notes[rank][rank] = max((sources[peer][1] for peer in self._others), default=0)
+            if start == 0:
+                for peer in range(size):
+                    slots.sent[rank * size + peer] = sources[peer][1]
+                    slots.expected[peer * size + rank] = targets[peer][1]
+                slots.notes[rank] = max((sources[peer][1] for peer in self._others), default=0)
             table.meet()
-            longest = max(notes[peer] for peer, notes in enumerate(slots.notes))
+            if start == 0:
+                if slots.sent != slots.expected:  # Of all pairs, so that every rank decides alike.
+                    raise self._unequal_splits(slots)
+                longest = max(slots.notes)
             for peer in self._others:
                 address, length = targets[peer]
-                if (sent := slots.notes[peer][rank]) != length:
-                    raise ValueError(f"rank {peer} of the group sends {sent} bytes, and this rank expects {length}")
                 if start < length:
                     memmove(address + start, slots.addresses[peer] + rank * cell, min(cell, length - start))
             start += cell
+        memmove(targets[rank][0], *sources[rank])
+
+    def _unequal_splits(self, slots: Slots) -> Exception:
+        pairs = zip(itertools.product(self._names, repeat=2), slots.sent, slots.expected, strict=True)
+        (sender, receiver), sent, expected = next(pair for pair in pairs if pair[1] != pair[2])
+        return ValueError(
+            f"the ranks disagree: in all_to_all, rank {sender} sends {sent} bytes to rank {receiver}, "
+            f"which expects {expected}"
+        )
 
     @hookimpl
     def barrier(self) -> None:
+        self._table.call = describe("barrier", None, None)
+        self._table.next_round()
         self._table.meet()
 
     def _in_place(self, tensor: torch.Tensor) -> list[torch.Tensor] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import json
 import os
 import secrets
@@ -11,6 +12,8 @@ import select
 import socket
 import struct
 import weakref
+from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,57 +24,81 @@ from c10dplug import GroupContext
 from c10dplug_shm.segments import Segment
 
 _NUMBER, _CREDENTIALS = struct.Struct("Q"), struct.Struct("iII")
+_GRACE = timedelta(seconds=10)  # For the ranks to learn why their group failed. One of them may be dead.
 _open: weakref.WeakSet[Peers] = weakref.WeakSet()
 
 
 class Peers:
-    def __init__(self, context: GroupContext, problem: str | None) -> None:
-        """Every rank raises if any has a `problem`, or is out of reach."""
-        self._names, self._sockets = context.global_ranks, dict[int, socket.socket]()
+    def __init__(self, context: GroupContext) -> None:
+        self._rank, self._names, self._sockets = context.rank, context.global_ranks, dict[int, socket.socket]()
+        self.cores = 0
         _open.add(self)
-        name = f"\0c10dplug-shm-{secrets.token_hex(16)}"  # An abstract name leaves no file behind.
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(name)
-            listener.listen(context.size)
-            listener.settimeout(context.timeout.total_seconds())
-            cards = _introduce(context, name, problem)
-            try:
-                self._connect(context, listener, cards)
-            except BaseException:
-                self.close()
-                raise
-        self.cores = len({core for card in cards for core in card["cores"]})
 
-    def _connect(self, context: GroupContext, listener: socket.socket, cards: list[dict[str, Any]]) -> None:
-        for peer in range(context.rank):
-            self._sockets[peer] = connection = socket.socket(socket.AF_UNIX)
-            connection.connect(cards[peer]["socket"])
+    @contextlib.contextmanager
+    def joining(self, context: GroupContext) -> Iterator[contextlib.ExitStack]:
+        """Connect, and run the block. If either fails on any rank, all unwind the stack and raise with the reason."""
+        try:
+            with contextlib.ExitStack() as undo, socket.socket(socket.AF_UNIX) as listener:
+                undo.callback(self.close)
+                self._connect(context, listener)
+                yield undo
+                for connection in self._sockets.values():
+                    connection.sendall(b".", socket.MSG_NOSIGNAL)
+                for peer, connection in self._sockets.items():
+                    self._fill(memoryview(bytearray(1)), peer)
+                    connection.settimeout(None)
+                undo.pop_all()
+        except (OSError, dist.DistBackendError) as error:
+            raise dist.DistBackendError(_explain(context, error)) from error
+
+    def _connect(self, context: GroupContext, listener: socket.socket) -> None:
+        name = f"\0c10dplug-shm-{secrets.token_hex(16)}"  # An abstract name leaves no file behind.
+        seconds, lower = context.timeout.total_seconds(), range(context.rank)
+        listener.bind(name)
+        listener.listen(context.size)
+        listener.settimeout(seconds)
+        # A rank that has introduced itself calls every lower one whatever happens, since those wait in accept().
+        for peer in lower:
+            self._sockets[peer] = socket.socket(socket.AF_UNIX)
+        cards = _introduce(context, name)
+        self.cores = len({core for card in cards for core in card["cores"]})
+        if refused := [peer for peer in lower if self._sockets[peer].connect_ex(cards[peer]["socket"])]:
+            raise self.gone(refused[0])
+        for peer, connection in self._sockets.items():
             if not _is_same_user(connection):
                 raise dist.DistBackendError(f"plug-shm: rank {self._names[peer]} belongs to another user")
-            connection.sendall(_NUMBER.pack(context.rank))
-        while len(self._sockets) < context.size - 1:
-            connection, _ = listener.accept()
-            if not _is_same_user(connection):  # An abstract name has no permissions.
-                connection.close()
-                continue
-            connection.settimeout(context.timeout.total_seconds())
-            self._sockets[_NUMBER.unpack(connection.recv(_NUMBER.size, socket.MSG_WAITALL))[0]] = connection
-
-    def trade(self, mine: list[Segment], seconds: float) -> dict[int, list[Segment]]:
-        """Give every peer these segments, and return theirs."""
-        for connection in self._sockets.values():
-            socket.send_fds(connection, [b"."], [segment.descriptor for segment in mine])
-        theirs = {}
-        for peer, connection in self._sockets.items():
             connection.settimeout(seconds)
-            descriptors = socket.recv_fds(connection, 1, 2)[1]
-            connection.settimeout(None)
+            connection.sendall(_NUMBER.pack(context.rank), socket.MSG_NOSIGNAL)
+        while len(self._sockets) < context.size - 1:
+            with contextlib.ExitStack() as undo:
+                connection = undo.enter_context(listener.accept()[0])
+                if _is_same_user(connection):  # An abstract name has no permissions.
+                    connection.settimeout(seconds)
+                    if not (number := connection.recv(_NUMBER.size, socket.MSG_WAITALL)):
+                        raise ConnectionError("a rank has died or left the group")
+                    self._sockets[_NUMBER.unpack(number)[0]] = connection
+                    undo.pop_all()
+
+    def trade(self, mine: list[Segment], undo: contextlib.ExitStack) -> dict[int, list[Segment]]:
+        """Give every peer these segments, and return every rank's."""
+        rank, size, segments = self._rank, len(self._names), {self._rank: mine}
+        for shift in range(1, size):  # One at a time, since a user's descriptors in flight count against the limit too.
+            try:
+                socket.send_fds(self._sockets[(rank + shift) % size], [b"."], [each.descriptor for each in mine])
+            except OSError as error:
+                if error.errno == errno.ETOOMANYREFS:
+                    raise _out_of_descriptors() from error
+                raise
+            peer = (rank - shift) % size
+            _, descriptors, flags, _ = socket.recv_fds(self._sockets[peer], 1, 2)
+            segments[peer] = [undo.enter_context(contextlib.closing(Segment(each))) for each in descriptors]
+            if flags & socket.MSG_CTRUNC:  # The kernel drops those that do not fit, without an error.
+                raise _out_of_descriptors()
             if not descriptors:
                 raise self.gone(peer)
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            theirs[peer] = [Segment(descriptor) for descriptor in descriptors]
-        return theirs
+        return segments
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
         self._sockets[peer].sendall(_NUMBER.pack(tensor.nbytes), socket.MSG_NOSIGNAL)
@@ -108,33 +135,52 @@ class Peers:
             connection.close()
 
 
-def _introduce(context: GroupContext, name: str, problem: str | None) -> list[dict[str, Any]]:
+def _introduce(context: GroupContext, name: str) -> list[dict[str, Any]]:
+    # This read also shows that a descriptor is left for a file store.
     kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     card = {
         "socket": name,
         "host": socket.gethostname(),
         "place": [kernel, os.readlink("/proc/self/ns/net")],
         "cores": sorted(os.sched_getaffinity(0)),
-        "problem": problem,
     }
-    keys = [str(rank) for rank in range(context.size)]
-    context.store.set(keys[context.rank], json.dumps(card))
-    context.store.wait(keys, context.timeout)
-    cards = [json.loads(text) for text in context.store.multi_get(keys)]
+    texts = context.store.multi_get(_post(context, "card", json.dumps(card), context.timeout))
+    cards = [json.loads(text) for text in texts]
+    if None in cards:
+        raise ConnectionError(f"rank {context.global_ranks[cards.index(None)]} has left the group")
     for rank, theirs in zip(context.global_ranks, cards, strict=True):
         if theirs["place"] != cards[0]["place"]:
-            problem = (
+            raise dist.DistBackendError(
                 f"plug-shm needs all ranks on one host and in one network namespace, and rank {rank} "
                 f"({theirs['host']}) is not with rank {context.global_ranks[0]} ({cards[0]['host']}). Use plug-gloo"
             )
-        elif theirs["problem"]:
-            problem = f"on rank {rank}, {theirs['problem']}"
-    if problem:
-        context.store.set(f"read/{context.rank}", "")  # The store's host must not leave before the others know why.
-        with contextlib.suppress(RuntimeError):
-            context.store.wait([f"read/{key}" for key in keys], context.timeout)
-        raise dist.DistBackendError(problem)
     return cards
+
+
+def _explain(context: GroupContext, error: Exception) -> str:
+    """Tell the other ranks why this one failed to join. If it only lost a peer, return that peer's reason."""
+    reason = f"plug-shm cannot create the group: {error}" if isinstance(error, OSError) else str(error)
+    is_echo = isinstance(error, ConnectionError)
+    with contextlib.suppress(RuntimeError):
+        context.store.compare_set(f"card/{context.rank}", "", "null")  # The others may still be waiting for it.
+        mine = None if is_echo else f"on rank {context.global_ranks[context.rank]}, {reason}"
+        reasons = context.store.multi_get(_post(context, "reason", json.dumps(mine), _GRACE))
+        if is_echo:
+            reason = next(filter(None, map(json.loads, reasons)), reason)
+        _post(context, "read", "", _GRACE)  # The store's host must not leave before the others know why.
+    return reason
+
+
+def _post(context: GroupContext, topic: str, text: str, timeout: timedelta) -> list[str]:
+    """Store this rank's text, wait for every rank's, and return their keys."""
+    keys = [f"{topic}/{rank}" for rank in range(context.size)]
+    context.store.set(keys[context.rank], text)
+    context.store.wait(keys, timeout)
+    return keys
+
+
+def _out_of_descriptors() -> OSError:
+    return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
 def _is_same_user(connection: socket.socket) -> bool:

@@ -15,16 +15,23 @@ FOLDER = "/dev/shm"
 
 class Segment:
     def __init__(self, descriptor: int) -> None:
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
         self.descriptor, self.size = descriptor, os.fstat(descriptor).st_size
         self._map: mmap.mmap | None = None
-        weakref.finalize(self, os.close, descriptor).atexit = False
 
     @classmethod
     def create(cls, size: int) -> Segment:
         """It takes no memory until a part is reserved."""
-        descriptor = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
-        os.ftruncate(descriptor, size)
-        return cls(descriptor)
+        segment = cls(os.open(FOLDER, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600))
+        os.ftruncate(segment.descriptor, size)
+        segment.size = size
+        return segment
+
+    def close(self) -> None:
+        """Do not wait for the last reference, which a traceback may hold."""
+        self._map = None
+        self._close()
 
     def reserve(self, start: int, length: int) -> None:
         """Touching a page that the file system cannot supply would be a SIGBUS."""
