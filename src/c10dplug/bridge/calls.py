@@ -42,16 +42,27 @@ def _root(opts: Any) -> int:
     return 0 if opts is None else getattr(opts, "rootRank", opts)
 
 
+def _duration(seconds: Any) -> timedelta:
+    if isinstance(seconds, timedelta):
+        return seconds
+    if isinstance(seconds, float):  # As in torch's bindings, which refuse an int.
+        return timedelta(seconds=seconds)
+    raise TypeError(f"the timeout must be a timedelta or a float, not {seconds!r}")
+
+
 class Calls:
-    """Where ProcessGroup's bindings also take a bare tensor, op or root, so do these."""
+    """Where ProcessGroup's bindings also take a bare tensor, op, root or timeout, so do these, at the same position."""
 
     _group: Group
 
     def _issue(self, operation: Operation, async_op: bool) -> Any:
         raise NotImplementedError
 
-    def _call(self, operation: Operation, opts: Any) -> Any:
-        timeout = getattr(opts, "timeout", _NO_TIMEOUT)
+    def _call(self, operation: Operation, opts: Any, timeout: Any = None) -> Any:
+        if timeout is None:
+            timeout = getattr(opts, "timeout", _NO_TIMEOUT)
+        elif type(timeout) is not timedelta:
+            timeout = _duration(timeout)
         if timeout > _NO_TIMEOUT:
             operation.timeout = timeout.total_seconds()
         if getattr(opts, "asyncOp", True):
@@ -81,27 +92,30 @@ class Calls:
             raise self._group.requests.check.error(op, f"got {len(inputs)} inputs and {len(outputs)} outputs")
         return zip(outputs, inputs, strict=True)
 
-    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Any:
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, *, op: Any = None) -> Any:
         how = _reduction(opts if op is None else op)
-        return self._call(self._group.requests.all_reduce(self._one("all_reduce", tensors), how), opts)
+        return self._call(self._group.requests.all_reduce(self._one("all_reduce", tensors), how), opts, timeout)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         how = _reduction(opts)
         members = [self._group.requests.all_reduce(tensor, how) for tensor in tensors]
         return self._call(coalesce("all_reduce_coalesced", members), opts)
 
-    def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> Any:
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, *, root: int | None = None) -> Any:
         root = _root(opts) if root is None else root
-        return self._call(self._group.requests.broadcast(self._one("broadcast", tensors), root), opts)
+        return self._call(self._group.requests.broadcast(self._one("broadcast", tensors), root), opts, timeout)
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, *, root: int | None = None) -> Any:
-        how = _reduction(op if root is not None or isinstance(opts, int) else opts)
+    def reduce(
+        self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None, *, root: int | None = None
+    ) -> Any:
+        how = _reduction(opts if type(opts) is c10d.ReduceOptions else op)
         root = _root(opts) if root is None else root
-        return self._call(self._group.requests.reduce(self._one("reduce", tensors), how, root), opts)
+        return self._call(self._group.requests.reduce(self._one("reduce", tensors), how, root), opts, timeout)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         blocks = self._per_rank("all_gather", "output", outputs)
-        return self._call(self._group.requests.all_gather(blocks, self._one("all_gather", inputs)), opts)
+        operation = self._group.requests.all_gather(blocks, self._one("all_gather", inputs))
+        return self._call(operation, opts, getattr(opts, "timeout", opts))
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
         return self._call(self._group.requests.all_gather([output], input), opts)
@@ -122,10 +136,12 @@ class Calls:
         members = [self._group.requests.all_gather([output], input) for output, input in pairs]
         return self._call(coalesce("all_gather_coalesced", members), opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, op: Any = None) -> Any:
+    def reduce_scatter(
+        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, op: Any = None
+    ) -> Any:
         output, blocks = self._one("reduce_scatter", outputs), self._per_rank("reduce_scatter", "input", inputs)
         how = _reduction(opts if op is None else op)
-        return self._call(self._group.requests.reduce_scatter(output, blocks, how), opts)
+        return self._call(self._group.requests.reduce_scatter(output, blocks, how), opts, timeout)
 
     def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
         return self._call(self._group.requests.reduce_scatter(output, [input], _reduction(opts)), opts)
@@ -151,24 +167,29 @@ class Calls:
         requests = self._group.requests
         output_splits = requests.check.splits("output", output, output_split_sizes)
         input_splits = requests.check.splits("input", input, input_split_sizes)
-        return self._call(requests.all_to_all([output], [input], output_splits, input_splits), opts)
+        operation = requests.all_to_all([output], [input], output_splits, input_splits)
+        return self._call(operation, opts, getattr(opts, "timeout", opts))
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int | None = None) -> Any:
+    def gather(
+        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: int | None = None
+    ) -> Any:
         root = _root(opts) if root is None else root
         blocks = self._on_root("gather", "output", outputs, root)
-        return self._call(self._group.requests.gather(blocks, self._one("gather", inputs), root), opts)
+        return self._call(self._group.requests.gather(blocks, self._one("gather", inputs), root), opts, timeout)
 
     def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
         blocks = [output] if _root(opts) == self._group.context.rank else []
         return self._call(self._group.requests.gather(blocks, input, _root(opts)), opts)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int | None = None) -> Any:
+    def scatter(
+        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: int | None = None
+    ) -> Any:
         root = _root(opts) if root is None else root
         blocks = self._on_root("scatter", "input", inputs, root)
-        return self._call(self._group.requests.scatter(self._one("scatter", outputs), blocks, root), opts)
+        return self._call(self._group.requests.scatter(self._one("scatter", outputs), blocks, root), opts, timeout)
 
     def barrier(self, opts: Any = None) -> Any:
-        return self._call(self._group.requests.barrier(), opts)
+        return self._call(self._group.requests.barrier(), opts, getattr(opts, "timeout", opts))
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Any:
         return self._issue(self._group.requests.message(True, self._one("send", tensors), dstRank, tag), True)
@@ -181,8 +202,8 @@ class Calls:
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         limit = getattr(timeout, "timeout", timeout)  # C++ passes options, and Python a duration.
-        positive = limit is not None and limit > _NO_TIMEOUT
-        self._group.monitored_barrier(limit.total_seconds() if positive else self._group.timeout)
+        seconds = 0 if limit is None else _duration(limit).total_seconds()
+        self._group.monitored_barrier(seconds if seconds > 0 else self._group.timeout)
 
     allreduce_sparse = allreduce
     _allgather_base = all_gather_single
