@@ -8,6 +8,7 @@ import sys
 import venv
 
 import make_hooks
+import make_patches
 import pytest
 
 from c10dplug.bridge.version import RELEASE
@@ -25,14 +26,12 @@ def page(name):
 def test_generated_pages_are_current():
     assert page("hooks.md") == make_hooks.render(make_hooks.SOURCE.read_text())
     assert page("specification.md") == specification.to_markdown()
+    assert page("torch.md") == make_patches.render(page("torch.md"))
 
 
-def test_every_limit_and_patch_is_listed():
-    source = (ROOT / "src/c10dplug/bridge/patches.py").read_text()
-    patched = re.findall(r'_replace_(?:function|method)\("(\w+)"', source)
-    assert len(patched) > 5
-    for text in *patched, *(limit.evidence for limit in TORCH_LIMITS):
-        assert text in page("torch.md")
+def test_every_limit_is_listed():
+    for limit in TORCH_LIMITS:
+        assert limit.evidence in page("torch.md")
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

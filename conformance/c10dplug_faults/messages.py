@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.bridge import patches
+from c10dplug.bridge import replacements
 from c10dplug.bridge.common import Common
 from c10dplug.runtime import group
 from c10dplug.runtime.host import HostExecutor
@@ -101,4 +101,4 @@ def batch_loses_its_last_member() -> None:
 def batches_only_on_cuda() -> None:
     """torch sends the members of a batch one by one unless they are on CUDA."""
     Common.supports_coalescing = False
-    around(patches, "_batch_isend_irecv")(lambda good, stock, batch: stock(batch))
+    around(replacements, "batch_isend_irecv")(lambda good, stock, batch: stock(batch))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge.common import Common
+if TYPE_CHECKING:
+    from c10dplug.bridge.common import Common
 
 
 class GroupBackend(Protocol):
@@ -50,6 +51,8 @@ def backend_of(group: dist.ProcessGroup | None = None, device: torch.device | st
 
 
 def find_backend(group: Any, device: torch.device | str | None = None) -> Common | None:
+    from c10dplug.bridge.common import Common  # Late, so that `backend_of` can be imported beside any torch.
+
     for candidate in getattr(group, "_device_types", ()):
         if device is None or torch.device(device).type == candidate.type:
             backend = group._get_backend(candidate)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
-import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,21 +11,20 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.bridge import patches, version
+from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge.patching import When
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
-
-_signature = functools.cache(inspect.signature)
 
 
 def create_group(
     variants: Sequence[Variant],
     others: Sequence[str],
     observers: Mapping[str, Manager],
-    stock: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
+    bound: torch.device | None,
+    stock: Callable[[], Any],
 ) -> Any:
     """Register the plugins with torch, and let its `stock` function make the group."""
     for variant in variants:
@@ -37,9 +34,11 @@ def create_group(
     for module in variant.info.rank_imports:
         importlib.import_module(module)
     name, device_type = variant.plugin.name, variant.info.device
-    bound = _signature(stock).bind(*args, **kwargs).arguments.get("device_id")
     device = bound if bound is not None and bound.type == device_type else torch.device(device_type)
-    patches.apply(device_type)
+    with blaming_torch(name):
+        # Imported here, since a failure inside torch's call would come after the patches.
+        importlib.import_module(f"{__package__}.{'backend' if version.HAS_PYTHON_BACKEND else 'process_group'}")
+        patches.apply(When.FIRST_GROUP, device_type)
 
     defaults = dict(dist.Backend.default_device_backend_map)
     created = []
@@ -54,7 +53,7 @@ def create_group(
     else:
         dist.Backend.default_device_backend_map.pop(device_type, None)
     try:
-        result = stock(*args, **kwargs)
+        result = stock()
         if created and version.HAS_PYTHON_BACKEND:
             # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend in C++, which would let its Python half be collected.
             weakref.finalize(result[0], list(created).clear).atexit = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,25 +11,19 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug.bridge.common import Common
 
 
-@functools.cache
-def reroute_functional_ops(device_type: str) -> torch.library.Library:
-    library = torch.library.Library("_c10d_functional", "IMPL")  # Its kernels last as long as the cache keeps it.
-    for name, ours in ("all_gather_into_tensor_out", _all_gather_out), ("batch_p2p_ops", _batch_p2p):
-        if hasattr(torch.ops._c10d_functional, name):
-            library.impl(name, _kernel(name, ours), torch._C._dispatch_key_for_device(device_type))
-    return library
+def all_gather_out(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return _route(operator, _all_gather_out, args, kwargs)
 
 
-def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    operator = getattr(torch.ops._c10d_functional, name).default
+def batch_p2p(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return _route(operator, _batch_p2p, args, kwargs)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        group = c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
-        if isinstance(group, Common):
-            return ours(group, *args[:-1], **kwargs)
-        return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
-    return kernel
+def _route(operator: Any, ours: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    group = c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
+    if isinstance(group, Common):
+        return ours(group, *args[:-1], **kwargs)
+    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
 def _all_gather_out(group: Common, input: torch.Tensor, group_size: int, *, out: torch.Tensor) -> torch.Tensor:

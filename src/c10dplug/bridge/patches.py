@@ -1,163 +1,218 @@
-"""The patches of torch, made when the first plugin group is created. docs/torch.md lists them with their reasons.
+"""Every patch of torch. Each leaves the groups of other backends to the stock code.
 
-Each leaves the groups of other backends to the stock code.
+After a change to the table, run ``python docs/make_patches.py``. Every `import torch` imports this module, so it holds
+only names.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
 
-import torch
-import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
+from c10dplug.bridge import probing
+from c10dplug.bridge.patching import (
+    ALL,
+    DeviceKernel,
+    Function,
+    GroupKernels,
+    Method,
+    Patch,
+    Releases,
+    TracedFunction,
+    When,
+)
 
-from c10dplug.bridge import version
-from c10dplug.bridge.access import find_backend
-from c10dplug.bridge.calls import collective_methods
-from c10dplug.bridge.common import Common
-from c10dplug.bridge.functional import reroute_functional_ops
-from c10dplug.bridge.lazy_views import pass_lazy_views_through
-from c10dplug.bridge.symmetric_memory import lend_store_to_rendezvous
+PYTHON = "torch.distributed.distributed_c10d"
+CPP = "torch._C._distributed_c10d"
+GROUP = f"{CPP}.ProcessGroup"
+GROUP_HELPER = f"{PYTHON}._new_process_group_helper"
 
-_python: Any = dist.distributed_c10d
+TO_2_13 = Releases(last=(2, 13))
+FROM_2_14 = Releases(first=(2, 14))
+ONLY_2_14_AND_2_15 = Releases((2, 14), (2, 15))
 
-
-def apply(device_type: str) -> None:
-    _patch_once()
-    if not version.HAS_PYTHON_BACKEND:
-        reroute_functional_ops(device_type)
-    if version.SYMMETRIC_MEMORY_NEEDS_CPP_STORE and device_type in ("cuda", "xpu"):
-        lend_store_to_rendezvous()
-
-
-@functools.cache
-def _patch_once() -> None:
-    _replace_function("_coalescing_manager", _coalescing_manager)
-    if version.HAS_PYTHON_BACKEND:
-        pass_lazy_views_through()
-        for name in "_register_on_completion_hook", "_has_hooks":
-            _replace_method(name, _on_our_backend(name))
-    else:
-        _replace_function("batch_isend_irecv", _batch_isend_irecv)
-        _replace_function("monitored_barrier", _monitored_barrier)
-        _replace_function("_set_pg_timeout", _set_pg_timeout)
-    if version.HAS_PYTHON_BACKEND and not version.HOLDER_FORWARDS_ALL:
-        _replace_method("gather_single", _gather_single)
-        _replace_method("gather_into_tensor", _gather_single)
-        for name in (*collective_methods(), "_end_coalescing"):
-            _unwrap_holder(name)
-        _replace_method("split_group", _split_group)
+RETURN_A_WORK = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "scatter"),
+    *("gather", "gather_single", "gather_into_tensor"),
+    *("allgather", "all_gather_single", "_allgather_base"),
+    *("allgather_coalesced", "all_gather_single_coalesced", "allgather_into_tensor_coalesced"),
+    *("reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"),
+    *("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+    *("alltoall", "all_to_all_single", "alltoall_base"),
+    *("send", "recv", "recv_anysource", "_end_coalescing"),
+)
 
 
-def _replace_function(name: str, replacement: Callable[..., Any]) -> None:
-    """Rebind a function of distributed_c10d, also in the modules that have imported it by name."""
-    stock = getattr(_python, name)
-
-    @functools.wraps(stock)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return stock(*args, **kwargs)
-        return replacement(stock, *args, **kwargs)
-
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get(name) is stock:
-            setattr(module, name, patched)
+def _in(owner: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{owner}.{name}" for name in names)
 
 
-def _replace_method(name: str, replacement: Callable[..., Any]) -> None:
-    stock = getattr(c10d.ProcessGroup, name)
-    setattr(
-        c10d.ProcessGroup, name, functools.wraps(stock)(lambda *args, **kwargs: replacement(stock, *args, **kwargs))
-    )
+# Rows are applied in order, so of two with one target the later wraps the earlier.
+PATCHES: tuple[Patch, ...] = (
+    Patch(
+        Function(GROUP_HELPER),
+        ALL,
+        "Registers a plugin at the moment it is named. Up to 2.13, registering earlier would change later "
+        '`"cpu:gloo"` groups',
+        "autoload.create_group",
+        needs=(
+            *_in(f"{PYTHON}.Backend", "backend_list", "default_device_backend_map"),
+            "torch.accelerator.current_accelerator",
+        ),
+        when=When.IMPORT,
+    ),
+    Patch(
+        Function("torch.distributed.init_process_group"),
+        ALL,
+        "Says why a plugin cannot run, where torch would call its name unknown",
+        "autoload.refuse_default_group",
+        when=When.INSTEAD,
+    ),
+    Patch(
+        Function("torch.distributed.new_group"),
+        ALL,
+        "Says why a plugin cannot run, where torch would call its name unknown",
+        "autoload.refuse_new_group",
+        when=When.INSTEAD,
+    ),
+    Patch(
+        TracedFunction(f"{PYTHON}._coalescing_manager"),
+        ALL,
+        "torch leaves a batch open when its block raises",
+        "replacements.coalescing_manager",
+        needs=(f"{PYTHON}._world.pg_coalesce_state",),
+    ),
+    Patch(
+        TracedFunction(f"{PYTHON}.batch_isend_irecv"),
+        TO_2_13,
+        "It coalesces only for groups of the exact type `ProcessGroup`",
+        "replacements.batch_isend_irecv",
+        needs=(f"{PYTHON}._check_p2p_op_list",),
+    ),
+    Patch(
+        TracedFunction(f"{PYTHON}.monitored_barrier"),
+        TO_2_13,
+        "It accepts only Gloo",
+        "replacements.monitored_barrier",
+    ),
+    Patch(
+        TracedFunction(f"{PYTHON}._set_pg_timeout"),
+        TO_2_13,
+        "It accepts only torch's own backends",
+        "replacements.set_pg_timeout",
+    ),
+    Patch(
+        DeviceKernel("_c10d_functional", "all_gather_into_tensor_out"),
+        TO_2_13,
+        "C++ cannot bring it to a Python group. Inductor emits it",
+        "functional.all_gather_out",
+        needs=(f"{CPP}._resolve_process_group", "torch.ops._c10d_functional.wait_tensor.default._op_dk"),
+    ),
+    Patch(
+        DeviceKernel("_c10d_functional", "batch_p2p_ops", optional=Releases(last=(2, 12))),
+        TO_2_13,
+        "C++ cannot bring it to a Python group. Early releases lack the operator",
+        "functional.batch_p2p",
+        needs=(f"{CPP}._resolve_process_group", "torch.ops._c10d_functional.wait_tensor.default._op_dk"),
+    ),
+    Patch(
+        Function("torch.distributed._symmetric_memory.rendezvous"),
+        Releases((2, 11), (2, 13)),
+        "It takes the store from C++, where a Python group has none. Not run on a GPU",
+        "symmetric_memory.rendezvous",
+        needs=_in(CPP, "_resolve_process_group", "_register_process_group"),
+        devices=("cuda", "xpu"),
+    ),
+    Patch(
+        Method(*_in(GROUP, "_register_on_completion_hook", "_has_hooks")),
+        FROM_2_14,
+        "They do not reach a Python backend",
+        "replacements.ask_our_backend",
+    ),
+    Patch(
+        GroupKernels("Conjugate", "Negative"),
+        FROM_2_14,
+        "The dispatcher gives the backend a copy of such a view, and drops the result",
+        "lazy_views.pass_through",
+        needs=(f"{GROUP}.unbox",),
+    ),
+    Patch(
+        Method(*_in(GROUP, "gather_single", "gather_into_tensor")),
+        ONLY_2_14_AND_2_15,
+        "They do not reach a Python backend",
+        "replacements.gather_single",
+        needs=("torch.distributed._functional_collectives.AsyncCollectiveTensor.trigger_wait",),
+    ),
+    Patch(
+        Method(*_in(GROUP, *RETURN_A_WORK), label="The methods of `ProcessGroup` that return a work"),
+        ONLY_2_14_AND_2_15,
+        "The C++ wrapper around a Python work never reports completion, loses the source rank and stays in the "
+        "registry. The caller gets the work itself",
+        "holders.unwrap",
+    ),
+    Patch(
+        Method(f"{GROUP}.barrier"),
+        ONLY_2_14_AND_2_15,
+        "The same wrapper, which torch here registers under a tensor that nobody can reach",
+        "holders.unwrap_barrier",
+    ),
+    Patch(
+        Method(f"{GROUP}.split_group"),
+        ONLY_2_14_AND_2_15,
+        "It fails for a rank that joins no subgroup",
+        "replacements.split_group",
+    ),
+)
+
+# What the rest of the bridge reads only once a group is made or used. What it reads on import shows by itself.
+_BRIDGE_NEEDS = (
+    (ALL, _in(f"{PYTHON}.Backend", "register_backend", "backend_type_map")),
+    (ALL, _in(f"{CPP}._DistributedBackendOptions", "store", "group_rank", "group_size", "group_id", "timeout")),
+    (ALL, _in(CPP, "_DistributedBackendOptions.global_ranks_in_group", "_register_work", "OpType")),
+    (ALL, _in(GROUP, "_device_types", "_get_backend")),
+    (ALL, _in("torch._C", "_DisableTorchDispatch", "DisableTorchFunction")),
+    (ALL, ("torch.ops._c10d_functional.wait_tensor", f"{PYTHON}._get_default_group")),
+    (TO_2_13, _in("torch._C", "_len_torch_dispatch_stack", "_get_dispatch_mode", "_TorchDispatchModeKey.FAKE")),
+    (TO_2_13, (f"{PYTHON}.Backend._plugins",)),
+    (TO_2_13, ("torch.distributed._functional_collectives.AsyncCollectiveTensor.trigger_wait",)),
+    (FROM_2_14, _in(CPP, "_set_allow_inflight_collective_as_graph_input", "Backend.Options._timeout")),
+)
+
+_lock = threading.RLock()
+_applied: set[tuple[Patch, str]] = set()
+_checked: set[tuple[When, str]] = set()
 
 
-def _ours(group: Any, device: Any = None) -> Common | None:
-    return find_backend(dist.GroupMember.WORLD if group is None else group, device)
+def due(when: When, device_type: str = "") -> list[Patch]:
+    """Return the rows for this release and moment. With no device type, those that every plugin needs."""
+    # A row for all releases does not ask for the version, so that it applies if that cannot be read.
+    rows = (row for row in PATCHES if row.when is when and (not row.devices or device_type in row.devices))
+    return [row for row in rows if row.releases is ALL or probing.release() in row.releases]
 
 
-@contextlib.contextmanager
-def _coalescing_manager(stock: Any, group: Any = None, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    opened = False
-    try:
-        with stock(group, *args, **kwargs) as manager:
-            opened = True
-            yield manager
-    except BaseException:
-        if opened and (backend := _ours(group)) is not None:
-            _python._world.pg_coalesce_state.pop(group or dist.GroupMember.WORLD, None)
-            backend._group.discard_batch()
-        raise
+def needed_by_the_bridge() -> list[str]:
+    return [path for releases, paths in _BRIDGE_NEEDS if probing.release() in releases for path in paths]
 
 
-def _batch_isend_irecv(stock: Any, p2p_op_list: Any) -> Any:
-    _python._check_p2p_op_list(p2p_op_list)
-    backend = _ours(p2p_op_list[0].group)
-    if backend is None:
-        return stock(p2p_op_list)
-    return [backend._as_one_batch(lambda: stock(p2p_op_list))]
+def check(when: When, device_type: str = "") -> None:
+    """Raise Mismatch with every name that torch lacks."""
+    if (when, device_type) in _checked:
+        return
+    missing = [path for row in due(when, device_type) for path in row.missing()]
+    if when is When.FIRST_GROUP:
+        missing += probing.missing(needed_by_the_bridge())
+    if missing:
+        raise probing.Mismatch(f"lacks {', '.join(dict.fromkeys(missing))}")
+    _checked.add((when, device_type))
 
 
-def _monitored_barrier(stock: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-    backend = _ours(group)
-    if backend is None:
-        return stock(group, timeout, wait_all_ranks)
-    return backend.monitored_barrier(_python.timedelta(seconds=timeout) if isinstance(timeout, float) else timeout)
-
-
-def _set_pg_timeout(stock: Any, timeout: Any, group: Any = None) -> None:
-    backend = _ours(group)
-    if backend is None:
-        return stock(timeout, group)
-    return backend.set_timeout(timeout)
-
-
-def _on_our_backend(name: str) -> Callable[..., Any]:
-    def method(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        backend = find_backend(group)
-        return stock(group, *args, **kwargs) if backend is None else getattr(backend, name)(*args, **kwargs)
-
-    return method
-
-
-def _gather_single(stock: Any, group: Any, output: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-    backend = find_backend(group, input.device)
-    if backend is None:
-        return stock(group, output, input, *args, **kwargs)
-    work = backend.gather_single(output, input, *args, **kwargs)
-    if work is not None and work.registered:  # The dispatcher, which would have done this, was bypassed.
-        c10d._register_work(output, work)
-    return work
-
-
-def _split_group(stock: Any, group: Any, ranks: Any, *args: Any, **kwargs: Any) -> Any:
-    backend = find_backend(group)
-    if backend is None or group.rank() in ranks:
-        return stock(group, ranks, *args, **kwargs)
-    return backend._group.split(ranks, None)
-
-
-def _unwrap_holder(name: str) -> None:
-    from c10dplug.bridge.backend import issued
-
-    stock = getattr(c10d.ProcessGroup, name)
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        issued.expected = True
-        try:
-            holder = stock(*args, **kwargs)
-            return issued.work or holder
-        finally:
-            issued.expected, issued.work = False, None
-
-    def barrier(*args: Any, **kwargs: Any) -> Any:
-        in_flight = c10d._allow_inflight_collective_as_graph_input()
-        try:
-            return method(*args, **kwargs)
-        finally:
-            c10d._set_allow_inflight_collective_as_graph_input(in_flight)
-
-    setattr(c10d.ProcessGroup, name, functools.wraps(stock)(barrier if name == "barrier" else method))
+def apply(when: When, device_type: str = "") -> None:
+    """Apply the rows that are due and not applied yet: all of them or, if this raises, none."""
+    check(when, device_type)
+    with _lock, contextlib.ExitStack() as undo:
+        keys = ((row, device_type if row.target.per_device else "") for row in due(when, device_type))
+        replacements = {key: key[0].load() for key in keys if key not in _applied}
+        for (row, _), replacement in replacements.items():
+            row.target.replace(replacement, device_type, undo)
+        _applied.update(replacements)
+        undo.pop_all()

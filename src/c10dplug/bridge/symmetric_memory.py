@@ -6,27 +6,24 @@ pointer. So the ranks meet under the name of a plain group that has the same mem
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from c10dplug.bridge import patches
 from c10dplug.bridge.common import Common
+from c10dplug.bridge.patching import When
 
 
-@functools.cache
+def rendezvous(stock: Any, tensor: Any, group: Any) -> Any:
+    resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group
+    return stock(tensor, _stand_in(resolved) if isinstance(resolved, Common) else group)
+
+
 def lend_store_to_rendezvous() -> None:
-    from torch.distributed import _symmetric_memory
-
-    stock = _symmetric_memory.rendezvous
-
-    @functools.wraps(stock)
-    def rendezvous(tensor: Any, group: Any) -> Any:
-        resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group
-        return stock(tensor, _stand_in(resolved) if isinstance(resolved, Common) else group)
-
-    _symmetric_memory.rendezvous = rendezvous
+    """Patch torch as the first CUDA plugin would, so that the wiring can be tested without a GPU."""
+    patches.apply(When.FIRST_GROUP, "cuda")
 
 
 def _stand_in(group: Any) -> Any:

@@ -1,8 +1,12 @@
 """What differs between torch releases."""
 
-import torch
+from c10dplug.bridge import probing
+from c10dplug.errors import PluginError
 
-RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+try:
+    RELEASE = probing.release()
+except probing.Mismatch as mismatch:
+    raise PluginError(probing.explain(mismatch)) from None
 
 HAS_PYTHON_BACKEND = RELEASE >= (2, 14)
 """Python can subclass Backend. Before, it has to replace the whole ProcessGroup, and the dispatcher is bypassed."""

@@ -1,0 +1,42 @@
+"""Write the table of patches in docs/torch.md from src/c10dplug/bridge/patches.py: ``python docs/make_patches.py``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from c10dplug.bridge import patches
+from c10dplug.bridge.patching import Patch, Releases, When
+
+PAGE = Path(__file__).with_name("torch.md")
+
+_START = "<!-- Generated from src/c10dplug/bridge/patches.py. Edit that file, then run: python docs/make_patches.py -->"
+_END = "<!-- End of the generated table. -->"
+_MOMENTS = {When.IMPORT: "Import", When.INSTEAD: "Import, on a [changed torch](#a-changed-torch)"}
+
+
+def render(page: str) -> str:
+    """Return the page with a current table."""
+    rows = ["| Patched | Releases | When | Why |", "|---|---|---|---|", *map(_row, patches.PATCHES)]
+    return "\n\n".join([page[: page.index(_START)] + _START, "\n".join(rows), page[page.index(_END) :]])
+
+
+def _row(patch: Patch) -> str:
+    target = patch.target.label or ", ".join(f"`{_short(path)}`" for path in patch.target.paths)
+    devices = " or ".join(device.upper() for device in patch.devices)
+    when = _MOMENTS.get(patch.when, f"First {devices} group" if devices else "First group")
+    return f"| {target} | {_releases(patch.releases)} | {when} | {patch.reason} |"
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(f"{patches.PYTHON}.").removeprefix(f"{patches.CPP}.").removeprefix("torch.distributed.")
+
+
+def _releases(releases: Releases) -> str:
+    first, last = (end and "{}.{}".format(*end) for end in (releases.first, releases.last))
+    if first and last:
+        return first if first == last else f"{first} to {last}"
+    return f"From {first}" if first else f"To {last}" if last else "All"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

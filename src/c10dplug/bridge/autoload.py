@@ -1,0 +1,152 @@
+"""Make torch find plugins by name. This runs in every `import torch`, which it must neither break nor slow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from c10dplug.bridge import patches, probing
+from c10dplug.bridge.patching import When
+
+Requested = Sequence[tuple[str | None, str]]
+
+
+class _State:
+    installed = False
+    #: torch's own backends, and those registered with it before c10dplug was loaded.
+    builtin: frozenset[str] = frozenset()
+    #: Why no plugin can run, if that showed at import.
+    problem = ""
+    #: What picks each from a call of the function that makes groups.
+    read_backend: Any
+    read_device: Any
+
+
+_state = _State()
+
+
+def install() -> bool:
+    """Patch torch, or warn that this torch cannot be. Return whether this call made plugins available."""
+    import torch.distributed as dist
+
+    if _state.installed or not dist.is_available():
+        return False
+    _state.installed = True
+    try:
+        _state.builtin = known_to_torch()
+        probing.release()
+        patches.check(When.IMPORT)
+        helper = probing.find(patches.GROUP_HELPER)
+        _state.read_backend = probing.argument_reader(helper, "backend", 3)
+        _state.read_device = probing.argument_reader(helper, "device_id", 9)
+        patches.apply(When.IMPORT)
+    except Exception as error:
+        _state.problem = probing.explain(error)
+        with contextlib.suppress(Exception):  # Then the warning is all that can be done.
+            patches.apply(When.INSTEAD)
+        _warn(f"c10dplug's backends are unavailable: {_state.problem}")
+    return not _state.problem
+
+
+def known_to_torch() -> frozenset[str]:
+    """Name the backends that torch has, or has had registered."""
+    import torch.distributed as dist
+
+    constants = (value for name, value in vars(dist.Backend).items() if name.isupper() and isinstance(value, str))
+    return frozenset(getattr(dist.Backend, "backend_list", constants))
+
+
+def parse_backend(backend: str) -> list[tuple[str | None, str]]:
+    """Split torch's backend string into (device type, name) pairs."""
+    pairs = (part.rpartition(":") for part in backend.lower().split(","))
+    return [(device or None, name) for device, _, name in pairs]
+
+
+def create_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    requested = _requested(_state.read_backend(args, kwargs))
+    if not (ours := _plugins_among(requested)):
+        return stock(*args, **kwargs)
+
+    from c10dplug.loading import catalog
+
+    with blaming_torch(ours[0][1]):  # Before the plugin is loaded, which would fail less clearly.
+        patches.check(When.FIRST_GROUP)
+        from c10dplug.bridge import creation
+
+    variants = [catalog.load(name).variant(device) for device, name in ours]
+    watchers = filter(None, os.environ.get("C10DPLUG_OBSERVERS", "").lower().replace(" ", "").split(","))
+    observers = {name: catalog.load_observer(name) for name in watchers}
+    others = [name for device, name in requested if (device, name) not in ours]
+    bound = _state.read_device(args, kwargs)
+    return creation.create_group(variants, others, observers, bound, lambda: stock(*args, **kwargs))
+
+
+def refuse_default_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    _refuse_plugins(stock, 0, "undefined", args, kwargs)
+    return stock(*args, **kwargs)
+
+
+def refuse_new_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    _refuse_plugins(stock, 2, "", args, kwargs)
+    return stock(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def blaming_torch(plugin: str) -> Iterator[None]:
+    """Turn a failure to import the bridge or to patch torch into a PluginError."""
+    try:
+        yield
+    except Exception as error:
+        raise _refusal(plugin, probing.explain(error)) from error
+
+
+def _refuse_plugins(stock: Any, usual_position: int, default: str, args: Any, kwargs: Any) -> None:
+    try:
+        backend = probing.argument_reader(stock, "backend", usual_position)(args, kwargs)
+        requested = _requested(backend or default)
+    except (probing.Mismatch, AttributeError):
+        return  # This torch hides which backend is meant, and it may be one of its own.
+    if ours := _plugins_among(requested):
+        raise _refusal(ours[0][1], _state.problem)
+
+
+def _refusal(plugin: str, problem: str) -> Exception:
+    from c10dplug.errors import PluginError
+
+    return PluginError(f"plugin {plugin!r} cannot run here: {problem}")
+
+
+def _requested(backend: object) -> Requested:
+    if not backend:
+        return []
+    if backend != "undefined":
+        return parse_backend(str(backend))
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator()
+    device = "cpu" if accelerator is None else accelerator.type
+    defaults = torch.distributed.Backend.default_device_backend_map
+    if defaults.get(device, "fake") == "fake":  # torch's own defaults stay as they are.
+        from c10dplug.loading import catalog
+
+        if (name := catalog.default_for(device)) is not None:
+            defaults[device] = name
+    return [(device, defaults.get(device, "undefined"))]
+
+
+def _plugins_among(requested: Requested) -> Requested:
+    if not (foreign := [(device, name) for device, name in requested if name not in _state.builtin]):
+        return []
+    from c10dplug.loading import catalog
+
+    return [(device, name) for device, name in foreign if name in catalog.names()]
+
+
+def _warn(text: str) -> None:
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning as warning:  # Warnings are errors here, and torch would end its import on one.
+        warnings.showwarning(warning, RuntimeWarning, __file__, 0)

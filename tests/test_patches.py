@@ -1,0 +1,71 @@
+"""The table of patches is what patches torch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from c10dplug import PluginError
+from c10dplug.bridge import patches, patching, probing, replacements
+from c10dplug.bridge.calls import collective_methods
+from c10dplug.bridge.patching import Function, Method, Patch, When
+from c10dplug.bridge.version import HAS_PYTHON_BACKEND
+from ranks import run_ranks
+
+
+def init():
+    dist.init_process_group("plug-gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def add_rows(*targets):
+    calls = []
+    replacements.spy = lambda stock, *args, **kwargs: calls.append(stock.__name__) or stock(*args, **kwargs)
+    patches.PATCHES += tuple(Patch(target, patching.ALL, "A test", "replacements.spy") for target in targets)
+    return calls
+
+
+def _new_rows(rank):
+    calls = add_rows(Function(f"{patches.PYTHON}.destroy_process_group"), Method("torch._C.Future.wait"))
+    init()
+    dist.new_group()  # It does not patch again.
+    (future := torch.futures.Future()).set_result(3)
+    assert future.wait() == 3
+    dist.destroy_process_group()
+    assert calls == ["wait", "destroy_process_group"]
+
+
+def test_a_function_or_a_method_takes_one_row():
+    run_ranks(_new_rows, size=1, backend=None)
+
+
+def _state():
+    paths = [path for row in patches.due(When.FIRST_GROUP, "cpu") for path in row.target.paths if probing.exists(path)]
+    kernels = [torch._C._dispatch_dump(name) for name in ("c10d::send", "_c10d_functional::all_gather_into_tensor_out")]
+    return [probing.find(path) for path in paths], kernels, dist.batch_isend_irecv, dist._coalescing_manager
+
+
+def _last_row_fails(rank):
+    table = patches.PATCHES
+    add_rows(Method("torch.Size.numel"))  # The type is immutable.
+    before = _state()
+    with pytest.raises(PluginError, match=r"'plug-gloo'.* torch 2\..*numel"):
+        init()
+    assert _state() == before
+    patches.PATCHES = table
+    init()
+    assert _state() != before
+
+
+def test_a_patch_that_fails_undoes_the_others():
+    run_ranks(_last_row_fails, size=1, backend=None)
+
+
+def test_every_row_of_this_release_resolves():
+    for row in patches.PATCHES:
+        if probing.release() in row.releases:
+            assert callable(row.load())
+            assert row.missing() == []
+
+
+@pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="the row is for later releases")
+def test_every_collective_is_unwrapped():
+    assert {*patches.RETURN_A_WORK, "barrier"} == {*collective_methods(), "_end_coalescing"}
