@@ -5,6 +5,7 @@ Such a group bypasses the dispatcher, so it does the dispatcher's jobs itself: t
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common, inside_functional_op, registry_tensors
+from c10dplug.bridge.overloads import by_position
 from c10dplug.runtime import registry
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
@@ -101,31 +103,52 @@ class PluginProcessGroup(Common, dist.ProcessGroup):
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return type(value) in _PLAIN and not value.is_meta
-    return type(value) is not list or all(map(_is_plain, value))
+    kind = type(value)
+    if kind in _PLAIN:
+        return not value.is_meta
+    if kind is list or kind is tuple:
+        return all(map(_is_plain, value))
+    return not issubclass(kind, torch.Tensor)
 
 
 def _aware_of_subclasses(name: str) -> Callable[..., Any]:
     plain, stock = getattr(Common, name), getattr(dist.ProcessGroup, name)
+    positional = by_position(name, plain)
 
     def method(self: PluginProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        if all(map(_is_plain, args[:2])) and not torch._C._len_torch_dispatch_stack():
-            return plain(self, *args, **kwargs)
+        given = positional(args, kwargs) if kwargs else args
+        if all(map(_is_plain, given[:2])) and not torch._C._len_torch_dispatch_stack():
+            return plain(self, *given)
         args, kwargs = tree_map_only(AsyncCollectiveTensor, AsyncCollectiveTensor.trigger_wait, (args, kwargs))
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        given = positional(args, kwargs)
+        tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
         faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         if faking or any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
-            return Work.finished(tree_leaves(args[:1]) if tensors else ())
+            return Work.finished(tree_leaves(given[:1]) if tensors else ())
         if any(type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor in tensors):
             return stock(self, *args, **kwargs)  # The dispatcher hands the call to the subclass.
         with torch._C._DisableTorchDispatch():
-            return plain(self, *args, **kwargs)
+            return plain(self, *given)
 
     # pybind lets `stock` reach the C++ method only from a frame with that method's name.
     method.__code__ = method.__code__.replace(co_name=name)
     return method
 
 
-for _name in collective_methods():
-    setattr(PluginProcessGroup, _name, _aware_of_subclasses(_name))
+def _hidden_from(newer: Callable[..., Any], older: Callable[..., Any]) -> property:
+    """When `newer` calls its `stock`, C++ tries the method's older name too, and the two would call each other."""
+
+    def get(self: PluginProcessGroup) -> Any:
+        if sys._getframe(1).f_code is newer.__code__:
+            raise AttributeError(older.__code__.co_name)
+        return older.__get__(self)
+
+    return property(get)
+
+
+_methods = {name: _aware_of_subclasses(name) for name in collective_methods()}
+for _name, _method in _methods.items():
+    setattr(PluginProcessGroup, _name, _method)
+for _name in "allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced", "alltoall_base":
+    if _newer := _methods.get(getattr(Common, _name).__name__):
+        setattr(PluginProcessGroup, _name, _hidden_from(_newer, _methods[_name]))
