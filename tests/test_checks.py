@@ -13,6 +13,15 @@ class Good:
     def all_gather(self, output, input): ...
 
 
+class Polling(Good):
+    @hookimpl
+    def poll(self, handle): ...
+
+
+class Unmarked(Good):
+    def poll(self): ...
+
+
 def with_members(**members):
     return plugin_of(type("Communicator", (Good,), members))
 
@@ -29,7 +38,13 @@ def with_members(**members):
         (with_members(send=hookimpl(lambda self, tensor, peer: 0)), "send and recv come together"),
         (with_members(barrier=hookimpl(wrapper=True)(lambda self: (yield))), "barrier must not be marked wrapper"),
         (plugin_of(object), "needs the hook all_gather, or send and recv"),
-        (plugin_of(Good, spec_version=2), "version 2 of the hook specification"),
+        (plugin_of(Good, spec_version=3), "version 3 of the hook specification"),
+        (with_members(poll=hookimpl(lambda self, handle: True)), "hook poll needs spec_version=2"),
+        (plugin_of(Good, blocking=False, collectives_in_flight=2), "collectives_in_flight needs spec_version=2"),
+        (plugin_of(Good, spec_version=2, collectives_in_flight=2), "blocks, so it cannot have 2 collectives"),
+        (plugin_of(Good, spec_version=2, collectives_in_flight=0), "collectives_in_flight is 0"),
+        (plugin_of(Polling, spec_version=2), "poll is for handles"),
+        (plugin_of(Unmarked, spec_version=2, blocking=False), "poll is named like a hook but lacks @hookimpl"),
         (plugin_of(Good, interruptible=True), "interruptible without the hook abort"),
         (plugin_of(Good, tags=True), "tags without the hooks send and recv"),
         (plugin_of(Good, reduce_ops=("sum",)), "members of c10dplug.ReduceOp"),
@@ -48,6 +63,10 @@ def test_hook_that_returns_none_needs_blocking():
 
     with pytest.raises(PluginError, match="all_gather returns None; return a Handle"):
         Plugin("acme", plugin_of(Communicator, blocking=False))
+
+
+def test_version_1_keeps_a_method_named_like_a_later_hook():
+    assert Plugin("acme", plugin_of(Unmarked)).variants[0].hooks == {"all_gather"}
 
 
 def test_properties_are_not_evaluated():

@@ -11,11 +11,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from c10dplug.runtime.board import POLL_SECONDS
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import recording
 from c10dplug import backend_of, hookimpl
-from c10dplug.runtime.failures import POLL_SECONDS
 from commands import ROOT, run
 from ranks import init_method, run_ranks
 from recording import Sockets, eventually, names, note
@@ -110,7 +110,7 @@ def test_expired_wait_can_be_repeated():
 
 
 def _polls(rank):
-    from c10dplug.runtime.failures import Board
+    from c10dplug.runtime.board import Board
 
     conversations, talk = [], Board._talk
     Board._talk = lambda self, conversation: (conversations.append(time.monotonic()), talk(self, conversation))
@@ -145,7 +145,7 @@ def _lost_store(rank):
     dist.init_process_group("plug-gloo", store=store, rank=rank, world_size=2)
     side.set(f"joined {rank}", "")
     side.wait(["pid"])
-    eventually(lambda: backend_of().get_error() and backend_of()._group._board.lost)
+    eventually(lambda: backend_of().get_error() and backend_of()._group._connection.seat.board.lost)
     dist.all_reduce(tensor := torch.ones(1))
     assert tensor.item() == 2
     if rank == 0:

@@ -139,7 +139,8 @@ def test_a_batch_reaches_the_plugin_as_one():
 
 def _arguments(rank):
     dist.all_reduce(torch.ones(2, 3, requires_grad=True).t(), dist.ReduceOp.MAX)
-    dist.all_reduce(torch.ones(2, dtype=torch.complex64), dist.ReduceOp.AVG, async_op=True).wait()
+    work = dist.all_reduce(torch.ones(2, dtype=torch.complex64), dist.ReduceOp.AVG, async_op=True)
+    eventually(work.is_completed)  # A wait might run it itself.
     seen = [(name, thread) for name, thread in recording.calls if isinstance(name, tuple)]
     assert seen == [
         ((torch.float32, (6,), True, False, ReduceOp.MAX, False), threading.current_thread().name),

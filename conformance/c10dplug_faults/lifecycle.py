@@ -5,48 +5,47 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from torch._C._distributed_c10d import ErrorType
-
 from c10dplug.bridge.common import Common
-from c10dplug.runtime.failures import Board
+from c10dplug.bridge.work import Work
+from c10dplug.runtime.board import Board
+from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.health import Health, Phase
+from c10dplug.runtime.inspection import Inspection
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.link import Link
-from c10dplug.runtime.work import Work
 from c10dplug_faults.model import around, disable, fault
-from c10dplug_faults.works import hold_the_gil, is_of
+from c10dplug_faults.works import hold_the_gil
 
 
 @fault("ABORT-1[all_reduce-wait]", "ABORT-2")
 def abort_does_nothing() -> None:
     """abort() has no effect."""
-    disable(Group, "abort")
+    disable(Closing, "abort")
 
 
 @fault("ABORT-1[gather-future]")
 def failure_misses_one_future() -> None:
     """The future of a failed gather never completes."""
 
-    @around(Work, "settle")
-    def settle(good: Any, self: Work, error: Any = None, *args: Any) -> None:
-        if error is not None and is_of(self, "gather"):
-            self._callbacks = ()
-        good(self, error, *args)
+    @around(Group, "promise")
+    def promise(good: Any, self: Group, operation: Any, complete: Any, gates: bool) -> None:
+        good(self, operation, lambda: (operation.failed and operation.name == "gather") or complete(), gates)
 
 
 @fault("ABORT-3[exit]")
 def abort_kills_the_process() -> None:
     """abort() ends the process."""
-    around(Group, "abort")(lambda good, self: os.abort())
+    around(Closing, "abort")(lambda good, self: os.abort())
 
 
 @fault("END-1[twice]")
 def second_shutdown_raises() -> None:
     """A group cannot be shut down twice."""
 
-    @around(Group, "shutdown")
-    def shutdown(good: Any, self: Group) -> None:
-        if not self.accepting:
+    @around(Closing, "shutdown")
+    def shutdown(good: Any, self: Closing) -> None:
+        if self._health.phase is not Phase.OPEN:
             raise RuntimeError("already finalized")
         good(self)
 
@@ -54,13 +53,13 @@ def second_shutdown_raises() -> None:
 @fault("END-2[all_reduce]")
 def destroy_holds_the_gil() -> None:
     """Shutdown waits for pending work with the GIL held."""
-    around(Ledger, "drain")(lambda good, self, *args: hold_the_gil() if self.pending else good(self, *args))
+    around(Closing, "_drain")(lambda good, self: hold_the_gil() if self._ledger.pending else good(self))
 
 
 @fault("END-2[broadcast]")
 def destroy_drops_pending_work() -> None:
     """Shutdown is an abort."""
-    around(Group, "shutdown")(lambda good, self: self.abort())
+    around(Closing, "shutdown")(lambda good, self: self.abort())
 
 
 @fault("END-3")
@@ -68,7 +67,7 @@ def destroy_leaves_the_communicator() -> None:
     """The communicator outlives its group."""
     kept: list[object] = []
     around(Link, "__init__")(
-        lambda good, self, info, context, it: good(self, info, context, it) or kept.append(it.backend)
+        lambda good, self, info, context, it, health: good(self, info, context, it, health) or kept.append(it.backend)
     )
 
 
@@ -97,23 +96,22 @@ def expired_wait_returns() -> None:
 @fault("ERR-4")
 def future_result_always_success() -> None:
     """get_future_result() gives SUCCESS after a timeout."""
-    around(Work, "settle")(lambda good, self, error=None, outcome=None: good(self, error))
+    disable(Work, "_outcome", result=0)
 
 
 @fault("ERR-2[all_reduce-wait]")
 def get_error_always_success() -> None:
     """get_error() gives SUCCESS after a timeout."""
-    disable(Group, "error_type", result=ErrorType.SUCCESS)
+    disable(Inspection, "failure")
 
 
 @fault("ERR-5")
 def failure_not_published() -> None:
     """A rank that fails tells nobody."""
-    around(Board, "publish")(lambda good, self, token, failure, seconds: failure)
+    around(Board, "publish")(lambda good, self, token, failure: failure)
 
 
 @fault("ERR-6[killed-all_reduce]", "ERR-7")
 def errors_swallowed() -> None:
     """An operation whose peer has died completes."""
-    around(Group, "give_up")(lambda good, self, operation, error: self.ledger.retire(operation))
-    disable(Group, "check")
+    disable(Health, "fail")

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from c10dplug.bridge import replacements
+from c10dplug.bridge import coalescing
 from c10dplug.bridge.common import Common
-from c10dplug.runtime import group
-from c10dplug.runtime.host import HostExecutor
-from c10dplug.runtime.link import DerivedWire, Link, Pending
+from c10dplug.bridge.work import Work
+from c10dplug.runtime.link import DerivedWire, Link
 from c10dplug.runtime.mailbox import Mailbox
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.order import Order
 from c10dplug.runtime.requests import Requests
-from c10dplug.runtime.work import Work
 from c10dplug_faults.model import around, disable, fault
 
 
@@ -61,9 +61,7 @@ def source_rank_lost() -> None:
 @fault("P2P-6[receive-size3]")
 def messages_take_turns() -> None:
     """One thread serves all sends and receives, in order."""
-    around(HostExecutor, "__init__")(
-        lambda good, self, owner: good(self, owner) or setattr(self, "_concurrent_p2p", False)
-    )
+    around(Order, "__init__")(lambda good, self, info: good(self, info) or setattr(self, "_concurrent", False))
 
 
 @fault("P2P-7[send-all_reduce]")
@@ -83,22 +81,21 @@ def batch_deadlocks_above_1024_floats() -> None:
     """The large members of a batch run one after another, in the order listed."""
 
     @around(Link, "post")
-    def post(good: Any, self: Link, messages: Any, pending: Pending, **more: Any) -> None:
+    def post(good: Any, self: Link, operation: Operation, messages: Any) -> None:
         for message in messages:
-            own = Pending() if message.tensor.numel() > 1024 and not message.tag else pending
-            good(self, [message], own, **more)
-            if own is not pending:
-                own.finish()
+            good(self, operation, [message])
+            if message.tensor.numel() > 1024 and not message.tag:
+                self.complete(operation)
 
 
 @fault("COAL-2[broadcast-async]")
 def batch_loses_its_last_member() -> None:
     """The work of a batch leaves out the last member."""
-    around(group, "coalesce")(lambda good, name, members: good(name, members[:-1]))
+    around(Operation, "absorb")(lambda good, self, members: good(self, members[:-1]))
 
 
 @fault("COAL-3")
 def batches_only_on_cuda() -> None:
     """torch sends the members of a batch one by one unless they are on CUDA."""
     Common.supports_coalescing = False
-    around(replacements, "batch_isend_irecv")(lambda good, stock, batch: stock(batch))
+    around(coalescing, "batch_isend_irecv")(lambda good, stock, batch: stock(batch))

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.runtime import registry
+from c10dplug.bridge import registry
+from c10dplug.bridge.work import Work
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.requests import Requests
-from c10dplug.runtime.work import Work
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_faults.works import is_of, skip_wait
 
 _kept: list[object] = []
 
 
-def _leak_an_entry() -> None:
+def _leak_an_entry(group: Group) -> None:
     _kept.append(tensor := torch.empty(1))
-    c10d._register_work(tensor, Work.finished(()))
+    c10d._register_work(tensor, Work.finished(group, ()))
 
 
 @fault(
@@ -33,7 +33,7 @@ def _leak_an_entry() -> None:
 )
 def every_work_registered() -> None:
     """The backend registers every work itself, under a tensor of its own."""
-    around(Group, "issue")(lambda good, *args: (good(*args), _leak_an_entry())[0])
+    around(Group, "issue")(lambda good, self, *args: (good(self, *args), _leak_an_entry(self)))
 
 
 @fault("REG-3[all_reduce]", "REG-14[at_once]", before=(2, 16))
@@ -117,7 +117,7 @@ def blocking_call_stashes() -> None:
 def released_only_by_wait() -> None:
     """A work that nobody waits for keeps its tensors."""
     unwaited: dict[int, Work] = {}
-    around(Work, "settle")(lambda good, self, *args: (unwaited.setdefault(id(self), self), good(self, *args)))
+    around(Work, "__init__")(lambda good, self, *args: unwaited.update({id(self): self}) or good(self, *args))
     around(Work, "wait")(lambda good, self, *args: (good(self, *args), unwaited.pop(id(self), None))[0])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.runtime.streams import StreamExecutor, _Fence
+from c10dplug.runtime.streams import Fence, StreamExecutor
 from c10dplug_faults.model import around, disable, fault
 
 _ON_MODEL: dict[str, Any] = {"backend": "stream-model", "since": (2, 11)}
@@ -34,8 +34,8 @@ def future_has_no_event() -> None:
     """A future is completed on the caller's stream, and not on the operation's."""
     _model()
 
-    @around(_Fence, "future")
-    def future(good: Any, self: _Fence, value: object) -> Any:
+    @around(Fence, "future")
+    def future(good: Any, self: Fence, value: object) -> Any:
         completed: torch.futures.Future[Any] = torch.futures.Future()
         completed.set_result(value)
         return completed
@@ -47,21 +47,21 @@ def wait_orders_the_issuing_stream() -> None:
     streams = _model().streams
     default = streams.current_stream()
 
-    @around(_Fence, "wait")
-    def wait(good: Any, self: _Fence, seconds: float | None) -> bool:
+    @around(Fence, "order_current_stream")
+    def order_current_stream(good: Any, self: Fence) -> None:
         with streams.stream(default):
-            return good(self, seconds)
+            good(self)
 
 
 @fault("STREAM-3[all_reduce-blocking]", **_ON_MODEL)
 def wait_synchronises_the_host() -> None:
     """Every wait blocks the host."""
     _model()
-    around(_Fence, "wait")(lambda good, self, seconds: good(self, seconds or 600))
+    around(StreamExecutor, "wait")(lambda good, self, op, seconds: good(self, op, seconds or 600))
 
 
 @fault("STREAM-4[all_gather_into_tensor]", **_ON_MODEL)
 def inputs_released_when_queued() -> None:
     """An operation lets go of its inputs as soon as it is on a stream."""
     _model()
-    around(StreamExecutor, "submit")(lambda good, self, op, async_op: (good(self, op, async_op), op.drop_tensors()))
+    around(StreamExecutor, "submit")(lambda good, self, op: (good(self, op), op.drop_tensors()))

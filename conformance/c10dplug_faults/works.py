@@ -10,18 +10,20 @@ from typing import Any
 
 import torch
 
+from c10dplug.bridge.work import Work
 from c10dplug.derive.collectives import Collectives
 from c10dplug.runtime import requests
+from c10dplug.runtime.callbacks import Callbacks
+from c10dplug.runtime.completions import Completions
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.operation import ENDED
 from c10dplug.runtime.requests import Requests
-from c10dplug.runtime.threads import Pool
-from c10dplug.runtime.work import Work
+from c10dplug.runtime.runner import Runner
 from c10dplug_faults.model import around, disable, fault
 
 
 def is_of(work: Work, op: str) -> bool:
-    return f": {op} (" in work._describe(0)
+    return work.operation.name == op
 
 
 def skip_wait(when: Callable[..., bool]) -> None:
@@ -94,11 +96,7 @@ def barrier_does_not_block() -> None:
 def async_call_blocks() -> None:
     """An asynchronous call returns only when it has finished."""
 
-    @around(Group, "issue")
-    def issue(good: Any, *args: Any) -> Any:
-        if work := good(*args):
-            work._await(None)
-        return work
+    around(Group, "issue")(lambda good, self, operation, async_op: good(self, operation, False))
 
 
 @fault("WORK-6[reduce_scatter_tensor]", "REG-10[functional.all_reduce_coalesced]")
@@ -142,13 +140,13 @@ def input_read_when_issued() -> None:
 @fault("WORK-12[waited_on]")
 def callbacks_on_the_progress_thread() -> None:
     """A future's callbacks run on the thread that runs the group's operations."""
-    around(Pool, "run")(lambda good, self, job: job() if "_lazy_future" in repr(job) else good(self, job))
+    around(Callbacks, "promise")(lambda good, self, operation, complete, gates: operation.on_end(complete))
 
 
 @fault("WORK-13[all_reduce-wait]")
 def wait_holds_the_gil() -> None:
     """wait() blocks with the GIL held."""
-    around(Work, "_await")(lambda good, self, seconds: self.done or hold_the_gil())
+    around(Work, "_await")(lambda good, self, seconds: self.operation.state is ENDED or hold_the_gil())
 
 
 @fault("GRP-3")
@@ -157,17 +155,17 @@ def one_queue_for_all_groups() -> None:
     lock = threading.Lock()
     around(Group, "issue")(lambda good, *args: (good(*args), time.sleep(0.05))[0])
 
-    @around(Group, "run")
-    def run(good: Any, *args: Any) -> None:
+    @around(Runner, "run")
+    def run(good: Any, *args: Any) -> bool:
         with lock:
-            good(*args)
+            return good(*args)
 
 
 @fault("GRP-4")
 def communicator_belongs_to_one_thread() -> None:
     """A blocking call from another of the program's threads does nothing."""
     ours = "MainThread", "c10dplug-worker"
-    around(Group, "run")(lambda good, *args: threading.current_thread().name not in ours or good(*args))
+    around(Runner, "run")(lambda good, *args: threading.current_thread().name not in ours or good(*args))
 
 
 @fault("GRP-1[alternate]", "GRP-2[disjoint]", "GRP-5", "GRP-6[two]", "GRP-7[halves]", since=(2, 9))
@@ -183,4 +181,4 @@ def subgroup_divides_by_the_world() -> None:
 @fault("HOOK-1")
 def completion_hook_fires_twice() -> None:
     """The completion hook is called twice for each work."""
-    around(Ledger, "_report")(lambda good, *args: (good(*args), good(*args)))
+    around(Completions, "_report")(lambda good, *args: (good(*args), good(*args)))

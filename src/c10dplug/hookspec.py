@@ -9,19 +9,26 @@ overlap outputs, except in ``all_gather``. Reductions get only the declared ``dt
 just copy get one of ``dtypes``, or ``torch.uint8`` in place of any other.
 
 **Completion.** With ``blocking=True`` a data hook returns when it is finished, and the framework makes it
-asynchronous. Otherwise it starts the transfer and returns a ``Handle``. With ``streams=True``, "finished" means that
+asynchronous. Otherwise it starts the transfer and returns a ``Handle``; from version 2 it must do so without waiting
+for a peer, because the user's thread calls it. A blocking hook that returns a handle is an error.
+With ``streams=True``, "finished" means that
 later work on the current stream sees the result. An exception from a data hook or a handle fails the group.
 
 **Declining.** A collective hook may return ``NotImplemented`` before it has sent anything, and the framework then
 derives that call from the other hooks. Every rank must decide alike.
 
-**Threads.** Any thread may call a hook. Collectives come one at a time, in the order issued, each after the one
-before has finished (in a batch: has been called). Unless the plugin is ``thread_safe``, no two data or coalescing
-hooks of a communicator run at once. ``abort``, ``get_error``, ``Handle.wait`` and the work and memory hooks are
+**Threads.** Any thread may call a hook, or construct a communicator. Collectives come one at a time, in the order
+issued, each after the one before has finished (in a batch, or with ``collectives_in_flight``: has been called). Unless
+the plugin is ``thread_safe``, no two data, coalescing or ``poll`` hooks of a communicator run at once. No signal
+handler runs inside a hook. ``abort``, ``get_error``, ``Handle.wait`` and the work and memory hooks are
 outside that rule: they can be called at any moment, also while a data hook is blocked.
 
 **Arguments.** A hook names the parameters of its specification, without defaults. ``async_op`` may be left out, as
 may ``tag`` without the ``tags`` capability. Later versions of the specification add only optional parameters.
+
+**Versions.** A plugin states the version that it was written for, and then runs unchanged on every later c10dplug. It
+gets neither the hooks nor the duties of later versions: a method that has the name of a later hook is the plugin's own,
+and is never called. Everything here is in version 1, unless it says "Added in version 2".
 """
 
 from __future__ import annotations
@@ -36,7 +43,7 @@ import pluggy
 import torch
 import torch.distributed as dist
 
-SPEC_VERSION = 1
+SPEC_VERSION = 2
 
 hookspec = pluggy.HookspecMarker("c10dplug")
 hookimpl = pluggy.HookimplMarker("c10dplug")
@@ -62,7 +69,7 @@ class BackendInfo:
     """What a backend does on one device type."""
 
     spec_version: int
-    """The version of this specification that the plugin was written for. Write the number: ``1``."""
+    """The version of this specification that the plugin was written for. Write the number: ``1`` or ``2``."""
 
     device: str
     """The device type of the tensors, such as ``"cpu"`` or ``"cuda"``."""
@@ -104,8 +111,13 @@ class BackendInfo:
     """Whether data hooks of one communicator may run at once, on several threads."""
 
     interruptible: bool = False
-    """Whether ``abort`` promptly ends every collective that is in progress. A synchronous collective on an idle group
-    then runs on the caller's thread. The framework calls ``abort`` on a timeout too."""
+    """Whether ``abort`` promptly ends every collective that is in progress, and from version 2 every send and receive
+    that names its peer. The thread that waits for an operation then runs it itself. The framework calls ``abort`` on a
+    timeout too."""
+
+    collectives_in_flight: int = 1
+    """How many collectives may be unfinished at once. Their hooks are still called in the order issued, and never with
+    tensors that an unfinished one uses. More than 1 needs ``blocking=False``. Added in version 2."""
 
     streams: bool = False
     """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
@@ -148,7 +160,9 @@ class Handle(Protocol):
     """A transfer in progress. A ``torch.distributed.Work`` of a native backend is one."""
 
     def wait(self) -> object:
-        """Return when the transfer is finished, and raise if it failed. Called once.
+        """Return when the transfer is finished, and raise if it failed. Called once, in any order of the handles.
+
+        For a send or a receive that can be long after the hook, so the transfer must not depend on this call.
 
         With ``streams=True``, order the current stream after the transfer instead of blocking. The handle of a receive
         from any source returns the sender's rank.
@@ -279,6 +293,18 @@ class GroupHooks:
         sender's rank.
         """
 
+    # Progress
+
+    @hookspec(firstresult=True)
+    def poll(self, handle: Handle) -> bool:
+        """Say, without blocking, whether a transfer has finished or failed. Added in version 2.
+
+        With this hook, ``Handle.wait`` is called only after it has said so. One thread then serves all the transfers
+        of a group, and no thread can be stuck in the library. After an abort, the buffers of a transfer are kept until
+        this says that it has ended or, if the plugin is ``interruptible``, until ``shutdown`` has returned. It needs
+        ``blocking=False`` and no streams. Without it a handle is never polled, whatever methods it has.
+        """
+
     # Coalescing
 
     @hookspec(firstresult=True)
@@ -316,7 +342,7 @@ class GroupHooks:
         """Note an asynchronous operation, once, as it is issued: pin its buffers, for example.
 
         The tensors are the user's, before staging. ``work`` is a hashable token. The framework keeps the tensors alive
-        and deals with torch's work registry, so most plugins need neither work hook.
+        and deals with torch's work registry, so most plugins need neither work hook. An exception fails the group.
         """
 
     @hookspec
@@ -345,7 +371,7 @@ class GroupHooks:
     def get_error(self) -> str | None:
         """Describe an error that the library met in the background, which fails the group, or return ``None``.
 
-        Polled several times a second while operations are pending, so it must be quick.
+        Polled several times a second while operations are pending, and not again before it has returned.
         """
 
     @hookspec(firstresult=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import re
 import signal
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -49,8 +50,10 @@ def group_timeout(rank: Rank) -> None:
             rank.meet()
             calls.append(needing_last_rank(rank, op, rank.new_world(seconds)))
     with rank.promptly(f"operations with a peer absent and a timeout of {seconds:g} s", seconds):
-        for call, works in [(call, call.start()) for call in calls if is_witness(call)]:
-            rank.expect_error(f"{call.name} with a peer absent", lambda c=call, w=works: _block_on(c, w))  # type: ignore[misc]
+        # Each on a thread, because a backend may time a message only while it is waited for, as Gloo does.
+        started = [(call, call.start()) for call in calls if is_witness(call)]
+        for call, wait in [(call, rank.in_thread(partial(_block_on, call, works))) for call, works in started]:
+            rank.expect_error(f"{call.name} with a peer absent", wait.result)
     rank.meet()
 
 

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge import version
+from c10dplug.bridge import registry, version
 from c10dplug.bridge.common import Common, registry_tensors
-from c10dplug.runtime import registry
+from c10dplug.bridge.work import Work
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.work import Work
 
 
 class _Issued(threading.local):
@@ -36,9 +35,9 @@ class PluginBackend(Common, c10d.Backend):
             return self._hand_over(self._run(operation, async_op))
         # torch is about to register whatever this returns, so it must be a work, which the caller then waits for.
         tensors = registry_tensors(operation)
-        work = self._run(operation, async_op) or Work.finished(tensors)
+        work = self._run(operation, async_op) or Work.finished(self._group, tensors)
         # Each member of a batch gets a holder of its own, and the caller waits on none of those.
-        if not version.HOLDER_FORWARDS_ALL or not work.launched:
+        if not version.HOLDER_FORWARDS_ALL or work.refusal is not None:
             if operation.name == "barrier" and issued.expected:
                 # torch would register it under a tensor that nobody can reach. The patched method undoes this switch.
                 c10d._set_allow_inflight_collective_as_graph_input(False)
@@ -54,16 +53,16 @@ class PluginBackend(Common, c10d.Backend):
         return work
 
     def start_coalescing(self) -> None:
-        self._group.start_batch()
+        self._begin_batch()
 
     def end_coalescing(self) -> Work | None:
-        return self._hand_over(self._group.end_batch())
+        return self._hand_over(self._end_batch())
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
 
     @property
     def options(self) -> Any:
-        options = c10d.Backend.Options(self._group.name, timedelta(seconds=self._group.timeout))
+        options = c10d.Backend.Options(self._group.name, timedelta(seconds=self._group.ledger.timeout))
         options.group_name = self._group.context.name
         options.global_ranks_in_group = list(self._group.context.global_ranks)
         return options

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from c10dplug.bridge.registry import in_flight_context
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.registry import in_flight_context
 from c10dplug.runtime.requests import SUM, Reduction, coalesce
 
 Tensors = Sequence[torch.Tensor]
@@ -67,7 +67,7 @@ class Calls:
             operation.timeout = timeout.total_seconds()
         if getattr(opts, "asyncOp", True):
             return self._issue(operation, True)
-        if in_flight_context() or profiling():
+        if in_flight_context() or profiling() or self._group.batches.open:
             return self._issue(operation, False)
         return self._group.issue(operation, False)  # No work comes of it, so the bridges have nothing to add.
 
@@ -203,7 +203,7 @@ class Calls:
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         limit = getattr(timeout, "timeout", timeout)  # C++ passes options, and Python a duration.
         seconds = 0 if limit is None else _duration(limit).total_seconds()
-        self._group.monitored_barrier(seconds if seconds > 0 else self._group.timeout)
+        self._group.monitored_barrier(seconds if seconds > 0 else self._group.ledger.timeout)
 
     allreduce_sparse = allreduce
     _allgather_base = all_gather_single

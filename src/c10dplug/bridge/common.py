@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,11 +14,13 @@ from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
 from c10dplug.bridge.calls import Calls, profiling
+from c10dplug.bridge.work import Work
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import Allocator
+from c10dplug.runtime.completions import Completions
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.work import Work
+from c10dplug.runtime.signals import held
 
 _OP_TYPES = {
     "all_reduce": "ALLREDUCE",
@@ -41,15 +44,29 @@ class WorkInfo:
     active_duration: timedelta
 
 
+class _Destroying(threading.local):
+    errors: list[BaseException] | None = None  # Inside destroy_process_group, which raises them when it has finished.
+
+
+destroying = _Destroying()
+
+
 class Common(Calls):
     supports_coalescing = True  # The framework completes a batch whether or not the plugin can.
     supports_splitting = version.SPLITS_PYTHON_GROUPS
 
     def _run(self, operation: Operation, async_op: bool) -> Work | None:
+        group = self._group
+        if group.batches.open and (batch := group.batches.current()) is not None:
+            batch.members.append(operation)
+            return batch.work if async_op else None
+        work = Work(group, operation) if async_op else None
         if profiling():
-            with torch.profiler.record_function(f"{self._group.name}:{operation.name}"):
-                return self._group.issue(operation, async_op)
-        return self._group.issue(operation, async_op)
+            with torch.profiler.record_function(f"{group.name}:{operation.name}"):
+                group.issue(operation, async_op)
+        else:
+            group.issue(operation, async_op)
+        return work
 
     def send(self, tensors: Sequence[torch.Tensor], dstRank: int, tag: int) -> Any:
         work = super().send(tensors, dstRank, tag)
@@ -57,14 +74,40 @@ class Common(Calls):
             work.registered = [*work.registered, *tensors]
         return work
 
+    def _begin_batch(self) -> None:
+        batch = self._group.batches.begin()
+        batch.work = Work(self._group, batch.operation)
+        batch.work.refusal = "is sent when its coalescing block ends, so wait after the block"
+
+    @held
+    def _end_batch(self) -> Work:
+        if (batch := self._group.batches.take()) is None:
+            raise RuntimeError(f"{self._group.name}: no coalescing block is open")
+        operation, work = batch.operation, batch.work
+        operation.absorb(batch.members)
+        work.results, work.refusal = operation.outputs, None
+        if batch.members:
+            self._group.issue(operation, True)
+        else:
+            operation.end(failed=False)
+        return work
+
+    @held
+    def _discard_batch(self, owner: object = None) -> None:
+        """Forget a batch that an exception cut short."""
+        if (batch := self._group.batches.take(owner)) is not None:
+            batch.work.refusal = "was not sent, because its block raised"
+            batch.operation.end(failed=True)
+
+    @held
     def _as_one_batch(self, issue_members: Callable[[], object]) -> Work:
-        self._group.start_batch()
+        self._begin_batch()
         try:
             issue_members()
         except BaseException:
-            self._group.discard_batch()
+            self._discard_batch()
             raise
-        return self._group.end_batch()
+        return self._end_batch()
 
     def getBackendName(self) -> str:
         return self._group.name
@@ -76,18 +119,24 @@ class Common(Calls):
         return self._group.name
 
     def abort(self) -> None:
-        self._group.abort()
+        self._group.closing.abort()
 
     def shutdown(self) -> None:
-        self._group.shutdown()
+        self._discard_batch()
+        if (error := self._group.closing.shutdown()) is None:
+            return
+        if destroying.errors is None:
+            raise error
+        destroying.errors.append(error)
 
     def get_error(self) -> Any:
-        return self._group.error_type()
+        failure = self._group.inspection.failure()
+        return getattr(c10d.ErrorType, failure.kind.name if failure else "SUCCESS")
 
     def set_timeout(self, timeout: timedelta) -> None:
         if timeout <= timedelta(0):
             raise ValueError(f"{self._group.name}: the timeout must be positive, not {timeout}")
-        self._group.timeout = timeout.total_seconds()
+        self._group.ledger.timeout = timeout.total_seconds()
 
     _set_default_timeout = set_timeout
 
@@ -107,10 +156,10 @@ class Common(Calls):
         """new_group makes a fresh communicator, so ranks outside it have nothing to do."""
 
     def _wait_for_pending_works(self) -> None:
-        self._group.ledger.drain()
+        self._group.wait_for_all(messages=True)
 
     def _has_hooks(self) -> bool:
-        return self._group.ledger.completion_hook is not None
+        return self._group.completions is not None
 
     def _register_on_completion_hook(self, hook: Callable[[WorkInfo], None]) -> None:
         if self._has_hooks():
@@ -121,18 +170,18 @@ class Common(Calls):
             times = datetime.fromtimestamp(start), datetime.fromtimestamp(end), timedelta(seconds=end - start)
             hook(WorkInfo(op_type, sequence, *times))
 
-        self._group.ledger.completion_hook = report
+        self._group.completions = Completions(report)
 
-    def _hook(self) -> Any:
+    def _ask(self, hook: str, **arguments: Any) -> Any:
         if self._group.link.communicator is None:
             raise RuntimeError(f"{self._group.name}: the group has been shut down")
-        return self._group.link.hook
+        return self._group.link.call(hook, **arguments)
 
     @property
     def mem_allocator(self) -> Any:
         if "mem_allocator" not in self._group.variant.hooks:
             raise UnsupportedError(f"{self._group.name} does not support mem_allocator")
-        return self._hook().mem_allocator()
+        return self._ask("mem_allocator")
 
     def supports_tensor_alloc(self, device: torch.device | int) -> bool:
         group = self._group
@@ -154,7 +203,7 @@ class Common(Calls):
         if size < 0:
             raise ValueError(f"{group.name}: allocate_tensor: the size {size} is negative")
         if "allocate_tensor" in group.variant.hooks:
-            return self._hook().allocate_tensor(numel=size, dtype=dtype, device=device)
+            return self._ask("allocate_tensor", numel=size, dtype=dtype, device=device)
         return self.mem_allocator.allocate(size, dtype)
 
     def __getattr__(self, name: str) -> Any:

@@ -10,12 +10,13 @@ from c10dplug.bridge.backend import issued
 
 
 def unwrap(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    issued.expected = True
+    outer = issued.expected, issued.work  # A signal's handler can make a call inside another.
+    issued.expected, issued.work = True, None
     try:
         holder = stock(*args, **kwargs)
         return issued.work or holder
     finally:
-        issued.expected, issued.work = False, None
+        issued.expected, issued.work = outer
 
 
 def unwrap_barrier(stock: Any, *args: Any, **kwargs: Any) -> Any:

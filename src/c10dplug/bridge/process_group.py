@@ -16,13 +16,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from c10dplug.bridge import registry
 from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common, inside_functional_op, registry_tensors
 from c10dplug.bridge.overloads import by_position
-from c10dplug.runtime import registry
+from c10dplug.bridge.work import Work
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.work import Work
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
@@ -46,10 +46,10 @@ class PluginProcessGroup(Common, dist.ProcessGroup):
         return work
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._get_backend(device)._group.start_batch()
+        self._get_backend(device)._begin_batch()
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        return self._group.end_batch()
+        return self._end_batch()
 
     def _get_backend(self, device: torch.device) -> PluginProcessGroup:
         if torch.device(device).type != self._group.info.device:
@@ -68,8 +68,8 @@ class PluginProcessGroup(Common, dist.ProcessGroup):
         return self._store
 
     def shutdown(self) -> None:
-        super().shutdown()
         self._store = None
+        super().shutdown()
 
     def getGroupName(self) -> str:
         return self._name
@@ -94,7 +94,7 @@ class PluginProcessGroup(Common, dist.ProcessGroup):
     ) -> PluginProcessGroup | None:
         name = group_name or f"{self._name}:split:{list(ranks)}"
         store = dist.PrefixStore(f"{name}/", self._store)
-        group = self._split(store, sorted(ranks), name, timeout or timedelta(seconds=self._group.timeout), opts)
+        group = self._split(store, sorted(ranks), name, timeout or timedelta(seconds=self._group.ledger.timeout), opts)
         if group is None:
             return None
         child = PluginProcessGroup(group, store)
@@ -124,7 +124,8 @@ def _aware_of_subclasses(name: str) -> Callable[..., Any]:
         tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
         faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         if faking or any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
-            return Work.finished(tree_leaves(given[:1]) if tensors else ())
+            return Work.finished(self._group, tree_leaves(given[:1]) if tensors else ())
+            return Work.finished(self._group, tree_leaves(args[:1]) if tensors else ())
         if any(type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor in tensors):
             return stock(self, *args, **kwargs)  # The dispatcher hands the call to the subclass.
         with torch._C._DisableTorchDispatch():

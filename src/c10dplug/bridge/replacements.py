@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +9,9 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge.access import find_backend
-from c10dplug.bridge.common import Common
+from c10dplug.bridge.common import Common, destroying
+from c10dplug.runtime.callbacks import running, waiting
+from c10dplug.runtime.signals import held
 
 _python: Any = dist.distributed_c10d
 
@@ -20,26 +20,30 @@ def _ours(group: Any) -> Common | None:
     return find_backend(dist.GroupMember.WORLD if group is None else group)
 
 
-@contextlib.contextmanager
-def coalescing_manager(stock: Any, group: Any = None, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    opened = False
+def destroy_process_group(stock: Any, group: Any = None) -> None:
+    doomed = list(_python._world.pg_names) if group is None or group is dist.GroupMember.WORLD else [group]
+    if any(map(find_backend, doomed)):
+        _destroy(stock, group)
+    else:
+        stock(group)
+
+
+@held
+def _destroy(stock: Any, group: Any) -> None:
+    errors = destroying.errors = list[BaseException]()
     try:
-        with stock(group, *args, **kwargs) as manager:
-            opened = True
-            yield manager
-    except BaseException:
-        if opened and (backend := _ours(group)) is not None:
-            _python._world.pg_coalesce_state.pop(group or dist.GroupMember.WORLD, None)
-            backend._group.discard_batch()
-        raise
+        stock(group)
+    finally:
+        destroying.errors = None
+    if errors:
+        raise errors.pop(0)
 
 
-def batch_isend_irecv(stock: Any, p2p_op_list: Any) -> Any:
-    _python._check_p2p_op_list(p2p_op_list)
-    backend = _ours(p2p_op_list[0].group)
-    if backend is None:
-        return stock(p2p_op_list)
-    return [backend._as_one_batch(lambda: stock(p2p_op_list))]
+def wait_for_future(stock: Any, future: Any) -> Any:
+    if running.turn is None or future.done():
+        return stock(future)
+    with waiting(running.turn, future.done):
+        return stock(future)
 
 
 def monitored_barrier(stock: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:

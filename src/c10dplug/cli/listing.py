@@ -7,8 +7,8 @@ import argparse
 from c10dplug.cli.backends import describe_variant, known_names
 from c10dplug.errors import PluginError
 from c10dplug.loading import catalog
-from c10dplug.loading.checks import COLLECTIVES
 from c10dplug.loading.plugin import Variant
+from c10dplug.operations import COLLECTIVES
 from c10dplug_conformance.status import ExitStatus
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,8 +31,16 @@ BOOL_AS_BYTES = {
     ReduceOp.BAND: ReduceOp.MIN,
 }
 
+PIECE_ELEMENTS = 2**21  # The most that is staged at once for a reduction, whatever its tensor.
+
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 _SIGN_BIT = -(2**63)
+
+
+def pieces(numel: int, blocks: int = 1) -> Iterator[slice]:
+    """Cut a length so that one piece of each of `blocks` such lengths can be staged at once."""
+    length = max(1, PIECE_ELEMENTS // blocks)
+    return (slice(start, start + length) for start in range(0, numel, length))
 
 
 def refusal(dtype: torch.dtype, op: ReduceOp) -> str | None:
@@ -56,6 +64,10 @@ class Recoding:
         decode: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     ) -> None:
         self.op, self.encode, self.decode = op, encode, decode
+
+    def copies(self, tensor: torch.Tensor) -> bool:
+        sample = tensor[:1]
+        return self.encode(sample).data_ptr() != sample.data_ptr()
 
     def store(self, reduced: torch.Tensor, target: torch.Tensor) -> None:
         result = self.decode(reduced)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from c10dplug.derive.arithmetic import recode
+from c10dplug.derive.arithmetic import PIECE_ELEMENTS, Recoding, pieces, recode
 from c10dplug.derive.over_all_gather import OverAllGather
 from c10dplug.derive.over_p2p import OverP2P
 from c10dplug.derive.wire import Library, Wire
@@ -16,7 +16,8 @@ from c10dplug.hookspec import BackendInfo, GroupContext, ReduceOp, hookimpl
 class Collectives:
     """Takes tensors as the hooks do, and is what observers wrap.
 
-    Local steps that follow a hook go through `then`, so that they work in a batch.
+    Each method calls at most one hook itself. What follows goes through `then` or `then_call`, so that it works in a
+    batch, and while the hook's handle is left for later.
     """
 
     def __init__(self, info: BackendInfo, context: GroupContext, library: Library, wire: Wire | None) -> None:
@@ -24,7 +25,7 @@ class Collectives:
         self._device = context.device
         self._dtypes = frozenset(info.dtypes)
         self._native = {(dtype, op) for dtype in info.dtypes for op in info.reduce_ops}
-        self._try_hook, self._then = library.try_hook, library.then
+        self._try_hook, self._then, self._then_call = library.try_hook, library.then, library.then_call
         self._derived = OverAllGather(self) if wire is None else OverP2P(wire)
 
     @hookimpl
@@ -34,11 +35,9 @@ class Collectives:
         if (tensor.dtype, op) in self._native and self._try_hook("all_reduce", tensor, op):
             return
         if recoding := recode(tensor.dtype, op, self.size):
-            encoded = recoding.encode(tensor)
-            self.all_reduce(encoded, recoding.op)
-            self._then(lambda: recoding.store(encoded, tensor))
+            self._in_pieces(recoding, tensor, 1, lambda piece: self._recoded_all_reduce(recoding, tensor[piece]))
         elif self.size > 1:
-            self._then(lambda: self._derived.all_reduce(tensor, op))
+            self._then_call(lambda: self._derived.all_reduce(tensor, op))
 
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
@@ -47,12 +46,9 @@ class Collectives:
         if (tensor.dtype, op) in self._native and self._try_hook("reduce", tensor, op, root):
             return
         if recoding := recode(tensor.dtype, op, self.size):
-            encoded = recoding.encode(tensor)
-            self.reduce(encoded, recoding.op, root)
-            if self.rank == root:
-                self._then(lambda: recoding.store(encoded, tensor))
+            self._in_pieces(recoding, tensor, 1, lambda piece: self._recoded_reduce(recoding, tensor[piece], root))
         elif self.size > 1:
-            self._then(lambda: self._derived.reduce(tensor, op, root))
+            self._then_call(lambda: self._derived.reduce(tensor, op, root))
 
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
@@ -61,11 +57,15 @@ class Collectives:
         if (input.dtype, op) in self._native and self._try_hook("reduce_scatter", output, input, op):
             return
         if recoding := recode(input.dtype, op, self.size):
-            encoded = recoding.encode(output)
-            self.reduce_scatter(encoded, recoding.encode(input), recoding.op)
-            self._then(lambda: recoding.store(encoded, output))
+            rows = input.view(self.size, -1)
+            self._in_pieces(
+                recoding,
+                output,
+                self.size,
+                lambda piece: self._recoded_reduce_scatter(recoding, output[piece], rows[:, piece].reshape(-1)),
+            )
         elif self.size > 1:
-            self._then(lambda: self._derived.reduce_scatter(output, input, op))
+            self._then_call(lambda: self._derived.reduce_scatter(output, input, op))
         else:
             output.copy_(input)
 
@@ -75,7 +75,7 @@ class Collectives:
             return
         data = self._movable(tensor)
         if not self._try_hook("broadcast", data, root):
-            self._then(lambda: self._derived.broadcast(data, root))
+            self._then_call(lambda: self._derived.broadcast(data, root))
 
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
@@ -83,7 +83,7 @@ class Collectives:
             return
         target, source = self._movable(output), self._movable(input)
         if not self._try_hook("all_gather", target, source):
-            self._then(lambda: self._derived.all_gather(target, source))
+            self._then_call(lambda: self._derived.all_gather(target, source))
 
     @hookimpl
     def all_to_all(
@@ -94,7 +94,7 @@ class Collectives:
             input_splits = [count * input.element_size() for count in input_splits]
         arguments = self._movable(output), self._movable(input), output_splits, input_splits
         if not self._try_hook("all_to_all", *arguments):
-            self._then(lambda: self._derived.all_to_all(*arguments))
+            self._then_call(lambda: self._derived.all_to_all(*arguments))
 
     @hookimpl
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
@@ -102,7 +102,7 @@ class Collectives:
             return
         target, source = None if output is None else self._movable(output), self._movable(input)
         if not self._try_hook("gather", target, source, root):
-            self._then(lambda: self._derived.gather(target, source, root))
+            self._then_call(lambda: self._derived.gather(target, source, root))
 
     @hookimpl
     def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int) -> None:
@@ -110,12 +110,38 @@ class Collectives:
             return
         target, source = self._movable(output), None if input is None else self._movable(input)
         if not self._try_hook("scatter", target, source, root):
-            self._then(lambda: self._derived.scatter(target, source, root))
+            self._then_call(lambda: self._derived.scatter(target, source, root))
 
     @hookimpl
     def barrier(self) -> None:
         if not self._try_hook("barrier"):
-            self._then(lambda: self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device)))
+            self._then_call(lambda: self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device)))
+
+    def _in_pieces(self, recoding: Recoding, tensor: torch.Tensor, blocks: int, run: Callable[[slice], None]) -> None:
+        def one_after_another() -> None:
+            for piece in pieces(tensor.numel(), blocks):
+                run(piece)
+
+        if tensor.numel() * blocks > PIECE_ELEMENTS and recoding.copies(tensor):
+            self._then_call(one_after_another)
+        else:
+            run(slice(None))
+
+    def _recoded_all_reduce(self, recoding: Recoding, tensor: torch.Tensor) -> None:
+        encoded = recoding.encode(tensor)
+        self.all_reduce(encoded, recoding.op)
+        self._then(lambda: recoding.store(encoded, tensor))
+
+    def _recoded_reduce(self, recoding: Recoding, tensor: torch.Tensor, root: int) -> None:
+        encoded = recoding.encode(tensor)
+        self.reduce(encoded, recoding.op, root)
+        if self.rank == root:
+            self._then(lambda: recoding.store(encoded, tensor))
+
+    def _recoded_reduce_scatter(self, recoding: Recoding, output: torch.Tensor, input: torch.Tensor) -> None:
+        encoded = recoding.encode(output)
+        self.reduce_scatter(encoded, recoding.encode(input), recoding.op)
+        self._then(lambda: recoding.store(encoded, output))
 
     def _movable(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.dtype in self._dtypes else as_bytes(tensor)

@@ -33,7 +33,10 @@ class Library(Protocol):
         """Call a collective hook. Return False if it is missing or declines."""
 
     def then(self, step: Callable[[], object]) -> None:
-        """Run `step` when the hooks called so far have finished: at once, unless a batch is open."""
+        """Run a local step when the hooks called so far have finished, which may be at once."""
+
+    def then_call(self, step: Callable[[], object]) -> None:
+        """As `then`, for a step that calls the library. Inside it, `try_hook` returns when the hook has finished."""
 
 
 def deadlock_free_key(message: Message, rank: int, size: int) -> tuple[int, ...]:

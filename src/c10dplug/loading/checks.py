@@ -9,19 +9,9 @@ from typing import Any
 
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp
+from c10dplug.operations import OPERATIONS
 
-COLLECTIVES = (
-    "all_reduce",
-    "broadcast",
-    "reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "gather",
-    "scatter",
-    "barrier",
-)
-DATA_HOOKS = (*COLLECTIVES, "send", "recv")
+_ADDED_IN = {"poll": 2, "collectives_in_flight": 2}  # The hooks and fields that version 1 lacks.
 
 
 def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
@@ -33,9 +23,11 @@ def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
     }
 
 
-def check_hooks(label: str, holder: object, specs: type, *, wrappers: bool = False) -> dict[str, inspect.Signature]:
+def check_hooks(
+    label: str, holder: object, specs: type, *, wrappers: bool = False, version: int = 1
+) -> dict[str, inspect.Signature]:
     """Return the signature of each hook on a module, class or object, having checked it against `specs`."""
-    known = parameters_of(specs)
+    known = {name: each for name, each in parameters_of(specs).items() if _ADDED_IN.get(name, 1) <= version}
     found = {}
     for attribute in dir(holder):
         member = inspect.getattr_static(holder, attribute, None)  # Static, so that no property runs.
@@ -46,6 +38,8 @@ def check_hooks(label: str, holder: object, specs: type, *, wrappers: bool = Fal
                 raise PluginError(f"{label}: {attribute} is named like a hook but lacks @hookimpl, so it never runs")
             continue
         name = options["specname"] or attribute
+        if name in _ADDED_IN and name not in known and hasattr(specs, name):
+            raise PluginError(f"{label}: hook {name} needs spec_version={_ADDED_IN[name]}")
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             advice = f"did you mean {close[0]}?" if close else f"the hooks here are {', '.join(known)}"
@@ -76,17 +70,18 @@ def check_backend(label: str, info: Any) -> frozenset[str]:
     """Return the hooks of a backend's communicator, having checked that they fit its description."""
     if not isinstance(info, BackendInfo):
         raise PluginError(f"{label}: hook describe_backend returned {info!r}, not a BackendInfo")
-    if info.spec_version != SPEC_VERSION:
+    if info.spec_version not in range(1, SPEC_VERSION + 1):
         raise PluginError(
             f"{label} was written for version {info.spec_version!r} of the hook specification, "
-            f"and this c10dplug has version {SPEC_VERSION}"
+            f"and this c10dplug has versions 1 to {SPEC_VERSION}"
         )
     if not inspect.isclass(info.communicator):
         raise PluginError(f"{label}: BackendInfo.communicator is {info.communicator!r}, not a class")
     if not all(isinstance(op, ReduceOp) for op in info.reduce_ops):
         raise PluginError(f"{label}: BackendInfo.reduce_ops takes members of c10dplug.ReduceOp")
-    hooks = check_hooks(label, info.communicator, GroupHooks)
+    hooks = check_hooks(label, info.communicator, GroupHooks, version=info.spec_version)
     _check_data_hooks(label, info, hooks)
+    _check_progress(label, info, hooks)
     for first, second in ("send", "recv"), ("start_coalescing", "end_coalescing"):
         if (first in hooks) != (second in hooks):
             raise PluginError(f"{label}: hooks {first} and {second} come together, and one is missing")
@@ -105,11 +100,24 @@ def check_backend(label: str, info: Any) -> frozenset[str]:
     return frozenset(hooks)
 
 
+def _check_progress(label: str, info: BackendInfo, hooks: Collection[str]) -> None:
+    in_flight = info.collectives_in_flight
+    if type(in_flight) is not int or in_flight < 1:
+        raise PluginError(f"{label}: BackendInfo.collectives_in_flight is {in_flight!r}, not a positive number")
+    if in_flight > 1 and info.spec_version < _ADDED_IN["collectives_in_flight"]:
+        raise PluginError(f"{label}: collectives_in_flight needs spec_version={_ADDED_IN['collectives_in_flight']}")
+    if in_flight > 1 and info.blocking:
+        raise PluginError(f"{label} blocks, so it cannot have {in_flight} collectives in flight")
+    if "poll" in hooks and (info.blocking or info.streams):
+        raise PluginError(f"{label}: hook poll is for handles on a device without streams, so it would never run")
+
+
 def _check_data_hooks(label: str, info: BackendInfo, hooks: dict[str, inspect.Signature]) -> None:
-    known = parameters_of(GroupHooks)
     optional = {"async_op"} if info.tags else {"async_op", "tag"}
-    for name in hooks.keys() & DATA_HOOKS:
-        missing = [p for p in known[name] if p not in hooks[name].parameters and p not in optional]
+    if "poll" in hooks and not hooks["poll"].parameters:
+        raise PluginError(f"{label}: hook poll leaves out handle, which it cannot ignore")
+    for name in hooks.keys() & OPERATIONS.keys():
+        missing = [p for p in OPERATIONS[name].parameters if p not in hooks[name].parameters and p not in optional]
         if missing:
             raise PluginError(f"{label}: hook {name} leaves out {', '.join(missing)}, which it cannot ignore")
         if not info.blocking and hooks[name].return_annotation in (None, "None"):

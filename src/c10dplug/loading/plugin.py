@@ -12,6 +12,7 @@ import pluggy
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import BackendInfo, GroupContext, ProcessHooks
 from c10dplug.loading.checks import check_backend, check_hooks
+from c10dplug.operations import COLLECTIVES
 
 
 class Manager(pluggy.PluginManager):
@@ -60,6 +61,11 @@ class Variant:
     plugin: Plugin
     info: BackendInfo
     hooks: frozenset[str]
+
+    @property
+    def abort_ends_messages(self) -> bool:
+        """Version 1 promises it only for collectives, but those that are derived consist of messages."""
+        return self.info.interruptible and (self.info.spec_version >= 2 or not self.hooks.issuperset(COLLECTIVES))
 
     def unavailable(self) -> str | None:
         try:

@@ -1,89 +1,236 @@
-"""Runs the operations of a device without streams, on the framework's threads or, where it is safe, the caller's."""
+"""Runs the operations of a device without streams: on the caller's thread where that is safe, or else on a helper."""
 
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Hashable
-from functools import partial
-from typing import TYPE_CHECKING
+import time
 
-from c10dplug.runtime.link import Pending
-from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.threads import Lanes, pool
+import torch
 
-if TYPE_CHECKING:
-    from c10dplug.runtime.group import Group
+from c10dplug.loading.plugin import Variant
+from c10dplug.runtime.health import Health
+from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.link import LONGEST_NAP_SECONDS
+from c10dplug.runtime.operation import ENDED, RUNNING, Operation
+from c10dplug.runtime.runner import Runner
+from c10dplug.runtime.signals import held
+from c10dplug.runtime.threads import NoThread, naps, pool
+from c10dplug.runtime.unattended import Poller, Sweepers
 
 
 class HostExecutor:
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._interruptible, self._concurrent_p2p = group.info.interruptible, group.info.concurrent_p2p
-        self._lanes = Lanes()
-        # The operations that keep their order. Whoever gives up the turn looks at the queue again, so none is stranded.
-        self._queue: deque[tuple[Operation, bool]] = deque()
-        self._turn = threading.Lock()
+    """Decides which thread drives an operation. Whoever claims one first does, and the others wait for its end.
 
-    def try_inline(self, operation: Operation) -> bool:
-        """Run a synchronous operation on this thread, if the group is idle and an abort could end it."""
-        if not self._interruptible or operation.messages or self._queue or not self._turn.acquire(False):
-            return False
-        group = self._group
-        try:
-            group.ledger.admit(operation, True)
-            try:
-                group.run(operation, False)
-            except BaseException as error:
-                group.give_up(operation, error)
+    A thread of the program enters the plugin only where it is sure to get out again. An operation whose handles are
+    with the library is parked, with no driver, until something needs its end. One helper at a time takes operations
+    from the order's `due`, and hands that role on before it blocks.
+    """
+
+    def __init__(self, variant: Variant, runner: Runner, ledger: Ledger, health: Health) -> None:
+        info = variant.info
+        self._runner, self._ledger, self._health = runner, ledger, health
+        self._lock, self._order, self._due = ledger.lock, ledger.order, ledger.order.due
+        self._blocking, self._polls = info.blocking, runner.polls
+        self._interruptible, self._abort_ends_messages = info.interruptible, variant.abort_ends_messages
+        self._hooks_return_at_once = not info.blocking and info.spec_version >= 2
+        self._parked = Poller(self._lock, self._poll) if runner.polls else Sweepers(self._lock, self._sweep)
+        self._serving = False
+        self._checked_ticket = 0
+
+    # The program's threads
+
+    def submit(self, operation: Operation) -> None:
+        can_get_out = self._can_get_out(operation)
+        runs_here = can_get_out and not operation.is_async
+        here = runs_here or self._hooks_return_at_once or (can_get_out and not self._blocking)
+        with self._lock:
+            self._ledger.admit(operation)
+            if operation.blockers:
+                here = False
+            elif here := here and not operation.registered and not operation.held_back:
+                operation.driver, operation.state = threading.get_ident(), RUNNING
             else:
-                group.ledger.retire(operation)
+                self._due.append(operation)
+        if here and (runs_here or self._start(operation, may_block=False)):
+            self._finish(operation)
+        if self._due:
+            self._wake()
+
+    def _can_get_out(self, operation: Operation) -> bool:
+        """Say whether a failure of the group would end a call of the plugin for this operation."""
+        if not operation.messages:
+            return self._interruptible or self._polls
+        return self._polls or (self._abort_ends_messages and all(each.peer is not None for each in operation.messages))
+
+    def wait(self, operation: Operation, seconds: float | None) -> bool:
+        awaited, key = self._ledger.awaited, object()
+        try:
+            if not operation.is_collective:
+                awaited[key] = operation
+            if seconds is None and self._take_over(operation):
+                return True
+            if self._polls:
+                return self._poll_until_ended(operation, seconds)
+            self._need(operation)
+            return operation.await_end(seconds)
         finally:
-            self._turn.release()
-            if self._queue:
-                self._serve_queue()
-        if group.failure is not None:  # Some libraries return from an aborted call as if it had succeeded.
-            raise group.error_for(operation)
+            awaited.pop(key, None)
+
+    @held
+    def _take_over(self, operation: Operation) -> bool:
+        if not self._can_get_out(operation) or not _may_go_on_here(operation):
+            return False
+        if self._polls and not operation.calls_later:  # Polling from `wait` lets signals in.
+            return False
+        has_helper_coming = operation.is_collective and (operation.calls_later or not operation.started)
+        if has_helper_coming and threading.current_thread() is threading.main_thread():
+            return False  # That saves little, and Ctrl-C can then end the wait at once.
+        if not self._claim(operation):
+            return False
+        self._finish(operation)
+        if self._due:
+            self._wake()
         return True
 
-    def submit(self, operation: Operation, async_op: bool) -> None:
-        group = self._group
-        if operation.collectives or not self._concurrent_p2p:
-            group.ledger.admit(operation, started=False)
-            self._queue.append((operation, async_op))
-            self._serve_queue()
+    def _poll_until_ended(self, operation: Operation, seconds: float | None) -> bool:
+        deadline, pauses = time.monotonic() + (float("inf") if seconds is None else seconds), naps(LONGEST_NAP_SECONDS)
+        while not self.has_finished(operation):
+            if time.monotonic() > deadline:
+                return False
+            operation.await_end(next(pauses))
+        return True
+
+    def has_finished(self, operation: Operation) -> bool:
+        if self._polls:
+            if _may_go_on_here(operation):
+                self._poll(operation)
+        elif not operation.needed:
+            self._need(operation)
+        return operation.state is ENDED
+
+    def follow(self, operation: Operation) -> None:
+        if not operation.is_collective:
+            self._ledger.awaited[operation] = operation
+            operation.on_end(lambda: self._ledger.awaited.pop(operation, None))
+        self._need(operation)
+
+    @held
+    def _need(self, operation: Operation) -> None:
+        with self._lock:
+            self._order.need(operation)
+        if self._due:
+            self._wake()
+
+    def disown(self, operation: Operation) -> None:
+        if not operation.is_collective:
+            self._parked.disown(operation)
+
+    # Any thread
+
+    def _claim(self, operation: Operation) -> bool:
+        with self._lock:
+            if operation.driver or operation.blockers or operation.state is ENDED or not operation.ticket:
+                return False
+            operation.driver, operation.state = threading.get_ident(), RUNNING
+            if operation.started:
+                self._parked.remove(operation)
+            return True
+
+    def _start(self, operation: Operation, *, may_block: bool) -> bool:
+        """Call the first hook. Return True if this thread has to finish the operation too."""
+        if not self._runner.start(operation):
+            self._runner.end(operation)
+            return False
+        with self._lock:
+            if not operation.calls_later:
+                self._order.posted(operation)
+            is_over = not operation.handles and not operation.calls_later
+            if is_over or (may_block and self._needs_thread(operation)):
+                return True
+        self._park(operation)
+        return False
+
+    def _needs_thread(self, operation: Operation) -> bool:
+        return operation.calls_later or (operation.needed and not self._polls and self._order.is_first(operation))
+
+    def _park(self, operation: Operation) -> None:
+        with self._lock:
+            if self._health.failure is None:
+                operation.driver = 0
+                if self._needs_thread(operation):
+                    self._due.append(operation)
+                else:
+                    self._parked.add(operation)
+                return
+        self._runner.end(operation)
+
+    def _finish(self, operation: Operation) -> None:
+        self._runner.run(operation)
+        self._runner.end(operation)
+
+    @held
+    def _poll(self, operation: Operation) -> None:
+        if not operation.posted or not self._claim(operation):
             return
-        group.ledger.admit(operation, started=True)
-        pending = Pending()
-        lane: Hashable = id(operation)
-        if len(operation.messages) == 1:  # Messages that match alike finish in order, so one thread awaits them all.
-            message = operation.messages[0]
-            lane = (message.outgoing, message.peer, message.tag)
-        if group.attempt(operation, group.start, operation, pending, True):
-            self._lanes.submit(lane, partial(self._await, operation, [pending]))
+        if not self._runner.poll(operation):
+            self._runner.end(operation)
+        elif operation.handles:
+            self._park(operation)
+        else:
+            self._finish(operation)
+        if self._due:
+            self._wake()
 
-    def _serve_queue(self) -> None:
-        if self._turn.acquire(False):
-            pool.run(self._drain)
+    # Helpers
 
-    def _drain(self) -> None:
-        try:
-            while self._queue:
-                self._take_turn(*self._queue.popleft())
-        finally:
-            self._turn.release()
-            if self._queue:
-                self._serve_queue()
+    def _wake(self) -> None:
+        if self._take_up_serving():
+            try:
+                pool.run(self._serve)
+            except NoThread as error:
+                self._health.give_up(str(error))
 
-    def _take_turn(self, operation: Operation, async_op: bool) -> None:
-        group = self._group
-        if group.ledger.start(operation) and group.attempt(operation, group.run, operation, async_op):
-            group.ledger.retire(operation)
+    def _take_up_serving(self) -> bool:
+        with self._lock:
+            if self._serving or not self._due:
+                return False
+            self._serving = True
+            return True
 
-    def _await(self, operation: Operation, pending: list[Pending]) -> None:
-        # Popped, so that the staged tensors are gone before anyone is woken.
-        if self._group.attempt(operation, self._group.finish, operation, pending.pop()):
-            self._group.ledger.retire(operation)
+    def _serve(self) -> None:
+        while (operation := self._claim_next()) is not None:
+            if self._blocking or operation.started or self._start(operation, may_block=True):
+                self._serving = False
+                if self._due:
+                    self._wake()
+                self._finish(operation)
+                if not self._take_up_serving():
+                    return
+
+    def _claim_next(self) -> Operation | None:
+        with self._lock:
+            while self._due:
+                operation = self._due.popleft()
+                if (not operation.started or self._needs_thread(operation)) and self._claim(operation):
+                    return operation
+            self._serving = False
+            return None
+
+    def _sweep(self, operation: Operation) -> None:
+        if operation.started and self._claim(operation):
+            self._finish(operation)
+            self._wake()
 
     def check(self) -> None:
-        """Host operations end by themselves."""
+        old, self._checked_ticket = self._checked_ticket, self._ledger.last_ticket
+        with self._lock:
+            timed = self._ledger.timed
+            if timed and next(iter(timed)).ticket <= old:  # Its clock runs, so its end must not go unseen.
+                self._order.need(next(reversed(timed)))
+        self._wake()
+        self._parked.check(old)
+
+
+def _may_go_on_here(operation: Operation) -> bool:
+    """`release_work` might stick, and the thread's modes must not see kernels that they would miss next time."""
+    return not (operation.registered or torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())

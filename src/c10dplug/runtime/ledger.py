@@ -1,124 +1,105 @@
-"""The operations of a group that are in flight, from admission to the release of their tensors."""
+"""The operations of a group that are in flight, and their deadlines."""
 
 from __future__ import annotations
 
 import itertools
-import logging
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.threads import Lanes
+from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime.health import Health, Phase
+from c10dplug.runtime.operation import ENDED, Operation
+from c10dplug.runtime.order import Order
 
-if TYPE_CHECKING:
-    from c10dplug.runtime.group import Group
-
-CompletionHook = Callable[[str, int, float, float], None]
-"""Takes an operation's name, its sequence number, and the times of its issue and its end, as from `time.time`."""
-
-_log = logging.getLogger("c10dplug")
+_OPEN = Phase.OPEN
 
 
 class Ledger:
-    """Single dictionary operations are atomic, which keeps locks off the path of a call."""
+    """Holds each operation from its admission until the library has let go of it.
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self.pending: dict[Operation, None] = {}
-        self._queued: dict[Operation, bool] = {}
-        self._registered: dict[Operation, object] = {}
+    `lock` guards the ledger, the order, and every change of an operation's state or driver. No plugin code runs under
+    it. The clock measures being stuck: it runs for the oldest collective and for each message that is waited for, and
+    starts anew whenever what holds one of these up has moved.
+    """
+
+    def __init__(self, info: BackendInfo, health: Health, timeout: float) -> None:
+        self.lock = threading.RLock()
+        self.timeout = timeout
+        self.pending: OrderedDict[Operation, None] = OrderedDict()
+        self.timed: OrderedDict[Operation, None] = OrderedDict()  # Those that have to end whether waited for or not.
+        self.awaited: dict[object, Operation] = {}  # The others that something waits for, by a key of the waiter's.
+        self.order = Order(info)  # With streams it stays empty.
+        self.last_sequence = self.last_ticket = 0
+        self.on_empty: Callable[[], None] | None = None
+        self._health, self._streams = health, info.streams
         # Ranks issue different messages, so those are counted apart, and collectives get one number on all ranks.
-        self._collectives, self._messages = itertools.count(1), itertools.count(1)
-        self.last_sequence = 0
-        self.completion_hook: CompletionHook | None = None
-        self._reports = Lanes()
-        self._hook = group.link.hook
-        self._tells_plugin = bool(self._hook.register_work.get_hookimpls() or self._hook.release_work.get_hookimpls())
+        self._message_numbers = itertools.count(1)
+        self._clocks: dict[object, tuple[Operation, float]] = {}
+        self._next_look = 0.0
 
-    def admit(self, operation: Operation, started: bool) -> None:
-        if operation.collectives:
-            operation.sequence = self.last_sequence = next(self._collectives)
+    def admit(self, operation: Operation) -> None:
+        """Call it with the lock held."""
+        if self._health.phase is not _OPEN:
+            raise self._health.error_for(operation)
+        operation.ticket = self.last_ticket = self.last_ticket + 1
+        if operation.is_collective:
+            operation.sequence = self.last_sequence = self.last_sequence + 1
         else:
-            operation.sequence = next(self._messages)
-        operation.issued = time.monotonic()
-        work = operation.work
-        if work is not None:
-            work.sequence = operation.sequence
-            if self._tells_plugin and operation.is_async and self._group.accepting:
-                self._hook.register_work(work=work, inputs=operation.inputs, outputs=operation.outputs)
-                self._registered[operation] = work
+            operation.sequence = next(self._message_numbers)
         self.pending[operation] = None
-        if not started:
-            self._queued[operation] = True
-        # Checked last: a failure that comes after this line finds the operation, and one before it is found here.
-        if not self._group.accepting:
-            self._queued.pop(operation, None)
-            self.retire(operation, abandoned=True)
-            raise self._group.error_for(operation)
+        if operation.is_collective or self._streams:
+            self.timed[operation] = None
+        if not self._streams:
+            needed, operation.needed = operation.needed, False  # A future can be asked for before the admission.
+            for part in self.order.add(operation):
+                self.pending[part] = None
+            if needed:
+                self.order.need(operation)
 
-    def start(self, operation: Operation) -> bool:
-        """Claim a queued operation. A failure of the group may have taken it first."""
-        return self._queued.pop(operation, False)
-
-    def release(self, operation: Operation) -> None:
-        """Let go of the tensors."""
-        work = self._registered.pop(operation, None)
-        if work is not None:
-            try:
-                self._hook.release_work(work=work)
-            except Exception:
-                _log.exception("%s: hook release_work raised", self._group.name)
-        operation.drop_tensors()
-
-    def unwatch(self, operation: Operation) -> None:
-        self.pending.pop(operation, None)
-
-    def retire(self, operation: Operation, abandoned: bool = False) -> None:
-        """End an operation that the plugin is done with."""
-        group = self._group
-        if operation.work is None and self.completion_hook is None:  # It ran on its caller's thread.
+    def retire(self, operation: Operation) -> None:
+        """End an operation that the library has let go of, and pass on its turn."""
+        with self.lock:
+            failed = self._health.failure is not None  # Some libraries return from an aborted call as if it had worked.
             self.pending.pop(operation, None)
-            if group.failure is None:
-                return
-        self.release(operation)
-        work, operation.work = operation.work, None
-        failed = abandoned or group.failure is not None
-        if self.completion_hook is not None and not failed:
-            self._report(self.completion_hook, operation)
-        if work is not None:
-            if failed:
-                group.fail_work(operation, work)
-            else:
-                work.settle()
-        self.pending.pop(operation, None)
-        if group.failure is not None:
-            group.close_if_drained()
+            self.timed.pop(operation, None)
+            operation.end(failed=failed)
+            if not failed and not self._streams:
+                self.order.remove(operation)
+        if self.on_empty is not None and not self.pending:
+            self.on_empty()
 
-    def fail_all(self) -> None:
-        for operation in list(self.pending):
-            if self.start(operation):
-                self.retire(operation)
-            elif (work := operation.work) is not None:
-                self._group.fail_work(operation, work)  # Its tensors stay until the plugin's call returns.
+    def forget(self, operation: Operation) -> None:
+        """Stop watching an operation without ending it."""
+        with self.lock:
+            self.pending.pop(operation, None)
+            self.timed.pop(operation, None)
 
-    def drain(self, seconds: float = float("inf")) -> bool:
-        """Wait for what is pending now, or for the group to fail. The watchdog bounds this by the timeout."""
-        start = time.monotonic()
-        for operation in list(self.pending):
-            while operation in self.pending and self._group.failure is None:
-                elapsed = time.monotonic() - start
-                if elapsed > seconds:
-                    return False
-                time.sleep(min(0.01, 0.0001 + elapsed / 8))
-        if self.completion_hook is not None:
-            reported = threading.Event()
-            self._reports.submit(None, reported.set)
-            return reported.wait(min(seconds, self._group.timeout))
-        return True
+    def oldest(self) -> Operation | None:
+        with self.lock:
+            return next(iter(self.pending), None)
 
-    def _report(self, hook: CompletionHook, operation: Operation) -> None:
-        ended = time.time()
-        issued = ended - (time.monotonic() - operation.issued)
-        self._reports.submit(None, lambda: hook(operation.name, operation.sequence, issued, ended))
+    def overdue(self, now: float) -> str | None:
+        """Describe an operation that has been stuck for too long. Only the watchdog calls this."""
+        if now < self._next_look:
+            return None
+        started, clocks, reason = time.thread_time(), {}, None
+        with self.lock:
+            waiters = self.awaited.copy()
+            if self.timed:
+                waiters[self] = next(iter(self.timed))
+            for key, operation in waiters.items():
+                if operation.state is ENDED:
+                    self.awaited.pop(key, None)
+                    continue
+                culprit = self.order.holding_up(operation)
+                clock = self._clocks.get(key)
+                clock = clocks[key] = clock if clock and clock[0] is culprit else (culprit, now)
+                limit = culprit.timeout or operation.timeout or self.timeout
+                if now - clock[1] > limit:
+                    behind = "" if culprit.ticket == operation.ticket else f", behind {culprit}"
+                    reason = reason or f"{operation} timed out after {limit:g} s{behind}"
+        self._clocks = clocks
+        self._next_look = now + 200 * (time.thread_time() - started)  # However many wait, half a percent of a core.
+        return reason

@@ -1,172 +1,232 @@
-"""One communicator: calls its hooks under the threading and completion rules that it declared."""
+"""One communicator. Nothing else calls its hooks."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from c10dplug.derive.wire import Message, Transfers, deadlock_free_key
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import BackendInfo, GroupContext, GroupHooks
-from c10dplug.loading.checks import DATA_HOOKS, parameters_of
 from c10dplug.loading.plugin import Manager
+from c10dplug.operations import OPERATIONS
+from c10dplug.runtime.health import Health
 from c10dplug.runtime.mailbox import Mailbox
-from c10dplug.runtime.threads import Lanes
+from c10dplug.runtime.operation import Operation, Step, Transfer
+from c10dplug.runtime.threads import naps
 
 DERIVED_TAG = 2**31 - 1
-_PARAMETERS = parameters_of(GroupHooks)
+LONGEST_NAP_SECONDS = 0.001
+
+_log = logging.getLogger("c10dplug")
 
 
-class Unfinished(Exception):
-    """A hook or handle raised (the cause), and the library may still be using the buffers of `handles`."""
-
-    def __init__(self, message: Message | None, handles: Sequence[Any]) -> None:
-        self.peer = message.peer if message else None
-        self.handles = handles
+class _Current(threading.local):
+    operation: Operation  # The one that this thread drives. Derivations reach the link without it.
 
 
-class Pending:
-    """Calls that have been made, and the local steps that follow them."""
+current = _Current()
 
-    __slots__ = ("arguments", "handles", "source", "steps", "thread")
 
-    def __init__(self) -> None:
-        self.handles: list[tuple[Any, Message | None]] = []
-        self.arguments: list[object] = []  # A library reads the staged tensors of a batch after their hooks return.
-        self.steps: list[Callable[[], object]] = []
-        self.source: int | None = None
-        self.thread = 0
-
-    def finish(self) -> int | None:
-        """Wait for the calls and run the steps. Return the sender of the last receive."""
-        for index, (handle, message) in enumerate(self.handles):
-            try:
-                self.note(message, handle.wait())
-            except BaseException as error:
-                raise Unfinished(message, [handle for handle, _ in self.handles[index + 1 :]]) from error
-        for step in self.steps:
-            step()
-        return self.source
-
-    def note(self, message: Message | None, result: object) -> None:
-        if message is None or message.outgoing:
-            return
-        if message.peer is not None:
-            self.source = message.peer
-        elif type(result) is int:
-            self.source = result
-        else:
-            raise PluginError(f"a receive from any source ended with {result!r}, not the sender's rank")
+class Stopped(Exception):
+    """The group has failed, so the operation goes no further."""
 
 
 class Link:
-    def __init__(self, info: BackendInfo, context: GroupContext, communicator: object) -> None:
+    """Calls a communicator's hooks under the threading and completion rules that it declared.
+
+    Every handle goes into the current operation before anything else can raise, and leaves it only to be waited for.
+    """
+
+    def __init__(self, info: BackendInfo, context: GroupContext, communicator: object, health: Health) -> None:
         self.rank, self.size = context.rank, context.size
         self.communicator = communicator
         self.manager = Manager(GroupHooks)
         self.manager.register(communicator, "communicator")
-        self.hook = self.manager.hook
-        self.async_op = False
-        self.coalesces = bool(self.hook.supports_coalescing())
-        self.mailbox = Mailbox(context.rank, blocks=not info.streams)
+        self._hook, self._health = self.manager.hook, health
+        self.coalesces = bool(self._hook.supports_coalescing())
+        self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self._blocking = info.blocking
         self._needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
-        # Without concurrent messages the executors make one call at a time as it is.
-        self._takes_turns = self.coalesces or (info.concurrent_p2p and not info.thread_safe)
+        # These hooks have one implementation each, so pluggy's dispatch would only add microseconds.
+        found = {name: getattr(self._hook, name).get_hookimpls() for name in (*OPERATIONS, "poll")}
+        polls = found.pop("poll")
+        self._hooks = {name: _positional(name, each[0]) for name, each in found.items() if each}
+        self._told_of_async_op = {name for name in self._hooks if "async_op" in found[name][0].argnames}
+        self._poll_hook = polls[0].function if polls else None
+        self._poll = self._is_ready if polls else None
+        # Otherwise the executors make one call at a time as it is.
+        self._takes_turns = self.coalesces or (not info.thread_safe and (info.concurrent_p2p or bool(polls)))
         self._turn: Any = threading.RLock() if self._takes_turns else contextlib.nullcontext()
-        self._batch: Pending | None = None
-        self._lanes = Lanes()
-        # The data hooks have one implementation each, so pluggy's dispatch would only add microseconds.
-        implementations = {name: getattr(self.hook, name).get_hookimpls() for name in DATA_HOOKS}
-        self._hooks = {name: _positional(name, found[0]) for name, found in implementations.items() if found}
-        self._told_of_async_op = {name for name in self._hooks if "async_op" in implementations[name][0].argnames}
 
-    def disconnect(self) -> None:
-        """Drop every reference to the communicator, so that its resources go even if the group object is kept."""
-        for plugin in self.manager.get_plugins():
-            self.manager.unregister(plugin)
-        self._hooks.clear()
-        self.communicator = None
+    # Data
 
     def try_hook(self, name: str, *args: Any) -> bool:
         hook = self._hooks.get(name)
         if hook is None:
             return False
+        if self._health.failure is not None:
+            raise Stopped
+        operation = current.operation
         if name in self._told_of_async_op:
-            args = (*args, self.async_op)
+            args = (*args, operation.is_async)
         if self._takes_turns:
             with self._turn:
-                result, batch = hook(*args), self._batch
+                result = hook(*args)
         else:
-            result, batch = hook(*args), None
+            result = hook(*args)
         if result is NotImplemented:
             return False
-        if batch is not None:
-            batch.arguments.append(args)
-            if result is not None and not self._blocking:
-                batch.handles.append((result, None))
-        elif not self._blocking:
-            _handle(name, result).wait()
+        if result is not None or not self._blocking or operation.deferring:
+            self._record(operation, name, result, None, args)
+            if not operation.deferring:
+                self.complete(operation)
         return True
 
-    def then(self, step: Callable[[], object]) -> None:
-        batch = self._batch
-        if batch is not None and batch.thread == threading.get_ident():
-            batch.steps.append(step)
+    def then(self, step: Step) -> None:
+        operation = current.operation
+        if operation.deferring:
+            operation.steps.append(step)
         else:
             step()
 
-    @contextlib.contextmanager
-    def batch(self, pending: Pending) -> Iterator[None]:
-        """Have the plugin coalesce the calls made inside, if it can. `pending` then completes them."""
-        if not self.coalesces:
-            yield
-            return
-        with self._turn:
-            self.hook.start_coalescing()
-            pending.thread = threading.get_ident()
-            self._batch = pending
-            try:
-                yield
-            finally:
-                self._batch = None
-                result = self.hook.end_coalescing()
-        if not self._blocking:
-            pending.handles.insert(0, (_handle("end_coalescing", result), None))
+    def then_call(self, step: Step) -> None:
+        operation = current.operation
+        if operation.deferring:
+            operation.steps.append(step)
+            operation.calls_later = True
+        else:
+            step()
 
-    def post(self, messages: Sequence[Message], pending: Pending, *, detach: bool = False) -> None:
-        """Call the hooks for some messages. With `detach`, blocking hooks run on threads of their own."""
+    def post(self, operation: Operation, messages: Sequence[Message]) -> None:
+        """Call the hooks for some messages, and leave their handles in the operation."""
         if self._needs_order and len(messages) > 1:
             messages = sorted(messages, key=lambda message: deadlock_free_key(message, self.rank, self.size))
         for message in messages:
-            try:
-                self._post(message, pending, detach)
-            except BaseException as error:
-                raise Unfinished(message, [handle for handle, _ in pending.handles]) from error
+            if self._health.failure is not None:
+                raise Stopped
+            if message.peer == self.rank:
+                poll = self._poll and self._mailbox.is_ready
+                operation.handles.append(Transfer(self._mailbox.post(message), poll, message, None))
+                continue
+            name, operation.peer = "send" if message.outgoing else "recv", message.peer
+            if self._takes_turns:
+                with self._turn:
+                    result = self._hooks[name](*message[1:])
+            else:
+                result = self._hooks[name](*message[1:])
+            self._record(operation, name, result, message, None)
+            operation.peer = None
 
-    def _post(self, message: Message, pending: Pending, detach: bool) -> None:
-        if message.peer == self.rank:
-            pending.handles.append((self.mailbox.post(message), message))
-            return
-        name = "send" if message.outgoing else "recv"
-        if detach and self._blocking:
-            detached = _Detached(lambda: self._hooks[name](*message[1:]))
-            self._lanes.submit((name, message.peer, message.tag), detached.run)
-            pending.handles.append((detached, message))
-            return
+    @contextlib.contextmanager
+    def batch(self, operation: Operation) -> Iterator[None]:
+        """Have the plugin coalesce the calls made inside. The batch's handle is left in the operation."""
         with self._turn:
-            result = self._hooks[name](*message[1:])
-            batched = self._batch is not None
-        if batched and (result is None or self._blocking):
-            pending.arguments.append(message)
-            pending.source = pending.source if message.outgoing else message.peer
+            self._hook.start_coalescing()
+            members: list[object] = []
+            deferring, operation.deferring, operation.batched = operation.deferring, True, members
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(Exception):  # The member's error is the cause.
+                    self._end_batch(operation, members)
+                raise
+            else:
+                self._end_batch(operation, members)
+            finally:
+                operation.deferring = deferring
+
+    def _end_batch(self, operation: Operation, members: list[object]) -> None:
+        result = self._hook.end_coalescing()  # If it raises, the operation goes on holding the members' tensors.
+        operation.batched = None
+        self._record(operation, "end_coalescing", result, None, members)
+        if not self._blocking:  # First, because a member's handle may mean nothing until the batch has ended.
+            operation.handles.insert(0, operation.handles.pop())
+
+    def _record(self, operation: Operation, hook: str, result: Any, message: Message | None, arguments: object) -> None:
+        is_handle = hasattr(result, "wait")
+        if is_handle:
+            operation.handles.append(Transfer(result, self._poll, message, arguments))
+            if self._blocking:
+                raise PluginError(f"hook {hook} returned a handle, though the plugin declares blocking=True")
+        if operation.batched is not None:
+            operation.batched.append(message or arguments)
+            if message is not None and not message.outgoing:
+                operation.source = message.peer
         elif self._blocking:
-            pending.note(message, result)
-        else:
-            pending.handles.append((_handle(name, result), message))
+            _note_source(operation, message, result)
+        elif not is_handle:
+            raise PluginError(f"hook {hook} returned {result!r}; return a Handle, or declare blocking=True")
+
+    # Handles
+
+    def complete(self, operation: Operation) -> None:
+        """Wait for all the handles of an operation."""
+        if self._poll is None:
+            while operation.handles:
+                _finish(operation, 0)
+            return
+        pauses = naps(LONGEST_NAP_SECONDS)
+        while not self.advance(operation):
+            if self._health.failure is not None:
+                raise Stopped
+            time.sleep(next(pauses))
+
+    def advance(self, operation: Operation) -> bool:
+        """Poll the handles of an operation, finish those that are ready, and say whether none is left."""
+        index = 0
+        while index < len(operation.handles):
+            handle, poll, message, _ = operation.handles[index]
+            try:
+                is_ready = poll is None or poll(handle)
+            except BaseException:  # As with `wait`, a handle that raises has ended.
+                operation.peer = message.peer if message else None
+                del operation.handles[index]
+                raise
+            if is_ready:
+                _finish(operation, index)
+            elif message is None and index == 0:
+                return False  # The members of a batch come after the batch.
+            else:
+                index += 1
+        return not operation.handles
+
+    def _is_ready(self, handle: object) -> bool:
+        assert self._poll_hook is not None
+        with self._turn:
+            return bool(self._poll_hook(handle))
+
+    # The other hooks
+
+    def has(self, hook: str) -> bool:
+        return bool(getattr(self._hook, hook).get_hookimpls())
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        return getattr(self._hook, hook)(**arguments)
+
+    def notify(self, hook: str, **arguments: Any) -> None:
+        """Call a hook whose failure changes nothing."""
+        try:
+            self.call(hook, **arguments)
+        except BaseException:
+            _log.exception("%s: hook %s raised", self._health.backend, hook)
+
+    def abort(self) -> None:
+        self._mailbox.close()
+        self.notify("abort")
+
+    def shut_down(self) -> None:
+        """Also drop every reference to the communicator, so that its resources go even if the group object is kept."""
+        self.notify("shutdown")
+        for plugin in self.manager.get_plugins():
+            self.manager.unregister(plugin)
+        self._hooks.clear()
+        self._mailbox.close()
+        self.communicator = self._poll_hook = None
 
 
 class DerivedWire:
@@ -177,44 +237,44 @@ class DerivedWire:
         self._link, self._tag = link, tag
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
+        link, operation = self._link, current.operation
         messages = [Message(False, tensor, peer, self._tag) for tensor, peer in receives if tensor.numel()]
         messages += [Message(True, tensor, peer, self._tag) for tensor, peer in sends if tensor.numel()]
-        pending = Pending()
-        if self._link.coalesces and len(messages) > 1:
-            with self._link.batch(pending):
-                self._link.post(messages, pending)
+        source = operation.source
+        if link.coalesces and len(messages) > 1:
+            with link.batch(operation):
+                link.post(operation, messages)
         else:
-            self._link.post(messages, pending)
-        pending.finish()
+            link.post(operation, messages)
+        link.complete(operation)
+        operation.source = source
 
 
-class _Detached:
-    """The handle of a blocking call that runs on another thread."""
-
-    def __init__(self, call: Callable[[], object]) -> None:
-        self._calls = [call]
-        self._future: Future[object] = Future()
-
-    def run(self) -> None:
-        try:
-            self._future.set_result(self._calls.pop()())
-        except BaseException as error:
-            self._future.set_exception(error)
-
-    def wait(self) -> object:
-        return self._future.result()
+def _finish(operation: Operation, index: int) -> None:
+    transfer = operation.handles.pop(index)
+    try:
+        result = transfer.handle.wait()
+    except BaseException:
+        operation.peer = transfer.message.peer if transfer.message else None
+        raise
+    _note_source(operation, transfer.message, result)
 
 
-def _handle(hook: str, result: Any) -> Any:
-    if not hasattr(result, "wait"):
-        raise PluginError(f"hook {hook} returned {result!r}; return a Handle, or declare blocking=True")
-    return result
+def _note_source(operation: Operation, message: Message | None, result: object) -> None:
+    if message is None or message.outgoing:
+        return
+    if message.peer is not None:
+        operation.source = message.peer
+    elif type(result) is int:
+        operation.source = result
+    else:
+        raise PluginError(f"a receive from any source ended with {result!r}, not the sender's rank")
 
 
 def _positional(name: str, implementation: Any) -> Callable[..., Any]:
     """Adapt a hook so that it takes the parameters of its specification in their order, `async_op` only if it wants."""
     function, wanted = implementation.function, implementation.argnames
-    given = tuple(parameter for parameter in _PARAMETERS[name] if parameter != "async_op" or parameter in wanted)
+    given = tuple(each for each in OPERATIONS[name].parameters if each != "async_op" or each in wanted)
     if wanted == given:
         return function
     if wanted == given[:-1]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict, deque
+from collections import deque
 
 import torch
 
@@ -12,40 +12,57 @@ from c10dplug.derive.wire import Message
 
 
 class Mailbox:
+    """Matches sends and receives of one tag in the order posted, whichever order they are waited for in."""
+
     def __init__(self, rank: int, *, blocks: bool) -> None:
         self._rank, self._blocks = rank, blocks
         self._changed = threading.Condition()
-        self._sent: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
+        self._unmatched: dict[int, deque[Delivery]] = {}  # Of one tag, either all are sends or all are receives.
         self._closed = False
 
-    def post(self, message: Message) -> _Delivery:
-        if message.outgoing:
-            with self._changed:
-                self._sent[message.tag].append(as_bytes(message.tensor).clone())
-                self._changed.notify_all()
-        return _Delivery(self, message)
-
-    def receive(self, message: Message) -> None:
+    def post(self, message: Message) -> Delivery:
+        delivery = Delivery(self, message)
         with self._changed:
-            while not self._sent[message.tag]:
-                if self._closed or not self._blocks:
-                    raise RuntimeError(f"rank {self._rank} receives from itself what it has not sent")
-                self._changed.wait()
-            data = self._sent[message.tag].popleft()
-        if data.nbytes != message.tensor.nbytes:
-            raise ValueError(f"rank {self._rank} sent itself {data.nbytes} bytes, and expects {message.tensor.nbytes}")
-        as_bytes(message.tensor).copy_(data)
+            waiting = self._unmatched.setdefault(message.tag, deque())
+            if not waiting or waiting[0].outgoing == message.outgoing:
+                waiting.append(delivery)
+                return delivery
+            partner = waiting.popleft()
+            if not waiting:
+                del self._unmatched[message.tag]
+            send, receive = (delivery, partner) if message.outgoing else (partner, delivery)
+            receive.data = send.data
+            self._changed.notify_all()
+        return delivery
+
+    def is_ready(self, delivery: Delivery) -> bool:
+        return delivery.data is not None or self._closed
+
+    def receive(self, delivery: Delivery, target: torch.Tensor) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.is_ready(delivery) or not self._blocks)
+        data = delivery.data
+        if data is None:
+            raise RuntimeError(f"rank {self._rank} receives from itself what it has not sent")
+        if data.nbytes != target.nbytes:
+            raise ValueError(f"rank {self._rank} sent itself {data.nbytes} bytes, and expects {target.nbytes}")
+        as_bytes(target).copy_(data)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            self._unmatched.clear()
             self._changed.notify_all()
 
 
-class _Delivery:
+class Delivery:
+    """The handle of one send or receive."""
+
     def __init__(self, mailbox: Mailbox, message: Message) -> None:
-        self._mailbox, self._message = mailbox, message
+        self._mailbox, self.outgoing = mailbox, message.outgoing
+        self.data = as_bytes(message.tensor).clone() if message.outgoing else None
+        self._target = None if message.outgoing else message.tensor
 
     def wait(self) -> None:
-        if not self._message.outgoing:
-            self._mailbox.receive(self._message)
+        if self._target is not None:
+            self._mailbox.receive(self, self._target)

@@ -8,11 +8,11 @@ from typing import Any
 from c10dplug.derive.collectives import Collectives
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext, GroupHooks
-from c10dplug.loading.checks import COLLECTIVES, check_hooks, parameters_of
+from c10dplug.loading.checks import check_hooks
 from c10dplug.loading.plugin import Manager
-from c10dplug.runtime.link import Link
+from c10dplug.operations import COLLECTIVES, OPERATIONS
+from c10dplug.runtime.link import Link, current
 
-_PARAMETERS = parameters_of(GroupHooks)
 _OBSERVABLE = {*COLLECTIVES, "register_work", "release_work", "abort", "shutdown"}
 
 
@@ -37,7 +37,8 @@ def _through_wrappers(link: Link, name: str) -> Any:
     hook = link.manager.subset_hook_caller(name, [link.communicator])  # `Collectives` calls the communicator itself.
 
     def call(*args: Any) -> None:
-        # Deferred past an open batch, in which the wrapper would resume before its collective has run.
-        link.then(lambda: hook(**dict(zip(_PARAMETERS[name], (*args, link.async_op), strict=True))))
+        # Never while handles are only collected: then the wrapper would resume before its collective has run.
+        arguments = dict(zip(OPERATIONS[name].parameters, (*args, current.operation.is_async), strict=True))
+        link.then_call(lambda: hook(**arguments))
 
     return call

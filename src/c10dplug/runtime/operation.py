@@ -2,36 +2,133 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
+import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import torch
 
 from c10dplug.derive.wire import Message
 
-if TYPE_CHECKING:
-    from c10dplug.runtime.work import Work
+Tensors = Sequence[torch.Tensor]
+Step = Callable[[], object]
+
+
+class State(enum.Enum):
+    QUEUED = enum.auto()  # The library has seen nothing of it.
+    RUNNING = enum.auto()
+    ENQUEUED = enum.auto()  # On a stream.
+    ENDED = enum.auto()
+
+
+QUEUED, RUNNING, ENQUEUED, ENDED = State
+
+
+class Transfer(NamedTuple):
+    """A handle that the library gave, and that has not been waited for."""
+
+    handle: Any
+    poll: Callable[[Any], bool] | None
+    message: Message | None
+    arguments: object  # Keeps the staged tensors alive.
 
 
 class Operation:
-    def __init__(
-        self,
-        name: str,
-        inputs: Sequence[torch.Tensor],
-        outputs: Sequence[torch.Tensor],
-        collectives: Sequence[Callable[[], None]] = (),
-    ) -> None:
-        self.name, self.inputs, self.outputs, self.collectives = name, inputs, outputs, collectives
-        self.messages: Sequence[Message] = ()  # The user's sends and receives, before staging.
-        self.coalesced = self.is_async = False
-        self.blocks_host = False  # On a device with streams, only a barrier makes the host wait.
-        self.timeout: float | None = None
-        self.sequence = 0
-        self.issued = 0.0
-        self.work: Work | None = None
+    """Owns its state, its tensors, and every handle that the library gave for it.
+
+    - At most one thread, its `driver`, is inside the plugin for it. Only that thread touches its handles and steps.
+    - `end` gives the outcome, once, and wakes everyone who waits.
+    - `drop_tensors` follows the last handle. After a failure that can be long after `end`, or never.
+
+    Defaults live on the class, so that a new operation sets few attributes.
+    """
+
+    state = QUEUED
+    failed = False
+    driver = 0  # A thread's identity.
+    sequence = 0  # As users see it. Collectives have the same on every rank.
+    ticket = 0  # Its place among all the operations of its group. It has none until it is admitted.
+    timeout: float | None = None
+    source: int | None = None  # The sender of its last receive.
+    peer: int | None = None  # Of the message at hand, for the text of an error.
+
+    messages: Sequence[Message] = ()  # The user's sends and receives, before staging.
+    coalesced = False
+    is_async = False
+    held_back = False  # Another thread than its caller's submits it, and must not run it.
+    blocks_host = False  # On a device with streams, only a barrier makes the host wait.
+    inference = False  # Whether it has tensors that only inference mode may write to.
+    registered = False  # Whether the plugin has had `register_work`, and is owed `release_work`.
+
+    started = False
+    error: BaseException | None = None  # What the plugin raised. Its frames hold the scratch tensors.
+    deferring = False  # While set, handles and steps are collected instead of being waited for and run.
+    calls_later = False  # Whether a step that is left calls the library.
+    posted = False  # Whether the library has had its last call.
+    needed = False  # Whether its end has to be seen even if nobody waits for it.
+    batched: list[object] | None = None  # In a batch, the arguments that the library reads when the batch ends.
+    blockers: dict[Operation, bool] | None = None  # What it starts after: the end of each, or only its last call.
+    fence: Any = None  # With streams, where it ends on its stream.
+
+    def __init__(self, name: str, inputs: Tensors, outputs: Tensors, collectives: Sequence[Step] = ()) -> None:
+        self.name = name
+        self.inputs = inputs
+        self.outputs = outputs
+        self.writes = outputs  # The outputs that really change on this rank.
+        self.collectives = collectives
+        self.is_collective = bool(collectives)
+        self.handles: list[Transfer] = []
+        self.steps: list[Step] = []  # Each runs when the handles before it have ended.
+        self._listeners: list[Step] = []
+
+    def absorb(self, members: Sequence[Operation]) -> None:
+        """Become the batch of these operations."""
+        self.inputs = [tensor for member in members for tensor in member.inputs]
+        self.outputs = [tensor for member in members for tensor in member.outputs]
+        self.writes = [tensor for member in members for tensor in member.writes]
+        self.collectives = [run for member in members for run in member.collectives]
+        self.messages = [message for member in members for message in member.messages]
+        self.blocks_host = any(member.blocks_host for member in members)
+        self.is_collective, self.coalesced = bool(self.collectives), True
+
+    def end(self, *, failed: bool) -> None:
+        if self.state is not ENDED:
+            self.failed, self.state = failed, ENDED
+            if self._listeners:
+                self._tell_listeners()
+
+    def on_end(self, listener: Step) -> None:
+        """Have `listener` called once when it has ended. It must be quick, since the group's lock may be held."""
+        self._listeners.append(listener)
+        if self.state is ENDED:
+            self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
+        while self._listeners:
+            try:
+                listener = self._listeners.pop(0)
+            except IndexError:  # Another thread took the last one.
+                return
+            listener()
+
+    def await_end(self, seconds: float | None) -> bool:
+        # A latch for each waiter, so that one which is interrupted strands no other.
+        latch = threading.Lock()
+        latch.acquire()
+        self._listeners.append(release := latch.release)
+        if self.state is not ENDED:
+            latch.acquire(timeout=-1 if seconds is None else min(seconds, threading.TIMEOUT_MAX))
+        if self._listeners:
+            with contextlib.suppress(ValueError):
+                self._listeners.remove(release)
+        return self.state is ENDED
 
     def drop_tensors(self) -> None:
-        self.inputs = self.outputs = self.collectives = self.messages = ()
+        self.inputs = self.outputs = self.writes = self.collectives = self.messages = ()
+        self.batched = self.error = None
+        self.steps.clear()
 
     def __str__(self) -> str:
-        return f"{self.name} (sequence number {self.sequence})"
+        return f"{self.name} (sequence number {self.sequence})" if self.sequence else self.name

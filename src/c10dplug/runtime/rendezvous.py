@@ -1,57 +1,73 @@
-"""Meetings of a group's ranks in the store."""
+"""The meeting of a new group's ranks in the store. A rank that waits for a late one blocks in a single request."""
 
 from __future__ import annotations
 
+import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+_VOID = b"void"
+
 
 def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     """Return a name for this life of the group, which no earlier group in the same store has had.
 
-    torch reuses group names, and so store keys, when a job restarts or initialises again. Each rank therefore asks
-    under a fresh nonce, and rank 0 keeps answering until all have taken its token.
+    torch reuses group names, and so store keys, when a job restarts or initialises again. Rank 0 therefore numbers the
+    lives. It opens the next one, waits until all are there, and gives the verdict: the token. Any other rank joins the
+    first open life that has no verdict yet, and moves on if a new rank 0 declares that one void.
     """
-    nonce = uuid.uuid4().hex
-    if rank > 0:
-        store.set(f"hello/{rank}", nonce)
-        for _ in _polls(timeout.total_seconds()):
-            if store.check([f"welcome/{nonce}"]):
-                token = store.get(f"welcome/{nonce}").decode()
-                store.add(f"{token}/joined", 1)
-                return token
-        raise dist.DistStoreError(f"timed out after {timeout} while waiting for the other ranks to join the group")
-    hellos = [f"hello/{peer}" for peer in range(1, size)]
-    answered: set[bytes] = set()
-    for _ in _polls(timeout.total_seconds()):
-        if (answered and store.add(f"{nonce}/joined", 0) == size - 1) or size == 1:
-            return nonce
-        if store.check(hellos) and (fresh := set(store.multi_get(hellos)) - answered):
-            store.multi_set([f"welcome/{theirs.decode()}" for theirs in fresh], [nonce] * len(fresh))
-            answered |= fresh
-    absent = [peer for peer, key in enumerate(hellos, 1) if not store.check([key])]
-    raise dist.DistStoreError(f"timed out after {timeout} while waiting for ranks {absent or ''} to join the group")
+    if size == 1:
+        return uuid.uuid4().hex
+    meeting = _Meeting(dist.PrefixStore(f"c10dplug/{size}", store), size, timeout)
+    return meeting.lead() if rank == 0 else meeting.attend(rank)
 
 
-def roll_call(store: Any, rank: int, ranks: Sequence[int], seconds: float, check: Callable[[], None]) -> list[int]:
-    """Wait for every rank to call this with the same empty store. Return the global ranks that did not in time."""
-    store.set(str(rank), "")
-    store.add("present", 1)
-    for _ in _polls(seconds):
-        check()
-        if store.add("present", 0) == len(ranks):
-            return []
-    return [member for peer, member in enumerate(ranks) if not store.check([str(peer)])]
+class _Meeting:
+    def __init__(self, store: Any, size: int, timeout: timedelta) -> None:
+        self._store, self._size, self._timeout = store, size, timeout
+        self._deadline = time.monotonic() + timeout.total_seconds()
 
+    def lead(self) -> str:
+        store, token = self._store, uuid.uuid4().hex
+        life = store.add("lives", 1)
+        if life > 1:
+            store.set(f"{life - 1}/open", "")
+            store.compare_set(f"{life - 1}/verdict", "", _VOID)
+        store.set(f"{life}/open", "")
+        self._await({peer: f"{life}/here/{peer}" for peer in range(1, self._size)})
+        store.set(f"{life}/verdict", token)
+        self._await({None: f"{life}/all-informed"})  # This rank may host the store, so it leaves last.
+        return token
 
-def _polls(seconds: float) -> Iterator[None]:
-    start = time.monotonic()
-    while (elapsed := time.monotonic() - start) < seconds:
-        yield
-        time.sleep(min(0.1, 0.0005 + elapsed / 8))
-    yield
+    def attend(self, rank: int) -> str:
+        store = self._store
+        life = max(1, store.add("lives", 0))
+        while True:
+            here, verdict = f"{life}/here/{rank}", f"{life}/verdict"
+            self._await({0: f"{life}/open"})
+            if not store.check([verdict]):
+                store.set(here, "")
+                self._await({None: verdict})
+                if (token := store.get(verdict)) != _VOID:
+                    break
+            life += 1
+        with contextlib.suppress(RuntimeError):  # Not every store can delete.
+            store.delete_key(here)
+        if store.add(f"{life}/informed", 1) == self._size - 1:
+            store.add(f"{life}/all-informed", 1)  # Unlike `set`, it waits until the store has it.
+        return token.decode()
+
+    def _await(self, keys: dict[int | None, str]) -> None:
+        """Wait for keys, given by the rank that sets each."""
+        try:
+            self._store.wait(list(keys.values()), timedelta(seconds=max(0.001, self._deadline - time.monotonic())))
+        except RuntimeError as error:
+            if time.monotonic() < self._deadline - 0.01:
+                raise
+            absent = [rank for rank, key in keys.items() if rank is not None and not self._store.check([key])]
+            who = f"ranks {absent}" if absent else "the other ranks"
+            raise dist.DistStoreError(f"timed out after {self._timeout} while waiting for {who} to join") from error

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from c10dplug.derive.wire import Message
+from c10dplug.derive.arithmetic import pieces
+from c10dplug.derive.wire import Library, Message
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.sparse import sparse_all_reduce
-from c10dplug.runtime.staging import Then, alias, deliver, read, room, source
+from c10dplug.runtime.staging import alias, deliver, read, room, source
 from c10dplug.runtime.validation import Validator
 
 Tensors = Sequence[torch.Tensor]
@@ -35,9 +36,10 @@ SUM = Reduction(ReduceOp.SUM)
 
 
 class Requests:
-    def __init__(self, check: Validator, collectives: Any, then: Then, rank: int, size: int) -> None:
+    def __init__(self, check: Validator, collectives: Any, library: Library, rank: int, size: int) -> None:
         self.check = check
-        self._run, self._then, self._rank, self._size = collectives, then, rank, size
+        self._run, self._rank, self._size = collectives, rank, size
+        self._then, self._then_call = library.then, library.then_call
 
     def all_reduce(self, tensor: torch.Tensor, how: Reduction) -> Operation:
         tensors = [tensor]
@@ -50,7 +52,10 @@ class Requests:
         def run() -> None:
             if how.factor is None and (flat := alias(tensor)) is not None:
                 return self._run.all_reduce(flat, how.op)
-            flat = how.scale(read(tensor))
+            flat = read(tensor)
+            if how.factor is not None:
+                for piece in pieces(flat.numel()):
+                    flat[piece].copy_(how.scale(flat[piece]))
             self._run.all_reduce(flat, how.op)
             deliver(flat, tensors, self._then)
 
@@ -62,7 +67,7 @@ class Requests:
             raise self.check.error("all_reduce", "sparse tensors support only SUM")
 
         def run() -> None:
-            self._then(lambda: sparse_all_reduce(tensor, self._run.all_gather, self._size))
+            self._then_call(lambda: sparse_all_reduce(tensor, self._run.all_gather, self._size))
 
         return Operation("all_reduce", [tensor], [tensor], (run,))
 
@@ -77,7 +82,10 @@ class Requests:
             if not is_root:
                 deliver(flat, tensors, self._then)
 
-        return Operation("broadcast", tensors, tensors, (run,))
+        operation = Operation("broadcast", tensors, tensors, (run,))
+        if is_root:
+            operation.writes = ()
+        return operation
 
     def reduce(self, tensor: torch.Tensor, how: Reduction, root: int) -> Operation:
         tensors = [tensor]
@@ -86,12 +94,24 @@ class Requests:
         self.check.reduction("reduce", tensor.dtype, how.op, how.factor is not None)
 
         def run() -> None:
-            flat = how.scale(read(tensor))
-            self._run.reduce(flat, how.op, root)
+            flat = read(tensor)
+            if how.factor is None:
+                self._run.reduce(flat, how.op, root)
+            else:
+                self._then_call(lambda: self._scaled_reduce(flat, how, root))
             if root == self._rank:
                 deliver(flat, tensors, self._then)
 
-        return Operation("reduce", tensors, tensors, (run,))
+        operation = Operation("reduce", tensors, tensors, (run,))
+        if root != self._rank:
+            operation.writes = ()
+        return operation
+
+    def _scaled_reduce(self, flat: torch.Tensor, how: Reduction, root: int) -> None:
+        for piece in pieces(flat.numel()):
+            self._run.reduce(scaled := how.scale(flat[piece]), how.op, root)
+            if root == self._rank:
+                flat[piece].copy_(scaled)
 
     def all_gather(self, outputs: Tensors, input: torch.Tensor) -> Operation:
         inputs = [input]
@@ -118,7 +138,7 @@ class Requests:
                 self._run.broadcast(block, root)
             deliver(flat, outputs, self._then)
 
-        return Operation("all_gather", [input], outputs, (run,))
+        return Operation("all_gather", [input], outputs, (lambda: self._then_call(run),))
 
     def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, how: Reduction) -> Operation:
         outputs = [output]
@@ -130,10 +150,18 @@ class Requests:
 
         def run() -> None:
             flat = room(outputs)
-            self._run.reduce_scatter(flat, how.scale(source(inputs, flat)), how.op)
+            blocks = source(inputs, flat)
+            if how.factor is None:
+                self._run.reduce_scatter(flat, blocks, how.op)
+            else:
+                self._then_call(lambda: self._scaled_reduce_scatter(flat, blocks, how))
             deliver(flat, outputs, self._then)
 
         return Operation("reduce_scatter", inputs, outputs, (run,))
+
+    def _scaled_reduce_scatter(self, flat: torch.Tensor, blocks: torch.Tensor, how: Reduction) -> None:
+        for piece in pieces(flat.numel(), self._size):
+            self._run.reduce_scatter(flat[piece], how.scale(blocks.view(self._size, -1)[:, piece].reshape(-1)), how.op)
 
     def _uneven_reduce_scatter(self, output: torch.Tensor, inputs: Tensors, how: Reduction) -> Operation:
         self.check.numel("reduce_scatter", "output", output, inputs[self._rank].numel())
@@ -144,7 +172,7 @@ class Requests:
                 self._run.reduce(block, how.op, root)
             deliver(blocks[self._rank], [output], self._then)
 
-        return Operation("reduce_scatter", inputs, [output], (run,))
+        return Operation("reduce_scatter", inputs, [output], (lambda: self._then_call(run),))
 
     def all_to_all(
         self, outputs: Tensors, inputs: Tensors, output_splits: Sequence[int], input_splits: Sequence[int]
@@ -203,15 +231,8 @@ class Requests:
 
 
 def coalesce(name: str, members: Sequence[Operation]) -> Operation:
-    operation = Operation(
-        name,
-        [tensor for member in members for tensor in member.inputs],
-        [tensor for member in members for tensor in member.outputs],
-        [run for member in members for run in member.collectives],
-    )
-    operation.messages = [message for member in members for message in member.messages]
-    operation.blocks_host = any(member.blocks_host for member in members)
-    operation.coalesced = True
+    operation = Operation(name, (), ())
+    operation.absorb(members)
     return operation
 
 

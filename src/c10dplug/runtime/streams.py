@@ -8,14 +8,17 @@ import functools
 import threading
 import time
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from c10dplug.runtime.operation import Operation
-
-if TYPE_CHECKING:
-    from c10dplug.runtime.group import Group
+from c10dplug.hookspec import BackendInfo, GroupContext
+from c10dplug.runtime.health import Health, summary
+from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.operation import ENDED, ENQUEUED, RUNNING, Operation
+from c10dplug.runtime.runner import Runner
+from c10dplug.runtime.signals import held
+from c10dplug.runtime.threads import Chore
 
 _IN_ORDER = "in order"
 _POLL_SECONDS = 0.0002
@@ -23,46 +26,65 @@ _CAPTURE_MODE_RELAXED = 2
 
 
 class StreamExecutor:
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._module: Any = torch.get_device_module(group.info.device)
+    """Owns the side streams, and the fence of each operation until the device has reached it."""
+
+    def __init__(
+        self, info: BackendInfo, context: GroupContext, runner: Runner, ledger: Ledger, health: Health
+    ) -> None:
+        self._info, self._device = info, context.device
+        self._runner, self._ledger, self._health = runner, ledger, health
+        self._module: Any = torch.get_device_module(info.device)
         self._streams: dict[Hashable, Any] = {}
         self._enqueuing = threading.RLock()
-        self._fences: dict[Operation, _Fence] = {}
-        self._last: _Fence | None = None  # Of the operations that keep their order.
+        self._enqueued: dict[Operation, None] = {}
+        self._last: Fence | None = None  # Of the operations that keep their order.
+        self._retiring = Chore(self._retire_reached)  # Querying and freeing events can block.
 
-    def try_inline(self, operation: Operation) -> bool:
-        return False
-
-    def submit(self, operation: Operation, async_op: bool) -> None:
-        group, module = self._group, self._module
-        tensors = operation.inputs or operation.outputs
-        device = tensors[0].device if tensors else group.context.device
-        lane = self._lane(operation)
+    def submit(self, operation: Operation) -> None:
+        ledger = self._ledger
         with self._enqueuing:
-            group.ledger.admit(operation, started=True)
-            stream = current = module.current_stream(device)
-            if async_op:
-                stream = self._side_stream(lane, current.device)
-                stream.wait_stream(current)
-            capturing = getattr(module, "is_current_stream_capturing", bool)()
-            if lane == _IN_ORDER and self._last is not None:
-                self._last.precede(stream, current, capturing)
-            with module.stream(stream):
-                if not group.attempt(operation, group.run, operation, async_op):
-                    return
-            fence = _Fence(self, operation, stream, capturing)
-            if lane == _IN_ORDER:
-                self._last = fence
-            if operation.work is not None:
-                operation.work.fence = fence
-            if capturing:  # Nothing runs until the graph is replayed, so there is nothing to watch.
-                group.ledger.unwatch(operation)
+            with ledger.lock:
+                ledger.admit(operation)
+                operation.driver, operation.state = threading.get_ident(), RUNNING
+            if not self._runner.attempt(operation, self._enqueue):
+                self._runner.end(operation)
+                return
+            with ledger.lock:
+                if operation.state is not ENDED:
+                    operation.driver, operation.state = 0, ENQUEUED
+            if operation.fence.captured:  # Nothing runs until the graph is replayed, so there is nothing to watch.
+                ledger.forget(operation)
             else:
-                self._fences[operation] = fence
+                self._enqueued[operation] = None
+
+    def _enqueue(self, operation: Operation) -> None:
+        module, lane = self._module, self._lane(operation)
+        tensors = operation.inputs or operation.outputs
+        stream = current = module.current_stream(tensors[0].device if tensors else self._device)
+        if operation.is_async:
+            stream = self._side_stream(lane, current.device)
+            stream.wait_stream(current)
+        capturing = getattr(module, "is_current_stream_capturing", bool)()
+        if lane == _IN_ORDER and self._last is not None:
+            self._last.precede(stream, current, capturing)
+        with module.stream(stream):
+            if not self._runner.run(operation):
+                self._cover_leftovers(operation)
+        operation.fence = Fence(module, stream, capturing)
+        if lane == _IN_ORDER:
+            self._last = operation.fence
+
+    @staticmethod
+    def _cover_leftovers(operation: Operation) -> None:
+        """Here a wait only orders the stream, so the fence then guards the buffers of what did reach the device."""
+        for transfer in operation.handles:
+            with contextlib.suppress(Exception):
+                transfer.handle.wait()
+        operation.batched = [operation.batched, operation.handles]
+        operation.handles = []
 
     def _lane(self, operation: Operation) -> Hashable:
-        if self._group.info.concurrent_p2p and not operation.collectives and len(operation.messages) == 1:
+        if self._info.concurrent_p2p and not operation.collectives and len(operation.messages) == 1:
             message = operation.messages[0]
             return (message.outgoing, message.peer, message.tag)
         return _IN_ORDER
@@ -72,13 +94,49 @@ class StreamExecutor:
             self._streams[lane, device] = self._module.Stream(device)
         return self._streams[lane, device]
 
+    def wait(self, operation: Operation, seconds: float | None) -> bool:
+        fence: Fence = operation.fence
+        fence.order_current_stream()
+        if (seconds is not None or operation.blocks_host) and not fence.captured:
+            deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+            while not fence.reached() and self._health.failure is None:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_POLL_SECONDS)
+        self._hand_over(operation)
+        return True
+
+    @held
+    def _hand_over(self, operation: Operation) -> None:
+        if self._health.failure is not None:
+            with self._ledger.lock:
+                operation.end(failed=True)  # The failing thread may not have come to it yet.
+        else:
+            operation.fence.awaited = True
+            self._runner.release(operation)
+
+    def has_finished(self, operation: Operation) -> bool:
+        return operation.fence is not None and bool(operation.fence.reached())
+
+    def follow(self, operation: Operation) -> None:
+        """Every operation is timed, and ends when the device has reached its fence."""
+
+    def disown(self, operation: Operation) -> None:
+        """`check` sees to every operation."""
+
     def check(self) -> None:
-        """Retire the operations that the device has finished."""
-        if self._group.info.device == "cuda":
-            _allow_queries_during_capture()
-        for operation, fence in list(self._fences.items()):
-            if fence.reached() and self._fences.pop(operation, None) is not None:
-                self._group.ledger.retire(operation)
+        self._retiring.start()
+
+    def _retire_reached(self) -> None:
+        try:
+            if self._info.device == "cuda":
+                _allow_queries_during_capture()
+            for operation in list(self._enqueued):
+                if operation.fence.reached():
+                    del self._enqueued[operation]
+                    self._runner.end(operation)
+        except Exception as error:
+            self._health.report(f"the device reported {summary(error)}", error)
 
 
 def _allow_queries_during_capture() -> None:
@@ -94,45 +152,36 @@ def _cuda_driver() -> ctypes.CDLL | None:
     return None
 
 
-class _Fence:
-    def __init__(self, executor: StreamExecutor, operation: Operation, stream: Any, captured: bool) -> None:
-        self._module, self._group = executor._module, executor._group
-        self._operation, self._stream, self._captured = operation, stream, captured
-        self._event = self._module.Event()
+class Fence:
+    """The end of an operation on its stream."""
+
+    def __init__(self, module: Any, stream: Any, captured: bool) -> None:
+        self._module, self._stream, self.captured = module, stream, captured
+        self._event = module.Event()
         self._event.record(stream)
-        self._followers, self._awaited = [stream], False
+        self._followers = [stream]
+        self.awaited = False
 
     def precede(self, stream: Any, current: Any, capturing: bool) -> None:
         """Order `stream`, which is or follows `current`, after this operation."""
         # An event cannot cross the edge of a graph. A captured one that was waited for may be in an older graph.
-        if capturing != self._captured or (self._captured and self._awaited):
+        if capturing != self.captured or (self.captured and self.awaited):
             return
         if stream not in self._followers and current not in self._followers:
             stream.wait_event(self._event)
 
-    def wait(self, seconds: float | None) -> bool:
+    def order_current_stream(self) -> None:
         current = self._module.current_stream(self._stream.device)
         if current != self._stream:
             current.wait_event(self._event)
         if current not in self._followers:
             self._followers.append(current)
-        if (seconds is not None or self._operation.blocks_host) and not self._captured:
-            deadline = None if seconds is None else time.monotonic() + seconds
-            while not self.reached() and self._group.failure is None:
-                if deadline is not None and time.monotonic() > deadline:
-                    return False
-                time.sleep(_POLL_SECONDS)
-        if self._group.failure is not None and (work := self._operation.work) is not None:
-            self._group.fail_work(self._operation, work)  # The failing thread may not have come to it yet.
-            return True
-        self._awaited = True
-        self._group.ledger.release(self._operation)
-        return True
 
     def reached(self) -> bool:
-        return not self._captured and bool(self._event.query())
+        return not self.captured and bool(self._event.query())
 
     def future(self, value: object) -> torch.futures.Future[Any]:
+        """Return a completed future whose consumers are ordered after the operation."""
         future: torch.futures.Future[Any] = torch.futures.Future(devices=[self._stream.device])
         with self._module.stream(self._stream):
             future.set_result(value)

@@ -1,22 +1,33 @@
-"""The framework's threads.
+"""The framework's helper threads.
 
 They are daemons, unlike those of ``concurrent.futures``, so that a call stuck in a plugin cannot keep a process alive.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
+from c10dplug.runtime.signals import held
+
+T = TypeVar("T")
 Job = Callable[[], object]
+Inbox = queue.SimpleQueue[Job | None]
 
+HELPER = "c10dplug-worker"
 _IDLE_SECONDS = 10.0
 _log = logging.getLogger("c10dplug")
+
+
+class NoThread(RuntimeError):
+    """The system refused another thread."""
 
 
 class Pool:
@@ -26,38 +37,59 @@ class Pool:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: list[queue.SimpleQueue[Job | None]] = []
+        self.exiting = False
+        self._lock = threading.RLock()
+        self._idle: list[Inbox] = []
         self._threads: set[threading.Thread] = set()
+        self._reserve: Inbox | None = None
 
+    @held
     def run(self, job: Job) -> None:
+        """Raises `NoThread`, and then the job never runs."""
         with self._lock:
             if self._idle:
                 self._idle.pop().put(job)
                 return
-        inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        inbox = Inbox()
         inbox.put(job)
-        thread = threading.Thread(target=self._serve, args=(inbox,), name="c10dplug-worker", daemon=True)
-        self._threads.add(thread)  # Before it runs, so that `join` cannot miss it.
+        self._start(self._serve, inbox)
+
+    def run_surely(self, job: Job) -> None:
+        """Fall back on the reserve thread. It is for what tells users of a failure, and for closing."""
         try:
-            thread.start()
-        except RuntimeError:  # Python 3.12 starts no thread during exit.
-            self._threads.discard(thread)
-            _run_logged(job)
+            self.run(job)
+        except NoThread:
+            with self._lock:
+                if self._reserve is None:
+                    raise
+                self._reserve.put(job)
 
-    def run_within(self, seconds: float, job: Job) -> bool:
-        """Run a job that might hang, and say whether it ended in time."""
-        ended = threading.Event()
+    def submit(self, function: Callable[[], T], *, surely: bool = False) -> Future[T]:
+        """Make a call that might never return."""
+        future: Future[T] = Future()
 
-        def run() -> None:
+        def call() -> None:
             try:
-                job()
-            finally:
-                ended.set()
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
 
-        self.run(run)
-        return ended.wait(min(seconds, threading.TIMEOUT_MAX))
+        (self.run_surely if surely else self.run)(call)
+        return future
 
+    def keep_reserve(self) -> None:
+        with self._lock:
+            if self._reserve is None:
+                self._start(self._serve_reserve, inbox := Inbox())
+                self._reserve = inbox
+
+    def dismiss_reserve(self) -> None:
+        with self._lock:
+            reserve, self._reserve = self._reserve, None
+            if reserve is not None:
+                reserve.put(None)
+
+    @held
     def dismiss_idle(self) -> None:
         with self._lock:
             while self._idle:
@@ -65,20 +97,39 @@ class Pool:
 
     def join(self, seconds: float) -> None:
         """Let the threads end. One that returns from C++ while Python finalises would abort the process."""
+        self.exiting = True
         deadline = time.monotonic() + seconds
         while self._threads and time.monotonic() < deadline:
             self.dismiss_idle()
             time.sleep(0.002)
 
-    def _serve(self, inbox: queue.SimpleQueue[Job | None]) -> None:
+    def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> None:
+        def main() -> None:
+            serve(inbox)
+            self._threads.discard(thread)
+
+        thread = threading.Thread(target=main, name=HELPER, daemon=True)
+        self._threads.add(thread)  # Before it runs, so that `join` cannot miss it.
+        try:
+            thread.start()
+        except (RuntimeError, MemoryError) as error:
+            self._threads.discard(thread)
+            raise NoThread(f"a helper thread cannot start ({error})") from None
+
+    def _serve(self, inbox: Inbox) -> None:
         while (job := self._next(inbox)) is not None:
-            _run_logged(job)
+            run_logged(job)
             del job  # An idle thread must not keep tensors alive.
             with self._lock:
                 self._idle.append(inbox)
-        self._threads.discard(threading.current_thread())
 
-    def _next(self, inbox: queue.SimpleQueue[Job | None]) -> Job | None:
+    @staticmethod
+    def _serve_reserve(inbox: Inbox) -> None:
+        for job in iter(inbox.get, None):
+            run_logged(job)
+            del job
+
+    def _next(self, inbox: Inbox) -> Job | None:
         try:
             return inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
@@ -89,39 +140,79 @@ class Pool:
             return inbox.get()
 
 
-def _run_logged(job: Job) -> None:
+def run_logged(job: Job) -> None:
     try:
         job()
-    except Exception:
+    except BaseException:
         _log.exception("a background job failed")
 
 
 pool = Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.reset)
+os.register_at_fork(after_in_child=pool.reset)
 
 
-class Lanes:
-    """Runs the jobs of each key one after another, in order. An idle lane costs nothing."""
+class Crew:
+    """At most `size` threads, each of which calls `serve_next` until that says that nothing was left to do."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int, serve_next: Callable[[], bool]) -> None:
+        self._size, self._serve_next = size, serve_next
         self._lock = threading.Lock()
-        self._busy: dict[Hashable, deque[Job]] = {}
+        self._busy = self._calls = 0
 
-    def submit(self, key: Hashable, job: Job) -> None:
-        with self._lock:
-            idle = key not in self._busy
-            self._busy.setdefault(key, deque()).append(job)
-        if idle:
-            pool.run(lambda: self._drain(key))
+    @held
+    def summon(self) -> None:
+        """Add a thread if there is room. If none can start, the work stays for the next summons."""
+        with self._lock, contextlib.suppress(NoThread):
+            self._calls += 1
+            if self._busy < self._size:
+                pool.run(self._serve)
+                self._busy += 1
 
-    def _drain(self, key: Hashable) -> None:
+    def _serve(self) -> None:
         while True:
+            calls = self._calls
+            run_logged(self._serve_all)
             with self._lock:
-                waiting = self._busy[key]
-                if not waiting:
-                    del self._busy[key]
+                if calls == self._calls:
+                    self._busy -= 1
                     return
-                job = waiting.popleft()
-            _run_logged(job)
-            del job
+
+    def _serve_all(self) -> None:
+        while self._serve_next():
+            pass
+
+
+class Chore:
+    """A recurring job that might block. It runs on a helper thread, and never twice at once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._lock = threading.Lock()
+        self._round: Future[Any] = Future()
+        self._round.set_result(None)
+
+    @held
+    def start(self) -> None:
+        with self._lock, contextlib.suppress(NoThread):
+            if self._round.done():
+                self._round = pool.submit(lambda: run_logged(self._job))
+
+    def wait(self, seconds: float) -> None:
+        has_ended(self._round, seconds)
+
+
+def has_ended(future: Future[Any], seconds: float) -> bool:
+    # Not the future's own wait: a signal's handler could run while that holds the future's lock.
+    if not future.done():
+        latch = threading.Lock()
+        latch.acquire()
+        future.add_done_callback(lambda _: latch.release())
+        latch.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+    return future.done()
+
+
+def naps(longest: float) -> Iterator[float]:
+    """Yield the pauses of a loop that polls: an eighth of the time spent so far, up to `longest`."""
+    start = time.monotonic()
+    while True:
+        yield min(longest, (time.monotonic() - start) / 8)

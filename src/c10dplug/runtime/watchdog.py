@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
-from c10dplug.runtime.threads import pool
+from c10dplug.runtime.signals import held
+from c10dplug.runtime.threads import pool, run_logged
 
 TICK_SECONDS = 0.05
-EXIT_GRACE_SECONDS = 5.0
+GRACE_SECONDS = 5.0
+
+_log = logging.getLogger("c10dplug")
 
 
 class Watched(Protocol):
-    def check(self, now: float) -> None: ...
-    def close_at_exit(self, grace_seconds: float) -> bool: ...
+    def check(self, now: float) -> None:
+        """Every group shares the thread, so this runs no code of a plugin's or of the program's."""
+
+    def close_at_exit(self, grace_seconds: float) -> bool:
+        """Return whether a call is left that nothing can end."""
 
 
 class _Watchdog:
@@ -25,16 +34,20 @@ class _Watchdog:
 
     def reset(self) -> None:
         self.groups: list[Watched] = []
+        self.untold: list[Callable[[], BaseException | None]] = []
         self._changed = threading.Condition()
         self._running = False
 
+    @held
     def watch(self, group: Watched) -> None:
         with self._changed:
-            self.groups = [*self.groups, group]
             if not self._running:
-                self._running = True
+                pool.keep_reserve()
                 pool.run(self._patrol)
+                self._running = True
+            self.groups = [*self.groups, group]
 
+    @held
     def forget(self, group: Watched) -> None:
         with self._changed:
             self.groups = [other for other in self.groups if other is not group]
@@ -49,22 +62,34 @@ class _Watchdog:
             if self.groups:
                 self._changed.wait(TICK_SECONDS)
             self._running = bool(self.groups)
+            if not self._running:
+                pool.dismiss_reserve()
             return self._running
 
     def _check_all(self) -> None:
         for group in self.groups:
-            group.check(time.monotonic())
+            run_logged(partial(group.check, time.monotonic()))
 
 
 _watchdog = _Watchdog()
 watch, forget = _watchdog.watch, _watchdog.forget
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_watchdog.reset)
+os.register_at_fork(after_in_child=_watchdog.reset)
+
+
+def insist_at_exit(untold: Callable[[], BaseException | None]) -> None:
+    """Have the process end with status 1 if `untold` then still returns an error."""
+    _watchdog.untold.append(untold)
 
 
 def close_all() -> None:
     """End the groups that the program left open. Unwaited work gets a moment, since peers may be waiting for it."""
     crashed = getattr(sys, "last_value", None) is not None
-    deadline = time.monotonic() + (0.0 if crashed else EXIT_GRACE_SECONDS)
+    deadline = time.monotonic() + (0.0 if crashed else GRACE_SECONDS)
     stuck = [group.close_at_exit(max(0.0, deadline - time.monotonic())) for group in reversed(_watchdog.groups)]
-    pool.join(1.0 if any(stuck) else EXIT_GRACE_SECONDS)  # On a busy machine, closing a communicator takes seconds.
+    pool.join(1.0 if any(stuck) else GRACE_SECONDS)  # On a busy machine, closing a communicator takes seconds.
+    if (errors := [error for untold in _watchdog.untold if (error := untold())]) and not crashed:
+        _log.critical("%s. No call raised this, so results may be wrong, and the exit status is 1", errors[0])
+        logging.shutdown()
+        for stream in sys.stdout, sys.stderr:
+            run_logged(stream.flush)
+        os._exit(1)  # An exit handler has no other way to set the status.

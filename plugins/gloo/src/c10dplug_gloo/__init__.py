@@ -11,7 +11,7 @@ from c10dplug_gloo.communicator import GlooCommunicator
 @hookimpl
 def describe_backend() -> BackendInfo:
     return BackendInfo(
-        spec_version=1,
+        spec_version=2,
         device="cpu",
         communicator=GlooCommunicator,
         blocking=False,

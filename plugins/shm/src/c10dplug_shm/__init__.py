@@ -13,7 +13,7 @@ from c10dplug_shm.segments import FOLDER
 @hookimpl
 def describe_backend() -> BackendInfo:
     return BackendInfo(
-        spec_version=1,
+        spec_version=2,
         device="cpu",
         communicator=ShmCommunicator,
         blocking=True,

@@ -1,0 +1,166 @@
+"""The Work that every asynchronous operation returns."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import WorkResult
+
+from c10dplug.bridge import registry
+from c10dplug.runtime.callbacks import running
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.health import Kind
+from c10dplug.runtime.operation import ENDED, Operation
+from c10dplug.runtime.signals import held, in_backward_pass
+
+_ZERO = timedelta(0)
+
+
+class Work(dist.Work):
+    """torch's view of an operation. It owns only the results and the futures. The operation does not refer to it."""
+
+    # Defaults live on the class, so that a new work sets few attributes.
+    refusal: str | None = None  # Why it cannot be waited for: it stands for a batch that has not been sent.
+    registered: Sequence[torch.Tensor] = ()  # The tensors whose registry entries `wait` must remove.
+    _seen_to_end = False
+    _future: Any = None
+    _result_future: Any = None
+
+    def __init__(self, group: Group, operation: Operation) -> None:
+        self.group, self.operation = group, operation
+        self.results = operation.inputs if operation.name == "send" else operation.outputs
+        super().__init__()
+
+    @classmethod
+    def finished(cls, group: Group, results: Sequence[torch.Tensor]) -> Work:
+        operation = Operation("the operation", (), results)
+        operation.end(failed=False)
+        return cls(group, operation)
+
+    def __del__(self) -> None:
+        if self.operation.state is not ENDED:
+            self.group.executor.disown(self.operation)
+
+    def __str__(self) -> str:
+        return f"{self.group.name}: {self.operation} {self.group.health.where}"
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        displaced = registry.removal.displaced
+        if displaced is not None:
+            displaced.append(self)
+            return True
+        if self.refusal is not None:
+            raise RuntimeError(f"{self} {self.refusal}")
+        seconds = timeout.total_seconds() if timeout and timeout > _ZERO else None
+        if not self._await(seconds):
+            raise dist.DistBackendError(f"{self}: wait timed out after {seconds:g} s; it is still running")
+        self._seen_to_end = True
+        if self._future is not None and self.operation.state is ENDED:
+            with contextlib.suppress(RuntimeError):
+                self._future.wait()  # So that the future is done whenever wait() has returned.
+        if self.registered:
+            self._unregister()
+        if self.operation.failed:
+            raise self.group.health.error_for(self.operation)
+        return True
+
+    def _await(self, seconds: float | None) -> bool:
+        return self.operation.state is ENDED or self.group.wait(self.operation, seconds)
+
+    @held
+    def _unregister(self) -> None:
+        tensors, self.registered = self.registered, ()
+        registry.remove(self, tensors)
+
+    def is_completed(self) -> bool:
+        if self.operation.state is ENDED or self.group.executor.has_finished(self.operation):
+            self._seen_to_end = True
+            return True
+        return False
+
+    def is_success(self) -> bool:
+        return not self.operation.failed
+
+    def exception(self) -> BaseException | None:
+        if not self.operation.failed:
+            return None
+        return RuntimeError(f"{self} {self.refusal}") if self.refusal else self.group.health.error_for(self.operation)
+
+    def result(self) -> list[torch.Tensor]:
+        self._require_end("result")
+        return list(self.results)
+
+    def source_rank(self) -> int:
+        self._require_end("source_rank")
+        if self.operation.source is None:
+            raise RuntimeError(f"{self} is no receive, so it has no source rank")
+        return self.operation.source
+
+    _source_rank = source_rank
+
+    def _require_end(self, method: str) -> None:
+        if self.operation.state is not ENDED and self.operation.fence is None:
+            raise RuntimeError(f"{self} has not finished; call wait() before {method}()")
+        if error := self.exception():
+            raise error
+
+    def synchronize(self) -> None:
+        if self.operation.fence is not None:
+            self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def _get_sequence_number(self) -> int:
+        return self.operation.sequence
+
+    def get_future(self) -> Any:
+        # A device's future orders streams through the tensors that it holds, so one without any has to block the host.
+        if self.operation.fence is not None and not self.operation.failed and self.results:
+            return self.operation.fence.future(list(self.results))
+        return self._lazy_future("_future", self.result, _is_in_communication_hook())
+
+    def get_future_result(self) -> Any:
+        return self._lazy_future("_result_future", self._outcome, False)
+
+    def _outcome(self) -> int:
+        failure = self.group.health.failure
+        if not self.operation.failed:
+            return int(WorkResult.SUCCESS)
+        if self.refusal is not None:
+            return int(WorkResult.UNKNOWN)
+        return int(WorkResult.TIMEOUT if failure and failure.kind is Kind.TIMEOUT else WorkResult.COMM_ERROR)
+
+    @held
+    def _lazy_future(self, attribute: str, value: Callable[[], object], gates: bool) -> Any:
+        if (future := getattr(self, attribute)) is not None:
+            return future
+        # The value is produced inside then(), because torch 2.13 and 2.14 crash when DDP reads a future that was
+        # failed with set_exception. Popping it breaks a cycle through C++ that Python cannot collect.
+        producers = [value]
+        trigger: torch.futures.Future[None] = torch.futures.Future()
+        future = trigger.then(lambda _: producers.pop()())
+        if (first := self.__dict__.setdefault(attribute, future)) is not future:  # Another thread was quicker.
+            producers.clear()
+            return first
+        if self.operation.state is ENDED and (self._seen_to_end or self.group.callbacks.is_idle()):
+            trigger.set_result(None)
+        else:
+            self.group.promise(self.operation, lambda: trigger.set_result(None), gates)
+        return future
+
+
+def _is_in_communication_hook() -> bool:
+    """Say whether Python code asks for a future during a backward pass. DDP's own C++ issues nothing in callbacks."""
+    if running.turn is not None:
+        return running.turn.gates
+    if not in_backward_pass():
+        return False
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_code.co_name != "_engine_run_backward"

@@ -1,0 +1,186 @@
+"""The end of a group: draining, aborting the library, and freeing it."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime import watchdog
+from c10dplug.runtime.connection import Connection
+from c10dplug.runtime.executor import Executor
+from c10dplug.runtime.gate import Gate
+from c10dplug.runtime.health import Failure, Health, Kind, Phase
+from c10dplug.runtime.inspection import Inspection
+from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.runner import Runner
+from c10dplug.runtime.signals import held
+from c10dplug.runtime.threads import naps, pool
+
+_ABORT_SECONDS = 1.0
+_LONGEST_NAP_SECONDS = 0.02
+
+_log = logging.getLogger("c10dplug")
+
+
+class Closing:
+    """Aborts the communicators once after a failure, and frees them once, when the ledger is empty.
+
+    Both happen on a helper, since the plugin may be stuck for good. Until then the watchdog has the group.
+    """
+
+    def __init__(
+        self,
+        info: BackendInfo,
+        connection: Connection,
+        executor: Executor,
+        runner: Runner,
+        ledger: Ledger,
+        health: Health,
+        gate: Gate,
+        inspection: Inspection,
+    ) -> None:
+        self._info, self._connection, self._executor, self._runner = info, connection, executor, runner
+        self._ledger, self._health, self._gate, self._inspection = ledger, health, gate, inspection
+        self._aborted, self._closed = threading.Event(), threading.Event()
+        self._results_in_doubt = False
+        watchdog.watch(self)
+        health.listen(self._on_failure)
+
+    def check(self, now: float) -> None:
+        self._inspection.check(now)
+        self._runner.salvage()
+        if self._closed.is_set() and not self._inspection.has_callbacks_left():
+            watchdog.forget(self)
+
+    # After a failure
+
+    @held
+    def abort(self) -> None:
+        self._health.told = True
+        self._health.give_up("the group was aborted")
+        if self._health.failure is not None:
+            self._aborted.wait(_ABORT_SECONDS)
+
+    def _on_failure(self, failure: Failure) -> None:
+        # With streams a wait returns before its operation has run, so the program may be using what that left.
+        if self._info.streams and (self._ledger.pending or failure.kind is not Kind.REMOTE_ERROR):
+            self._results_in_doubt = True
+            watchdog.insist_at_exit(self._health.untold_error)
+        pool.run_surely(lambda: self._abort_library(failure))
+
+    def _abort_library(self, failure: Failure) -> None:
+        if failure.kind is not Kind.REMOTE_ERROR:  # First, so that peers who see their connections close can tell why.
+            self._connection.seat.publish(failure)
+        self._connection.leave_store()
+        for link in self._connection.links:
+            link.abort()
+        self._aborted.set()
+        self._runner.library_aborted()
+        self._close_when_empty()
+
+    # Freeing
+
+    def _close_when_empty(self) -> None:
+        self._ledger.on_empty = lambda: pool.run_surely(self._close)
+        if not self._ledger.pending and self._health.phase is not Phase.CLOSED:
+            pool.run_surely(self._close)
+
+    def _close(self) -> None:
+        failure = self._health.failure
+        if self._ledger.pending or (failure is not None and not self._aborted.is_set()):
+            return
+        if not self._health.close(failure):
+            return
+        self._inspection.stop()
+        self._connection.leave_store()
+        for link in self._connection.links:
+            link.shut_down()
+        self._runner.library_closed()
+        if not self._inspection.has_callbacks_left():
+            watchdog.forget(self)
+        self._closed.set()
+
+    def _close_within(self, seconds: float) -> None:
+        health = self._health
+        if self._info.streams and health.phase is Phase.DRAINING:
+            self._inspection.ask_library()  # The last operation may have failed since it was last asked.
+        self._close_when_empty()
+        start = time.monotonic()
+        # After a failure the plugin may be stuck for good, and it is closed whenever its last call returns.
+        while not self._closed.wait(0.05):
+            if time.monotonic() - start > (seconds if health.failure is None else _ABORT_SECONDS):
+                _log.warning("%s: the communicator %s has not closed; leaving it behind", health.backend, health.where)
+                break
+        pool.dismiss_idle()
+
+    # Draining
+
+    @held
+    def shutdown(self) -> BaseException | None:
+        """Return the failure that no call has raised, if the program may have used results in spite of it."""
+        if self._drain():
+            self._close_within(self._ledger.timeout)
+        else:
+            self._close_when_empty()
+        return self._health.untold_error() if self._results_in_doubt else None
+
+    def _drain(self) -> bool:
+        """Let the operations in flight end. Return False if some go on in the background.
+
+        Collectives get their timeout. So do sends, which a late peer may yet take, unless the program is unwinding or
+        that peer is leaving too. A receive that nobody waits for gets the grace. What another thread or a future waits
+        for is left to it.
+        """
+        health, ledger = self._health, self._ledger
+        unwinding = isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
+        pauses, since = naps(_LONGEST_NAP_SECONDS), time.monotonic()
+        while self._gate.held and health.failure is None:
+            time.sleep(next(pauses))
+        health.drain()
+        while ledger.pending and health.failure is None:
+            self._executor.check()
+            time.sleep(next(pauses))
+            if ledger.timed:
+                since = time.monotonic()
+            elif (waited := time.monotonic() - since) > min(watchdog.GRACE_SECONDS, ledger.timeout):
+                if not (left := self._unawaited()):
+                    return not ledger.pending
+                if abandoned := [operation for operation in left if operation.outputs or unwinding]:
+                    health.give_up(f"the group was destroyed with {abandoned[0]} pending")
+                elif waited > ledger.timeout:
+                    health.time_out(f"{left[0]} timed out after {ledger.timeout:g} s")
+                else:
+                    self._leave_unwanted_sends(left)
+        return True
+
+    def _unawaited(self) -> list[Operation]:
+        with self._ledger.lock:
+            tickets = {operation.ticket for operation in self._ledger.awaited.copy().values()}
+            return [operation for operation in self._ledger.pending if operation.ticket not in tickets]
+
+    def _leave_unwanted_sends(self, sends: Sequence[Operation]) -> None:
+        seat, ranks = self._connection.seat, self._connection.context.global_ranks
+        if not self._ledger.awaited:
+            seat.announce_leaving()
+        for operation in sends:
+            if any(each.peer is not None and ranks[each.peer] in seat.leavers for each in operation.messages):
+                self._health.give_up(f"the group was destroyed with {operation} pending, which its peer will not take")
+
+    @held
+    def close_at_exit(self, grace_seconds: float) -> bool:
+        health, deadline, pauses = self._health, time.monotonic() + grace_seconds, naps(_LONGEST_NAP_SECONDS)
+        health.drain()
+        while self._ledger.pending and health.phase is Phase.DRAINING:
+            if time.monotonic() > deadline:
+                health.give_up("the process exited with work pending")
+            else:
+                self._executor.check()
+                time.sleep(next(pauses))
+        self._close_within(watchdog.GRACE_SECONDS)
+        watchdog.forget(self)
+        return bool(self._ledger.pending) and not self._info.interruptible

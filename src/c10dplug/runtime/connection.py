@@ -1,0 +1,125 @@
+"""A group's communicators, created within a deadline and in sight of the peers."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from c10dplug.derive.collectives import Collectives
+from c10dplug.hookspec import GroupContext
+from c10dplug.loading.plugin import Manager, Variant
+from c10dplug.operations import COLLECTIVES
+from c10dplug.runtime.board import POLL_SECONDS, Board, Seat
+from c10dplug.runtime.health import Failure, Health, Kind, summary
+from c10dplug.runtime.link import DERIVED_TAG, DerivedWire, Link
+from c10dplug.runtime.observers import Observed
+from c10dplug.runtime.rendezvous import agree_on_token
+from c10dplug.runtime.threads import has_ended, pool
+
+T = TypeVar("T")
+Create = Callable[[GroupContext], object]
+
+_MARGIN_SECONDS = 2.0  # A library that keeps the timeout itself has the better error, so it comes first.
+
+
+class Connection:
+    """Owns what a group has outside the process: its links, its part of the store, and its seat at the board.
+
+    The seat is taken before the plugin connects, so that no failure of a peer is missed.
+    """
+
+    def __init__(self, variant: Variant, context: GroupContext, health: Health, parent: Connection | None) -> None:
+        self._variant, self._health = variant, health
+        self.context = dataclasses.replace(context, store=None)
+        token = agree_on_token(context.store, context.rank, context.size, context.timeout)
+        self.store: Any = dist.PrefixStore(token, context.store)
+        self.seat: Seat = Board.join(context.store, token, health, parent.seat if parent else None)
+        self.links: list[Link] = []
+
+    def open(self, create: Create, observers: Mapping[str, Manager]) -> Any:
+        """Connect, and return the group's collectives."""
+        info, hooks = self._variant.info, self._variant.hooks
+        link, wire = self._add_link("main", create), None
+        if info.tags:
+            wire = DerivedWire(link, DERIVED_TAG)
+        elif "send" in hooks and not hooks.issuperset(COLLECTIVES):
+            wire = DerivedWire(self._add_link("derived", self._variant.create_communicator), 0)
+        collectives = Collectives(info, self.context, link, wire)
+        return Observed(collectives, link, self._context_for("observers"), observers) if observers else collectives
+
+    def _context_for(self, prefix: str) -> GroupContext:
+        return dataclasses.replace(self.context, store=dist.PrefixStore(prefix, self.store))
+
+    def _add_link(self, prefix: str, create: Create) -> Link:
+        context, variant = self._context_for(prefix), self._variant
+
+        def connect() -> Link:
+            return Link(variant.info, self.context, variant.checked(create(context)), self._health)
+
+        self.links.append(self.call_in_time(connect, Link.shut_down))
+        return self.links[-1]
+
+    def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object]) -> T:
+        """Run `connect` on a helper. One that sticks is left behind, and calls `undo` if it ever returns."""
+        health, limit = self._health, self.context.timeout.total_seconds()
+        deadline = time.monotonic() + limit + _MARGIN_SECONDS
+        call = pool.submit(_as_on_this_thread(connect, self.context.device))
+        try:
+            while not has_ended(call, POLL_SECONDS):
+                self.seat.board.poll()
+                if time.monotonic() > deadline:
+                    health.fail(
+                        Failure(Kind.TIMEOUT, health.rank, f"connecting timed out after {limit:g} s", True), None
+                    )
+                if health.failure is not None and (health.failure.while_connecting or time.monotonic() > deadline):
+                    raise health.error_for("connecting")
+        except BaseException:
+            call.add_done_callback(lambda _: _undo(call, undo))
+            raise
+        return call.result()
+
+    def give_up(self, error: BaseException) -> BaseException:
+        """Tell the peers that the group could not be made here. Return `error`, or the failure that it only echoes."""
+        health, is_ours = self._health, self._health.told
+        own = Failure(Kind.COMM_ERROR, health.rank, f"connecting raised {summary(error)}", True)
+        first = self.seat.publish(health.failure or own)
+        if first.kind is not Kind.REMOTE_ERROR and self.context.size > 1:
+            time.sleep(3 * POLL_SECONDS)  # This rank may host the store, which the others have yet to read.
+        self.leave_store()
+        for link in self.links:
+            has_ended(pool.submit(link.shut_down, surely=True), _MARGIN_SECONDS)
+        if is_ours or first.reason == own.reason or not isinstance(error, Exception):
+            return error
+        health.fail(first, error)
+        return health.error_for("connecting")
+
+    def leave_store(self) -> None:
+        self.seat.leave()
+        self.store = None
+
+
+def _undo(call: Future[T], undo: Callable[[T], object]) -> None:
+    if call.exception() is None:
+        pool.run_surely(lambda: undo(call.result()))
+
+
+def _as_on_this_thread(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """Libraries bind to the current device, which is a property of the thread."""
+    module: Any = getattr(torch, device.type, None)
+    has_current = device.type != "cpu" and hasattr(module, "set_device")
+    index = module.current_device() if has_current and getattr(module, "is_initialized", lambda: True)() else None
+    variables = contextvars.copy_context()
+
+    def call() -> T:
+        if index is not None:
+            module.set_device(index)
+        return variables.run(function)
+
+    return call

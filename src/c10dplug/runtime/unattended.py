@@ -1,0 +1,112 @@
+"""Parked operations: the library has their handles, and nothing waits for them. A few threads see them end."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from functools import partial
+
+from c10dplug.runtime.operation import ENDED, Operation
+from c10dplug.runtime.threads import Crew, naps
+
+_SWEEPERS = 2  # For each direction, and as many again for messages whose work was dropped.
+_LONGEST_NAP_SECONDS = 0.005
+
+
+class Sweepers:
+    """For handles that can only be waited for. The oldest messages get a thread, which frees their tensors, notices
+    their errors, and drives a library that makes progress only inside its calls.
+
+    A thread stays with a message that never comes. So sends and receives have threads of their own, and so do those
+    whose tensors nothing else would ever free.
+    """
+
+    def __init__(self, lock: threading.RLock, finish: Callable[[Operation], None]) -> None:
+        self._lock, self._finish = lock, finish
+        self._parked: tuple[OrderedDict[Operation, None], ...] = OrderedDict(), OrderedDict()  # Sends, receives.
+        self._disowned: tuple[deque[Operation], ...] = deque(), deque()
+        self._crews = [Crew(_SWEEPERS, partial(self._sweep_oldest, parked)) for parked in self._parked]
+        self._disowned_crews = [Crew(_SWEEPERS, partial(self._sweep_disowned, each)) for each in self._disowned]
+        self._old_ticket = 0
+
+    def add(self, operation: Operation) -> None:
+        if not operation.is_collective:
+            self._parked[bool(operation.outputs)][operation] = None
+
+    def remove(self, operation: Operation) -> None:
+        self._parked[bool(operation.outputs)].pop(operation, None)
+
+    def disown(self, operation: Operation) -> None:
+        self._disowned[bool(operation.outputs)].append(operation)
+
+    def check(self, old_ticket: int) -> None:
+        self._old_ticket = old_ticket
+        for parked, crew in zip(self._parked, self._crews, strict=True):
+            if parked:
+                crew.summon()
+        for disowned, crew in zip(self._disowned, self._disowned_crews, strict=True):
+            if disowned:
+                crew.summon()
+
+    def _sweep_oldest(self, parked: OrderedDict[Operation, None]) -> bool:
+        with self._lock:
+            oldest = next(iter(parked), None)
+            if oldest is None or oldest.ticket > self._old_ticket:  # The program is likely to wait for a young one.
+                return False
+            del parked[oldest]
+        self._finish(oldest)
+        return True
+
+    def _sweep_disowned(self, disowned: deque[Operation]) -> bool:
+        try:
+            operation = disowned.popleft()
+        except IndexError:
+            return False
+        self._finish(operation)
+        return True
+
+
+class Poller:
+    """For handles that can be polled: one thread for all, which lives while there are any."""
+
+    def __init__(self, lock: threading.RLock, poll: Callable[[Operation], None]) -> None:
+        self._lock, self._poll = lock, poll
+        self._parked: dict[Operation, None] = {}
+        self._news = threading.Event()
+        self._thread = Crew(1, self._poll_until_news)
+
+    def add(self, operation: Operation) -> None:
+        if operation not in self._parked:
+            self._parked[operation] = None
+            self._news.set()
+            self._thread.summon()
+
+    def remove(self, operation: Operation) -> None:
+        """A poll is over in a moment, so an operation stays until it has ended."""
+
+    def disown(self, operation: Operation) -> None:
+        """It is polled like any other."""
+
+    def check(self, old_ticket: int) -> None:
+        if self._parked:
+            self._thread.summon()
+
+    def _poll_until_news(self) -> bool:
+        self._news.clear()
+        for pause in naps(_LONGEST_NAP_SECONDS):
+            started = time.thread_time()
+            with self._lock:
+                parked = list(self._parked)
+            if not parked:
+                break
+            for operation in parked:
+                self._poll(operation)
+                if operation.state is ENDED:
+                    with self._lock:
+                        del self._parked[operation]
+            time.sleep(4 * (time.thread_time() - started))  # A fifth of a core at most, however many there are.
+            if self._news.wait(pause):
+                return True
+        return False
