@@ -11,11 +11,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from c10dplug.runtime.board import POLL_SECONDS
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import recording
 from c10dplug import backend_of, hookimpl
+from c10dplug.runtime.board import POLL_SECONDS
 from commands import ROOT, run
 from ranks import init_method, run_ranks
 from recording import Sockets, eventually, names, note

@@ -44,22 +44,22 @@ def second_shutdown_raises() -> None:
     """A group cannot be shut down twice."""
 
     @around(Closing, "shutdown")
-    def shutdown(good: Any, self: Closing) -> None:
+    def shutdown(good: Any, self: Closing, since: Any) -> None:
         if self._health.phase is not Phase.OPEN:
             raise RuntimeError("already finalized")
-        good(self)
+        good(self, since)
 
 
 @fault("END-2[all_reduce]")
 def destroy_holds_the_gil() -> None:
     """Shutdown waits for pending work with the GIL held."""
-    around(Closing, "_drain")(lambda good, self: hold_the_gil() if self._ledger.pending else good(self))
+    around(Closing, "_drain")(lambda good, self, since: hold_the_gil() if self._ledger.pending else good(self, since))
 
 
 @fault("END-2[broadcast]")
 def destroy_drops_pending_work() -> None:
     """Shutdown is an abort."""
-    around(Closing, "shutdown")(lambda good, self: self.abort())
+    around(Closing, "shutdown")(lambda good, self, since: self.abort())
 
 
 @fault("END-3")

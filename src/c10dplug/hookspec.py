@@ -10,7 +10,7 @@ just copy get one of ``dtypes``, or ``torch.uint8`` in place of any other.
 
 **Completion.** With ``blocking=True`` a data hook returns when it is finished, and the framework makes it
 asynchronous. Otherwise it starts the transfer and returns a ``Handle``; from version 2 it must do so without waiting
-for a peer, because the user's thread calls it. A blocking hook that returns a handle is an error.
+for a peer, because the user's thread may call it. A blocking hook that returns a handle is an error.
 With ``streams=True``, "finished" means that
 later work on the current stream sees the result. An exception from a data hook or a handle fails the group.
 
@@ -162,7 +162,8 @@ class Handle(Protocol):
     def wait(self) -> object:
         """Return when the transfer is finished, and raise if it failed. Called once, in any order of the handles.
 
-        For a send or a receive that can be long after the hook, so the transfer must not depend on this call.
+        For a send or a receive that can be long after the hook: of those that the program is not waiting for, only the
+        six oldest in each direction are waited for. A library that needs this call to move data should have ``poll``.
 
         With ``streams=True``, order the current stream after the transfer instead of blocking. The handle of a receive
         from any source returns the sender's rank.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from c10dplug.bridge.access import find_backend
+from c10dplug.bridge.common import Common
 from c10dplug.runtime.signals import flow, held
 
 _python: Any = dist.distributed_c10d
@@ -30,22 +30,53 @@ def batch_isend_irecv(stock: Any, p2p_op_list: Any) -> Any:
     return [backend._as_one_batch(issue_members)]
 
 
-@contextlib.contextmanager
-def coalescing_manager(stock: Any, group: Any = None, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    resolved = group or dist.GroupMember.WORLD
+def coalescing_manager(stock: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+    manager, resolved = stock(group, *args, **kwargs), group or dist.GroupMember.WORLD
     backend = find_backend(resolved)
-    if backend is None or not _open_block(key := (resolved, flow())):
-        with stock(group, *args, **kwargs) as manager:
-            yield manager
-        return
-    try:
-        with stock(group, *args, **kwargs) as manager:
-            yield manager
-    except BaseException:
-        backend._discard_batch(key[1])
-        raise
-    finally:
-        _close_block(key)
+    return manager if backend is None else _Block(manager, backend, resolved)
+
+
+class _Block:
+    """Wraps torch's manager so that no instant of an interrupt leaves the batch open."""
+
+    def __init__(self, manager: Any, backend: Common, group: Any) -> None:
+        self._manager, self._backend, self._group = manager, backend, group
+        self._key: tuple[Any, object] | None = None  # It stays None in a block inside another.
+
+    def __enter__(self) -> Any:
+        try:
+            return self._open()
+        except BaseException:
+            self._close()
+            raise
+
+    @held
+    def _open(self) -> Any:
+        with _lock:
+            if not isinstance(table := _python._world._pg_coalesce_state, _Captured):
+                table = _python._world._pg_coalesce_state = _Captured(table)
+            if (key := (self._group, flow())) not in table.blocks:
+                self._key, table.blocks[key] = key, {}
+        return self._manager.__enter__()
+
+    @held
+    def __exit__(self, *error: Any) -> Any:
+        try:
+            return self._manager.__exit__(*error)
+        finally:
+            self._close()
+
+    @held
+    def _close(self) -> None:
+        key, self._key = self._key, None
+        if key is None:
+            return
+        self._backend._discard_batch()
+        with _lock:
+            table = _python._world._pg_coalesce_state
+            del table.blocks[key]
+            if not table.blocks:
+                _python._world._pg_coalesce_state = table.stock
 
 
 class _Captured(MutableMapping[Any, Any]):
@@ -75,23 +106,3 @@ class _Captured(MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self.stock)
-
-
-@held
-def _open_block(key: tuple[Any, object]) -> bool:
-    """Return False for a block inside another."""
-    with _lock:
-        if not isinstance(table := _python._world._pg_coalesce_state, _Captured):
-            table = _python._world._pg_coalesce_state = _Captured(table)
-        is_new = key not in table.blocks
-        table.blocks.setdefault(key, {})
-        return is_new
-
-
-@held
-def _close_block(key: tuple[Any, object]) -> None:
-    with _lock:
-        table = _python._world._pg_coalesce_state
-        del table.blocks[key]
-        if not table.blocks:
-            _python._world._pg_coalesce_state = table.stock

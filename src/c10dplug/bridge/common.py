@@ -46,6 +46,7 @@ class WorkInfo:
 
 class _Destroying(threading.local):
     errors: list[BaseException] | None = None  # Inside destroy_process_group, which raises them when it has finished.
+    since: float | None = None  # When that began. All its groups share one grace.
 
 
 destroying = _Destroying()
@@ -61,6 +62,8 @@ class Common(Calls):
             batch.members.append(operation)
             return batch.work if async_op else None
         work = Work(group, operation) if async_op else None
+        if operation.messages:
+            group.executor.watch_owner(operation, work)
         if profiling():
             with torch.profiler.record_function(f"{group.name}:{operation.name}"):
                 group.issue(operation, async_op)
@@ -74,6 +77,7 @@ class Common(Calls):
             work.registered = [*work.registered, *tensors]
         return work
 
+    @held
     def _begin_batch(self) -> None:
         batch = self._group.batches.begin()
         batch.work = Work(self._group, batch.operation)
@@ -87,15 +91,16 @@ class Common(Calls):
         operation.absorb(batch.members)
         work.results, work.refusal = operation.outputs, None
         if batch.members:
+            self._group.executor.watch_owner(operation, work)
             self._group.issue(operation, True)
         else:
             operation.end(failed=False)
         return work
 
     @held
-    def _discard_batch(self, owner: object = None) -> None:
+    def _discard_batch(self) -> None:
         """Forget a batch that an exception cut short."""
-        if (batch := self._group.batches.take(owner)) is not None:
+        if (batch := self._group.batches.take()) is not None:
             batch.work.refusal = "was not sent, because its block raised"
             batch.operation.end(failed=True)
 
@@ -123,7 +128,7 @@ class Common(Calls):
 
     def shutdown(self) -> None:
         self._discard_batch()
-        if (error := self._group.closing.shutdown()) is None:
+        if (error := self._group.closing.shutdown(destroying.since)) is None:
             return
         if destroying.errors is None:
             raise error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import torch
@@ -30,11 +31,12 @@ def destroy_process_group(stock: Any, group: Any = None) -> None:
 
 @held
 def _destroy(stock: Any, group: Any) -> None:
-    errors = destroying.errors = list[BaseException]()
+    errors: list[BaseException] = []
+    destroying.errors, destroying.since = errors, time.monotonic()
     try:
         stock(group)
     finally:
-        destroying.errors = None
+        destroying.errors = destroying.since = None
     if errors:
         raise errors.pop(0)
 

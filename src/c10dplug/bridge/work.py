@@ -43,10 +43,6 @@ class Work(dist.Work):
         operation.end(failed=False)
         return cls(group, operation)
 
-    def __del__(self) -> None:
-        if self.operation.state is not ENDED:
-            self.group.executor.disown(self.operation)
-
     def __str__(self) -> str:
         return f"{self.group.name}: {self.operation} {self.group.health.where}"
 
@@ -124,10 +120,15 @@ class Work(dist.Work):
         # A device's future orders streams through the tensors that it holds, so one without any has to block the host.
         if self.operation.fence is not None and not self.operation.failed and self.results:
             return self.operation.fence.future(list(self.results))
-        return self._lazy_future("_future", self.result, _is_in_communication_hook())
+        future = self._lazy_future("_future", self.result, _is_in_communication_hook())
+        self.group.executor.follow(self.operation)
+        return future
 
     def get_future_result(self) -> Any:
-        return self._lazy_future("_result_future", self._outcome, False)
+        future = self._lazy_future("_result_future", self._outcome, False)
+        if _caller_module() != dist.distributed_c10d.__name__:  # From 2.16 the flight recorder asks of every work.
+            self.group.executor.follow(self.operation)
+        return future
 
     def _outcome(self) -> int:
         failure = self.group.health.failure
@@ -154,6 +155,11 @@ class Work(dist.Work):
         else:
             self.group.promise(self.operation, lambda: trigger.set_result(None), gates)
         return future
+
+
+def _caller_module() -> object:
+    caller = sys._getframe(1).f_back
+    return caller and caller.f_globals.get("__name__")
 
 
 def _is_in_communication_hook() -> bool:

@@ -31,7 +31,7 @@ BOOL_AS_BYTES = {
     ReduceOp.BAND: ReduceOp.MIN,
 }
 
-PIECE_ELEMENTS = 2**21  # The most that is staged at once for a reduction, whatever its tensor.
+PIECE_ELEMENTS = 2**20  # The most that is staged at once for a reduction, whatever its tensor.
 
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 _SIGN_BIT = -(2**63)

@@ -33,5 +33,5 @@ class Batches:
         batch = self.open[flow()] = Batch()
         return batch
 
-    def take(self, owner: object = None) -> Batch | None:
-        return self.open.pop(owner or flow(), None)
+    def take(self) -> Batch | None:
+        return self.open.pop(flow(), None)

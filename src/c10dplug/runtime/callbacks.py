@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 import threading
 import time
 from collections import deque
@@ -11,18 +13,22 @@ from dataclasses import dataclass
 
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.signals import held
-from c10dplug.runtime.threads import Job, pool, run_logged
+from c10dplug.runtime.threads import Job, naps, pool, run_logged
 
 PATIENCE_SECONDS = 1.0
+_ORDER_SECONDS = 10.0  # How long a callback that has passed another holds back its collectives.
+
+_log = logging.getLogger("c10dplug")
 
 
 class Turn:
     """One future's callbacks, while they run."""
 
     def __init__(self, owner: Callbacks, promise: _Promise) -> None:
-        self.owner, self.gates = owner, promise.gates
+        self.owner, self.gates, self.asker = owner, promise.gates, promise.asker
         self.owed: set[_Promise] = set()  # The futures of collectives that it has asked for, until they are complete.
-        self.last: Operation | None = None  # The last collective that it issued.
+        self.last: Operation | None = None  # The last collective that it issued to its own group.
+        self.given_up = False  # Whether later callbacks have stopped waiting for it.
         self.can_go_on: Callable[[], bool] | None = None  # Set while it is known to be waiting.
         self.busy_at = time.monotonic()
 
@@ -31,7 +37,7 @@ class Turn:
         return can_go_on is not None and not can_go_on()
 
     def stalled_for(self, now: float) -> float:
-        if self.last is not None and self.last.state is not ENDED:
+        if self.last is not None and self.last.ticket and self.last.state is not ENDED:
             self.busy_at = now
         return now - self.busy_at
 
@@ -66,7 +72,8 @@ class Callbacks:
 
     Callbacks that issue collectives thus issue them in one order on all ranks. A callback that waits for a future
     lets others pass: only those that it asked for itself, while there are any. So does one that has been silent for
-    `PATIENCE_SECONDS`, since it may be waiting in a way that cannot be seen.
+    `PATIENCE_SECONDS`, since it may be waiting in a way that cannot be seen. The collectives of those that pass it
+    are then held back.
     """
 
     def __init__(self) -> None:
@@ -92,6 +99,29 @@ class Callbacks:
             self._begin_next()
 
         operation.on_end(ended)
+
+    def before_collective(self, turn: Turn, operation: Operation) -> None:
+        """Keep the collectives of a callback behind those of a slow one that it was let past."""
+        if turn.owner is not self:
+            return
+        turn.last, deadline, pauses = operation, time.monotonic() + _ORDER_SECONDS, naps(0.01)
+        while ahead := [each for each in self._turns_before(turn) if not each.given_up]:
+            if time.monotonic() > deadline:
+                _log.warning(
+                    "a future's callback issues %s while an earlier one has been running for over %g s. If that one "
+                    "issues collectives too, the ranks may disagree on their order",
+                    *(operation.name, _ORDER_SECONDS),
+                )
+                for each in ahead:
+                    each.given_up = True
+            time.sleep(next(pauses))
+
+    def _turns_before(self, turn: Turn) -> list[Turn]:
+        """Leave out those that wait for others."""
+        if turn.asker in self._turns:  # Then it is a part of that turn.
+            return []
+        earlier = itertools.takewhile(lambda each: each is not turn, list(self._turns))
+        return [each for each in earlier if each.owed or not each.is_waiting()]
 
     def advance(self) -> None:
         self._begin_next()
@@ -135,6 +165,7 @@ class Callbacks:
                     asker.owner.advance()
             with self._lock:
                 self._turns.remove(turn)
+            turn.asker = None  # Or a chain of callbacks would keep all its turns.
             self.on_change(turn)
             if (begun := self._next()) is None:
                 return

@@ -22,6 +22,7 @@ from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import naps, pool
 
 _ABORT_SECONDS = 1.0
+_LEAST_GRACE_SECONDS = 0.2  # To see the messages end that have arrived, when other groups have used up the grace.
 _LONGEST_NAP_SECONDS = 0.02
 
 _log = logging.getLogger("c10dplug")
@@ -87,12 +88,12 @@ class Closing:
 
     def _close_when_empty(self) -> None:
         self._ledger.on_empty = lambda: pool.run_surely(self._close)
-        if not self._ledger.pending and self._health.phase is not Phase.CLOSED:
+        if self._ledger.is_empty() and self._health.phase is not Phase.CLOSED:
             pool.run_surely(self._close)
 
     def _close(self) -> None:
         failure = self._health.failure
-        if self._ledger.pending or (failure is not None and not self._aborted.is_set()):
+        if not self._ledger.is_empty() or (failure is not None and not self._aborted.is_set()):
             return
         if not self._health.close(failure):
             return
@@ -121,15 +122,15 @@ class Closing:
     # Draining
 
     @held
-    def shutdown(self) -> BaseException | None:
+    def shutdown(self, since: float | None) -> BaseException | None:
         """Return the failure that no call has raised, if the program may have used results in spite of it."""
-        if self._drain():
+        if self._drain(since or time.monotonic()):
             self._close_within(self._ledger.timeout)
         else:
             self._close_when_empty()
         return self._health.untold_error() if self._results_in_doubt else None
 
-    def _drain(self) -> bool:
+    def _drain(self, since: float) -> bool:
         """Let the operations in flight end. Return False if some go on in the background.
 
         Collectives get their timeout. So do sends, which a late peer may yet take, unless the program is unwinding or
@@ -138,7 +139,7 @@ class Closing:
         """
         health, ledger = self._health, self._ledger
         unwinding = isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
-        pauses, since = naps(_LONGEST_NAP_SECONDS), time.monotonic()
+        pauses, earliest = naps(_LONGEST_NAP_SECONDS), time.monotonic() + _LEAST_GRACE_SECONDS
         while self._gate.held and health.failure is None:
             time.sleep(next(pauses))
         health.drain()
@@ -147,12 +148,12 @@ class Closing:
             time.sleep(next(pauses))
             if ledger.timed:
                 since = time.monotonic()
-            elif (waited := time.monotonic() - since) > min(watchdog.GRACE_SECONDS, ledger.timeout):
+            elif (now := time.monotonic()) > max(earliest, since + min(watchdog.GRACE_SECONDS, ledger.timeout)):
                 if not (left := self._unawaited()):
                     return not ledger.pending
                 if abandoned := [operation for operation in left if operation.outputs or unwinding]:
                     health.give_up(f"the group was destroyed with {abandoned[0]} pending")
-                elif waited > ledger.timeout:
+                elif now - since > ledger.timeout:
                     health.time_out(f"{left[0]} timed out after {ledger.timeout:g} s")
                 else:
                     self._leave_unwanted_sends(left)
@@ -160,7 +161,7 @@ class Closing:
 
     def _unawaited(self) -> list[Operation]:
         with self._ledger.lock:
-            tickets = {operation.ticket for operation in self._ledger.awaited.copy().values()}
+            tickets = {operation.ticket for operation, _ in self._ledger.awaited.copy().values()}
             return [operation for operation in self._ledger.pending if operation.ticket not in tickets]
 
     def _leave_unwanted_sends(self, sends: Sequence[Operation]) -> None:

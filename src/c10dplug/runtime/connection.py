@@ -21,6 +21,7 @@ from c10dplug.runtime.health import Failure, Health, Kind, summary
 from c10dplug.runtime.link import DERIVED_TAG, DerivedWire, Link
 from c10dplug.runtime.observers import Observed
 from c10dplug.runtime.rendezvous import agree_on_token
+from c10dplug.runtime.signals import lending_main_thread
 from c10dplug.runtime.threads import has_ended, pool
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class Connection:
         self.links.append(self.call_in_time(connect, Link.shut_down))
         return self.links[-1]
 
+    @lending_main_thread()
     def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object]) -> T:
         """Run `connect` on a helper. One that sticks is left behind, and calls `undo` if it ever returns."""
         health, limit = self._health, self.context.timeout.total_seconds()

@@ -20,8 +20,8 @@ class Executor(Protocol):
     def follow(self, operation: Operation) -> None:
         """Have the operation end, or time out, with no thread of the program waiting for it."""
 
-    def disown(self, operation: Operation) -> None:
-        """Note that nobody can wait for it any more. A finaliser calls this, so it takes no lock."""
+    def watch_owner(self, operation: Operation, owner: object) -> None:
+        """Note that nobody can wait for the operation once `owner` has been freed."""
 
     def check(self) -> None:
         """Look after the operations that nobody attends to. The watchdog calls this, so it must not block."""

@@ -59,6 +59,6 @@ class Gate:
                 self.open_futures += self._futures_of_held.pop(operation)
                 try:
                     self._executor.submit(operation)
-                except Exception:  # The group takes no more, as the operation's work then says.
-                    self._runner.refuse(operation)
+                except Exception as error:  # The group takes no more, as the operation's work then says.
+                    self._runner.refuse(operation, error)
                 self.held.popleft()

@@ -71,7 +71,7 @@ class Group:
         """Set an operation going. Without `async_op`, also wait for it."""
         operation.is_async, gate = async_op, self._gate
         if (turn := running.turn) is not None and operation.is_collective:
-            turn.last = operation
+            self.callbacks.before_collective(turn, operation)
         if self.completions is not None:
             self.completions.follow(operation)
         if async_op and self._runner.tells_of_works:
@@ -80,9 +80,8 @@ class Group:
         try:
             if not (may_be_held and gate.holds(operation)):
                 self.executor.submit(operation)
-        except BaseException:
-            if not operation.ticket:
-                self._runner.refuse(operation)
+        except BaseException as error:
+            self._runner.refuse(operation, error)
             raise
         if not async_op:
             if operation.state is not ENDED:
@@ -103,7 +102,6 @@ class Group:
         if gates:
             self._gate.count_future(operation)
         self.callbacks.promise(operation, complete, gates)
-        self.executor.follow(operation)
 
     def wait_for_all(self, *, messages: bool) -> None:
         with self.ledger.lock:

@@ -32,7 +32,7 @@ class HostExecutor:
         self._lock, self._order, self._due = ledger.lock, ledger.order, ledger.order.due
         self._blocking, self._polls = info.blocking, runner.polls
         self._interruptible, self._abort_ends_messages = info.interruptible, variant.abort_ends_messages
-        self._hooks_return_at_once = not info.blocking and info.spec_version >= 2
+        self._concurrent, self._is_version_1 = info.concurrent_p2p, info.spec_version == 1
         self._parked = Poller(self._lock, self._poll) if runner.polls else Sweepers(self._lock, self._sweep)
         self._serving = False
         self._checked_ticket = 0
@@ -40,37 +40,41 @@ class HostExecutor:
     # The program's threads
 
     def submit(self, operation: Operation) -> None:
-        can_get_out = self._can_get_out(operation)
-        runs_here = can_get_out and not operation.is_async
-        here = runs_here or self._hooks_return_at_once or (can_get_out and not self._blocking)
+        here = self._can_get_out(operation) and not (operation.is_async and self._hook_may_wait(operation))
         with self._lock:
             self._ledger.admit(operation)
             if operation.blockers:
                 here = False
-            elif here := here and not operation.registered and not operation.held_back:
+            elif here := here and not operation.held_back:
                 operation.driver, operation.state = threading.get_ident(), RUNNING
             else:
                 self._due.append(operation)
-        if here and (runs_here or self._start(operation, may_block=False)):
+        if here and (not operation.is_async or self._start(operation, may_block=False)):
             self._finish(operation)
         if self._due:
             self._wake()
 
     def _can_get_out(self, operation: Operation) -> bool:
-        """Say whether a failure of the group would end a call of the plugin for this operation."""
+        """Say whether a failure of the group would end every call of the plugin for this operation."""
+        if operation.registered:  # Nothing ends `release_work`.
+            return False
         if not operation.messages:
             return self._interruptible or self._polls
         return self._polls or (self._abort_ends_messages and all(each.peer is not None for each in operation.messages))
+
+    def _hook_may_wait(self, operation: Operation) -> bool:
+        """Version 1 lets a hook wait for peers before it returns its handle, unless messages are concurrent."""
+        return self._blocking or (self._is_version_1 and (operation.is_collective or not self._concurrent))
 
     def wait(self, operation: Operation, seconds: float | None) -> bool:
         awaited, key = self._ledger.awaited, object()
         try:
             if not operation.is_collective:
-                awaited[key] = operation
+                awaited[key] = operation, seconds or 0.0
+            if self._polls:  # Polling lets signals in, and a helper runs what cannot be polled.
+                return self._poll_until_ended(operation, seconds)
             if seconds is None and self._take_over(operation):
                 return True
-            if self._polls:
-                return self._poll_until_ended(operation, seconds)
             self._need(operation)
             return operation.await_end(seconds)
         finally:
@@ -78,16 +82,13 @@ class HostExecutor:
 
     @held
     def _take_over(self, operation: Operation) -> bool:
-        if not self._can_get_out(operation) or not _may_go_on_here(operation):
+        if not self._can_get_out(operation) or _has_modes():
             return False
-        if self._polls and not operation.calls_later:  # Polling from `wait` lets signals in.
-            return False
-        has_helper_coming = operation.is_collective and (operation.calls_later or not operation.started)
-        if has_helper_coming and threading.current_thread() is threading.main_thread():
-            return False  # That saves little, and Ctrl-C can then end the wait at once.
+        if operation.is_collective and not operation.posted and threading.current_thread() is threading.main_thread():
+            return False  # A helper has been woken for it anyway, and Ctrl-C can then end the wait at once.
         if not self._claim(operation):
             return False
-        self._finish(operation)
+        self._drive(operation, to_the_end=True)
         if self._due:
             self._wake()
         return True
@@ -102,15 +103,16 @@ class HostExecutor:
 
     def has_finished(self, operation: Operation) -> bool:
         if self._polls:
-            if _may_go_on_here(operation):
+            if not operation.registered and not _has_modes():
                 self._poll(operation)
         elif not operation.needed:
             self._need(operation)
         return operation.state is ENDED
 
+    @held
     def follow(self, operation: Operation) -> None:
-        if not operation.is_collective:
-            self._ledger.awaited[operation] = operation
+        if not operation.is_collective and operation not in self._ledger.awaited:
+            self._ledger.awaited[operation] = operation, 0.0
             operation.on_end(lambda: self._ledger.awaited.pop(operation, None))
         self._need(operation)
 
@@ -118,12 +120,13 @@ class HostExecutor:
     def _need(self, operation: Operation) -> None:
         with self._lock:
             self._order.need(operation)
+            self._parked.hurry(operation)
         if self._due:
             self._wake()
 
-    def disown(self, operation: Operation) -> None:
-        if not operation.is_collective:
-            self._parked.disown(operation)
+    def watch_owner(self, operation: Operation, owner: object) -> None:
+        if not operation.is_collective and not self._blocking:
+            self._parked.watch_owner(operation, owner)
 
     # Any thread
 
@@ -136,7 +139,12 @@ class HostExecutor:
                 self._parked.remove(operation)
             return True
 
-    def _start(self, operation: Operation, *, may_block: bool) -> bool:
+    def _drive(self, operation: Operation, *, to_the_end: bool) -> None:
+        is_started = self._blocking or operation.started
+        if is_started or self._start(operation, may_block=True, wanted=to_the_end):
+            self._finish(operation)
+
+    def _start(self, operation: Operation, *, may_block: bool, wanted: bool = False) -> bool:
         """Call the first hook. Return True if this thread has to finish the operation too."""
         if not self._runner.start(operation):
             self._runner.end(operation)
@@ -145,10 +153,12 @@ class HostExecutor:
             if not operation.calls_later:
                 self._order.posted(operation)
             is_over = not operation.handles and not operation.calls_later
-            if is_over or (may_block and self._needs_thread(operation)):
-                return True
-        self._park(operation)
-        return False
+            goes_on = is_over or wanted or (may_block and self._needs_thread(operation))
+        if not goes_on:
+            self._park(operation)
+        elif self._due:
+            self._wake()
+        return goes_on
 
     def _needs_thread(self, operation: Operation) -> bool:
         return operation.calls_later or (operation.needed and not self._polls and self._order.is_first(operation))
@@ -199,13 +209,15 @@ class HostExecutor:
 
     def _serve(self) -> None:
         while (operation := self._claim_next()) is not None:
-            if self._blocking or operation.started or self._start(operation, may_block=True):
-                self._serving = False
-                if self._due:
-                    self._wake()
-                self._finish(operation)
-                if not self._take_up_serving():
-                    return
+            returns_at_once = not operation.started and not self._hook_may_wait(operation)
+            if returns_at_once and not self._start(operation, may_block=True):
+                continue
+            self._serving = False
+            if self._due:
+                self._wake()
+            self._drive(operation, to_the_end=False)
+            if not self._take_up_serving():
+                return
 
     def _claim_next(self) -> Operation | None:
         with self._lock:
@@ -213,6 +225,7 @@ class HostExecutor:
                 operation = self._due.popleft()
                 if (not operation.started or self._needs_thread(operation)) and self._claim(operation):
                     return operation
+                self._parked.hurry(operation)
             self._serving = False
             return None
 
@@ -231,6 +244,6 @@ class HostExecutor:
         self._parked.check(old)
 
 
-def _may_go_on_here(operation: Operation) -> bool:
-    """`release_work` might stick, and the thread's modes must not see kernels that they would miss next time."""
-    return not (operation.registered or torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+def _has_modes() -> bool:
+    """A waiting thread's modes must not see staging kernels, which they would see only now and then."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())

@@ -14,6 +14,7 @@ from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.order import Order
 
 _OPEN = Phase.OPEN
+_LONGEST_PAUSE_SECONDS = 2.0  # With many waiters a look takes long, and is then made less often.
 
 
 class Ledger:
@@ -29,14 +30,16 @@ class Ledger:
         self.timeout = timeout
         self.pending: OrderedDict[Operation, None] = OrderedDict()
         self.timed: OrderedDict[Operation, None] = OrderedDict()  # Those that have to end whether waited for or not.
-        self.awaited: dict[object, Operation] = {}  # The others that something waits for, by a key of the waiter's.
+        # The others that something waits for, by a key of the waiter's, each with the limit that the waiter has set.
+        self.awaited: dict[object, tuple[Operation, float]] = {}
+        self.guests: set[Operation] = set()  # Not admitted yet, but inside the plugin's `register_work`.
         self.order = Order(info)  # With streams it stays empty.
         self.last_sequence = self.last_ticket = 0
         self.on_empty: Callable[[], None] | None = None
         self._health, self._streams = health, info.streams
         # Ranks issue different messages, so those are counted apart, and collectives get one number on all ranks.
         self._message_numbers = itertools.count(1)
-        self._clocks: dict[object, tuple[Operation, float]] = {}
+        self._clocks: dict[object, tuple[object, float]] = {}
         self._next_look = 0.0
 
     def admit(self, operation: Operation) -> None:
@@ -67,8 +70,16 @@ class Ledger:
             operation.end(failed=failed)
             if not failed and not self._streams:
                 self.order.remove(operation)
-        if self.on_empty is not None and not self.pending:
+        if self.on_empty is not None and self.is_empty():
             self.on_empty()
+
+    def see_off(self, guest: Operation) -> None:
+        self.guests.discard(guest)
+        if self.on_empty is not None and self.is_empty():
+            self.on_empty()
+
+    def is_empty(self) -> bool:
+        return not self.pending and not self.guests
 
     def forget(self, operation: Operation) -> None:
         """Stop watching an operation without ending it."""
@@ -88,18 +99,18 @@ class Ledger:
         with self.lock:
             waiters = self.awaited.copy()
             if self.timed:
-                waiters[self] = next(iter(self.timed))
-            for key, operation in waiters.items():
+                waiters[self] = next(iter(self.timed)), 0.0
+            for key, (operation, own_limit) in waiters.items():
                 if operation.state is ENDED:
                     self.awaited.pop(key, None)
                     continue
                 culprit = self.order.holding_up(operation)
-                clock = self._clocks.get(key)
-                clock = clocks[key] = clock if clock and clock[0] is culprit else (culprit, now)
+                clock, position = self._clocks.get(key), (culprit, culprit.progress)
+                clock = clocks[key] = clock if clock and clock[0] == position else (position, now)
                 limit = culprit.timeout or operation.timeout or self.timeout
-                if now - clock[1] > limit:
+                if now - clock[1] > max(limit, 2 * own_limit):  # A waiter's own limit fires first.
                     behind = "" if culprit.ticket == operation.ticket else f", behind {culprit}"
                     reason = reason or f"{operation} timed out after {limit:g} s{behind}"
         self._clocks = clocks
-        self._next_look = now + 200 * (time.thread_time() - started)  # However many wait, half a percent of a core.
+        self._next_look = now + min(_LONGEST_PAUSE_SECONDS, 200 * (time.thread_time() - started))
         return reason

@@ -53,15 +53,16 @@ class Link:
         self._blocking = info.blocking
         self._needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
         # These hooks have one implementation each, so pluggy's dispatch would only add microseconds.
-        found = {name: getattr(self._hook, name).get_hookimpls() for name in (*OPERATIONS, "poll")}
-        polls = found.pop("poll")
+        found = {name: getattr(self._hook, name).get_hookimpls() for name in OPERATIONS}
         self._hooks = {name: _positional(name, each[0]) for name, each in found.items() if each}
         self._told_of_async_op = {name for name in self._hooks if "async_op" in found[name][0].argnames}
-        self._poll_hook = polls[0].function if polls else None
-        self._poll = self._is_ready if polls else None
-        # Otherwise the executors make one call at a time as it is.
-        self._takes_turns = self.coalesces or (not info.thread_safe and (info.concurrent_p2p or bool(polls)))
-        self._turn: Any = threading.RLock() if self._takes_turns else contextlib.nullcontext()
+        if polls := self._hook.poll.get_hookimpls():
+            self._hooks["poll"] = polls[0].function
+        self._turn = threading.RLock()
+        # For other plugins the executors make one call at a time as it is.
+        if self.coalesces or (not info.thread_safe and (info.concurrent_p2p or polls)):
+            self._hooks = {name: _in_turn(self._turn, hook) for name, hook in self._hooks.items()}
+        self._poll = self._hooks.get("poll")
 
     # Data
 
@@ -74,11 +75,7 @@ class Link:
         operation = current.operation
         if name in self._told_of_async_op:
             args = (*args, operation.is_async)
-        if self._takes_turns:
-            with self._turn:
-                result = hook(*args)
-        else:
-            result = hook(*args)
+        result = hook(*args)
         if result is NotImplemented:
             return False
         if result is not None or not self._blocking or operation.deferring:
@@ -114,12 +111,7 @@ class Link:
                 operation.handles.append(Transfer(self._mailbox.post(message), poll, message, None))
                 continue
             name, operation.peer = "send" if message.outgoing else "recv", message.peer
-            if self._takes_turns:
-                with self._turn:
-                    result = self._hooks[name](*message[1:])
-            else:
-                result = self._hooks[name](*message[1:])
-            self._record(operation, name, result, message, None)
+            self._record(operation, name, self._hooks[name](*message[1:]), message, None)
             operation.peer = None
 
     @contextlib.contextmanager
@@ -195,11 +187,6 @@ class Link:
                 index += 1
         return not operation.handles
 
-    def _is_ready(self, handle: object) -> bool:
-        assert self._poll_hook is not None
-        with self._turn:
-            return bool(self._poll_hook(handle))
-
     # The other hooks
 
     def has(self, hook: str) -> bool:
@@ -226,7 +213,7 @@ class Link:
             self.manager.unregister(plugin)
         self._hooks.clear()
         self._mailbox.close()
-        self.communicator = self._poll_hook = None
+        self.communicator = self._poll = None
 
 
 class DerivedWire:
@@ -257,6 +244,7 @@ def _finish(operation: Operation, index: int) -> None:
     except BaseException:
         operation.peer = transfer.message.peer if transfer.message else None
         raise
+    operation.progress += 1
     _note_source(operation, transfer.message, result)
 
 
@@ -269,6 +257,14 @@ def _note_source(operation: Operation, message: Message | None, result: object) 
         operation.source = result
     else:
         raise PluginError(f"a receive from any source ended with {result!r}, not the sender's rank")
+
+
+def _in_turn(turn: threading.RLock, hook: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with turn:
+            return hook(*args)
+
+    return call
 
 
 def _positional(name: str, implementation: Any) -> Callable[..., Any]:

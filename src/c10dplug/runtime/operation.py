@@ -70,6 +70,8 @@ class Operation:
     needed = False  # Whether its end has to be seen even if nobody waits for it.
     batched: list[object] | None = None  # In a batch, the arguments that the library reads when the batch ends.
     blockers: dict[Operation, bool] | None = None  # What it starts after: the end of each, or only its last call.
+    _kept: object = None
+    progress = 0  # How many of its handles have ended.
     fence: Any = None  # With streams, where it ends on its stream.
 
     def __init__(self, name: str, inputs: Tensors, outputs: Tensors, collectives: Sequence[Step] = ()) -> None:
@@ -125,9 +127,13 @@ class Operation:
                 self._listeners.remove(release)
         return self.state is ENDED
 
+    def keep(self, holder: object) -> None:
+        """Keep something alive for as long as the tensors."""
+        self._kept = self._kept, holder
+
     def drop_tensors(self) -> None:
         self.inputs = self.outputs = self.writes = self.collectives = self.messages = ()
-        self.batched = self.error = None
+        self.batched = self.error = self._kept = None
         self.steps.clear()
 
     def __str__(self) -> str:

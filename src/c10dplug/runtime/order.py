@@ -10,7 +10,7 @@ from c10dplug.runtime import parts, staging
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.overlap import Overlaps, regions_of
 
-_IN_ORDER = "in order"
+IN_ORDER = "in order"
 
 
 class _Lane:
@@ -47,6 +47,8 @@ class Order:
     def __init__(self, info: BackendInfo) -> None:
         self._concurrent, self._blocking = info.concurrent_p2p, info.blocking
         self._in_flight = info.collectives_in_flight
+        # A receive from any rank can take another's message. Blocking ones cannot keep an order without waiting.
+        self._receives_compete = info.any_source and not info.blocking
         self.due: deque[Operation] = deque()  # Those that can start, or that have started and are needed.
         self.clear()
 
@@ -92,7 +94,7 @@ class Order:
         return operation.is_collective or not self._concurrent
 
     def _conflicts(self, operation: Operation) -> tuple[list[Operation], list[Operation]]:
-        in_order = self._lanes.get(_IN_ORDER)
+        in_order = self._lanes.get(IN_ORDER)
         all_take_turns = len(self._places) == (len(in_order.operations) if in_order else 0) and self._in_flight == 1
         if all_take_turns and self._keeps_order(operation) and not (self._concurrent and operation.messages):
             self._unindexed[operation] = None
@@ -109,13 +111,15 @@ class Order:
         routes = tuple((message.outgoing, message.peer, message.tag) for message in operation.messages)
         key: Hashable = routes
         if self._keeps_order(operation):
-            key, recent = _IN_ORDER, self._recent
+            key, recent = IN_ORDER, self._recent
             posted_first += [recent[-1]] if recent else []
             ended_first += [recent[0]] if len(recent) == self._in_flight else []
             if not self._concurrent:  # Then a message has the library to itself.
                 ended_first += [each for each in recent if routes or each.messages]
             recent.append(operation)
         if self._concurrent:
+            if self._receives_compete:
+                routes = tuple((outgoing, peer if outgoing else None, tag) for outgoing, peer, tag in routes)
             place.routes = routes
             posted_first += [self._last_on_route[route] for route in routes if route in self._last_on_route]
             self._last_on_route.update(dict.fromkeys(routes, operation))
@@ -190,7 +194,8 @@ class Order:
             if place is not None and place.lane is not None:
                 place.lane.needed += 1
             if (earlier := self._ahead_of(operation)) is None:
-                self.due.append(operation)
+                if not operation.driver:  # A driver looks again before it parks the operation.
+                    self.due.append(operation)
                 return
             operation = earlier
 

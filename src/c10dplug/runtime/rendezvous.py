@@ -58,7 +58,7 @@ class _Meeting:
         with contextlib.suppress(RuntimeError):  # Not every store can delete.
             store.delete_key(here)
         if store.add(f"{life}/informed", 1) == self._size - 1:
-            store.add(f"{life}/all-informed", 1)  # Unlike `set`, it waits until the store has it.
+            store.set(f"{life}/all-informed", "")
         return token.decode()
 
     def _await(self, keys: dict[int | None, str]) -> None:

@@ -49,22 +49,38 @@ class Runner:
 
     def register(self, operation: Operation) -> None:
         """Call `register_work`. Without streams a helper does, so that the caller can leave a hook that is stuck."""
-        arguments = {"work": operation, "inputs": operation.inputs, "outputs": operation.outputs}
-        register = partial(self._link.call, "register_work", **arguments)
-        release = partial(self._link.notify, "release_work", work=operation)
         if self._health.phase is not Phase.OPEN:
             raise self._health.error_for(operation)
+        arguments = {"work": operation, "inputs": operation.inputs, "outputs": operation.outputs}
+        register = partial(self._link.call, "register_work", **arguments)
         try:
             if self._info.streams or not self._link.has("register_work"):
                 register()
-            elif not self._returns_in_time(call := pool.submit(register), operation):
-                call.add_done_callback(lambda _: None if call.exception() else release())
-                raise TimeoutError
+            else:
+                self._register_on_helper(operation, register)
         except BaseException as error:
             self._give_up(f"hook register_work for {operation}", error)
-            operation.end(failed=True)
+            self.refuse(operation, error)
             raise self._health.error_for(operation) from error
         operation.registered = True
+
+    def _register_on_helper(self, operation: Operation, register: Step) -> None:
+        def clean_up(call: Future[Any]) -> None:
+            if call.exception() is None:
+                self._link.notify("release_work", work=operation)
+            self._ledger.see_off(operation)
+
+        call = pool.submit(register)
+        self._ledger.guests.add(operation)
+        is_left_behind = False
+        try:
+            is_left_behind = not self._returns_in_time(call, operation)
+        finally:
+            if not is_left_behind:
+                self._ledger.see_off(operation)
+        if is_left_behind:
+            call.add_done_callback(lambda _: pool.run_surely(partial(clean_up, call)))
+            raise TimeoutError
 
     def _returns_in_time(self, call: Future[Any], operation: Operation) -> bool:
         limit = operation.timeout or self._ledger.timeout
@@ -82,7 +98,7 @@ class Runner:
         operation.inference = torch.is_inference_mode_enabled()  # Its scratch tensors will be of that kind.
         # Waited for from here, so that a message's hook that sticks is timed.
         awaited, key = self._ledger.awaited, threading.get_ident()
-        awaited[key] = operation
+        awaited[key] = operation, 0.0
         try:
             return self.attempt(operation, self._start)
         finally:
@@ -188,8 +204,11 @@ class Runner:
             self._set_aside(operation)
         self.salvage()
 
-    def refuse(self, operation: Operation) -> None:
-        """End an operation that was never admitted."""
+    def refuse(self, operation: Operation, error: BaseException) -> None:
+        """End an operation whose submission has raised."""
+        if operation.ticket:  # It has its place in the order, so the group cannot go on without it.
+            self._health.report(f"{operation} raised {summary(error)}", error)
+            return
         if operation.registered:
             pool.run_surely(partial(self.release, operation))
         else:

@@ -8,13 +8,17 @@ handler gets a guard, which puts it off while the main thread is inside a `held`
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import contextlib
+import contextvars
 import ctypes
 import functools
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from types import FrameType
@@ -26,6 +30,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Handler = Callable[[int, FrameType | None], object]
 
 INSIST_SECONDS = 2.0
+_RETRY_SECONDS = 0.001
 _SIGACTION_BYTES = 512  # More than a struct sigaction takes on any system.
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
@@ -34,6 +39,7 @@ _guarding = _holding = False
 _depth = 0  # How many handlers the main thread is inside.
 _arrived: dict[int, tuple[Handler, FrameType | None, float]] = {}
 _insisting = False
+_wanted_handlers = contextvars.ContextVar[dict[int, Any] | None]("wanted_handlers", default=None)
 
 
 def held(function: F) -> F:
@@ -45,14 +51,14 @@ def held(function: F) -> F:
         if _holding or get_ident() != _main:
             return function(*args)
         try:
-            _holding = True
+            entered = _holding = True  # noqa: F841  # The guard looks for this name.
             if not _guarding:
                 _guard_all_handlers()
             return function(*args)
         finally:
             _holding = False
             if _arrived:
-                _deliver_or_postpone()
+                _deliver_or_postpone(sys._getframe())
 
     return cast(F, call)
 
@@ -61,6 +67,19 @@ def flow() -> tuple[int, int]:
     """Name the running flow of control: a thread, or a handler that has interrupted one."""
     thread = get_ident()
     return thread, _depth if thread == _main else 0
+
+
+@contextlib.contextmanager
+def lending_main_thread() -> Iterator[None]:
+    """Let a helper that runs in a copy of this context install handlers, which Python allows only the main thread."""
+    wanted: dict[int, Any] = {}
+    token = _wanted_handlers.set(wanted if get_ident() == _main else None)
+    try:
+        yield
+    finally:
+        _wanted_handlers.reset(token)
+    for number, handler in wanted.items():
+        signal.signal(number, handler)
 
 
 def user_insists() -> bool:
@@ -82,25 +101,44 @@ class _Guard:
         first = _arrived.setdefault(number, (self.handler, frame, now))[2]
         if _holding:
             _insisting |= number == signal.SIGINT and now - first > INSIST_SECONDS
-        elif _is_ours(frame):
-            _deliver_or_postpone()
-        else:
+        elif frame is None:
             _deliver()
+        elif frame.f_code is not _HELD or "entered" in frame.f_locals:  # Else it is about to hold.
+            _deliver_or_postpone(frame)
 
 
-def _is_ours(frame: FrameType | None) -> bool:
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("c10dplug."):
-        frame = frame.f_back
-    return frame is not None
+_HELD = held(bool).__code__  # type: ignore[attr-defined]
 
 
-def _deliver_or_postpone() -> None:
-    if not in_backward_pass():
-        return _deliver()
-    # With a native backend no Python runs inside DDP's reducer, and an exception there would leave it half done.
-    # The second step puts the handlers after the reducer's own last callback.
-    at_end = torch.autograd.Variable._execution_engine.queue_callback
-    at_end(lambda: at_end(lambda: _deliver() if get_ident() == _main else None))
+def _deliver_or_postpone(frame: FrameType) -> None:
+    """A native backend runs no Python where torch's C++ calls it, and that C++ is not written for an exception."""
+    calls = [(str(each.f_globals.get("__name__")), each.f_code.co_name) for each, _ in traceback.walk_stack(frame)]
+    ours = [function for module, function in calls if module.startswith("c10dplug.")]
+    # Python also runs while C++ looks up our methods, and while it reads our futures.
+    for_us = ours or calls[0][1] == "_engine_run_backward" or ("torch._jit_internal", "_extract_tensors") in calls
+    if for_us and in_backward_pass():
+        for number in _take_all():  # DDP's reducer would be left half done.
+            torch.autograd.Variable._execution_engine.queue_callback(_tripwire(number))
+    elif "get_future_result" in ours:  # The flight recorder would drop the exception.
+        for number in _take_all():
+            threading.Timer(_RETRY_SECONDS, _thread.interrupt_main, [number]).start()
+    else:
+        _deliver()
+
+
+def _take_all() -> list[Any]:
+    global _insisting
+    _insisting, numbers = False, list(_arrived)
+    return [number for number in numbers if _arrived.pop(number, None)]
+
+
+def _tripwire(number: Any) -> Callable[[], None]:
+    """Return a callback that raises the signal again when it is freed: after the backward pass, also one that fails.
+
+    Its methods are C, since the handler would run inside any that were Python.
+    """
+    trip = staticmethod(functools.partial(_thread.interrupt_main, number))
+    return type("Tripwire", (), {"__call__": tuple, "__del__": trip})()
 
 
 def _deliver() -> None:
@@ -128,6 +166,9 @@ def _guard_all_handlers() -> None:
         return handler.handler if isinstance(handler, _Guard) else handler
 
     def set_handler(number: int, handler: Any, /) -> Any:
+        if get_ident() != _main and (wanted := _wanted_handlers.get()) is not None:
+            wanted[number] = handler
+            return unguarded(_get_handler(number))
         return unguarded(_set_handler(number, _Guard(handler) if callable(handler) else handler))
 
     _signal.signal, _signal.getsignal = set_handler, lambda number, /: unguarded(_get_handler(number))

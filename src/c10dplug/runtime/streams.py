@@ -16,11 +16,11 @@ from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.runtime.health import Health, summary
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.operation import ENDED, ENQUEUED, RUNNING, Operation
+from c10dplug.runtime.order import IN_ORDER
 from c10dplug.runtime.runner import Runner
 from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import Chore
 
-_IN_ORDER = "in order"
 _POLL_SECONDS = 0.0002
 _CAPTURE_MODE_RELAXED = 2
 
@@ -65,29 +65,29 @@ class StreamExecutor:
             stream = self._side_stream(lane, current.device)
             stream.wait_stream(current)
         capturing = getattr(module, "is_current_stream_capturing", bool)()
-        if lane == _IN_ORDER and self._last is not None:
+        if lane == IN_ORDER and self._last is not None:
             self._last.precede(stream, current, capturing)
         with module.stream(stream):
             if not self._runner.run(operation):
                 self._cover_leftovers(operation)
         operation.fence = Fence(module, stream, capturing)
-        if lane == _IN_ORDER:
+        if lane == IN_ORDER:
             self._last = operation.fence
 
     @staticmethod
     def _cover_leftovers(operation: Operation) -> None:
         """Here a wait only orders the stream, so the fence then guards the buffers of what did reach the device."""
-        for transfer in operation.handles:
+        leftovers, operation.handles = operation.handles, []
+        operation.keep(leftovers)
+        for transfer in leftovers:
             with contextlib.suppress(Exception):
                 transfer.handle.wait()
-        operation.batched = [operation.batched, operation.handles]
-        operation.handles = []
 
     def _lane(self, operation: Operation) -> Hashable:
         if self._info.concurrent_p2p and not operation.collectives and len(operation.messages) == 1:
             message = operation.messages[0]
             return (message.outgoing, message.peer, message.tag)
-        return _IN_ORDER
+        return IN_ORDER
 
     def _side_stream(self, lane: Hashable, device: torch.device) -> Any:
         if (lane, device) not in self._streams:
@@ -121,7 +121,7 @@ class StreamExecutor:
     def follow(self, operation: Operation) -> None:
         """Every operation is timed, and ends when the device has reached its fence."""
 
-    def disown(self, operation: Operation) -> None:
+    def watch_owner(self, operation: Operation, owner: object) -> None:
         """`check` sees to every operation."""
 
     def check(self) -> None:
@@ -135,6 +135,8 @@ class StreamExecutor:
                 if operation.fence.reached():
                     del self._enqueued[operation]
                     self._runner.end(operation)
+                elif not self._info.concurrent_p2p:  # The others come after it.
+                    break
         except Exception as error:
             self._health.report(f"the device reported {summary(error)}", error)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +13,14 @@ from functools import partial
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.threads import Crew, naps
 
-_SWEEPERS = 2  # For each direction, and as many again for messages whose work was dropped.
+_SWEEPERS = 6  # For each direction.
+_SWEEPERS_OF_DROPPED = 2
+_SLICE = 100  # How many operations that nothing needs are polled in one round.
 _LONGEST_NAP_SECONDS = 0.005
+
+
+class _Owner(weakref.ref[object]):
+    operation: Operation
 
 
 class Sweepers:
@@ -26,9 +34,11 @@ class Sweepers:
     def __init__(self, lock: threading.RLock, finish: Callable[[Operation], None]) -> None:
         self._lock, self._finish = lock, finish
         self._parked: tuple[OrderedDict[Operation, None], ...] = OrderedDict(), OrderedDict()  # Sends, receives.
-        self._disowned: tuple[deque[Operation], ...] = deque(), deque()
+        self._disowned: tuple[deque[_Owner], ...] = deque(), deque()
         self._crews = [Crew(_SWEEPERS, partial(self._sweep_oldest, parked)) for parked in self._parked]
-        self._disowned_crews = [Crew(_SWEEPERS, partial(self._sweep_disowned, each)) for each in self._disowned]
+        self._disowned_crews = [
+            Crew(_SWEEPERS_OF_DROPPED, partial(self._sweep_disowned, each)) for each in self._disowned
+        ]
         self._old_ticket = 0
 
     def add(self, operation: Operation) -> None:
@@ -38,8 +48,14 @@ class Sweepers:
     def remove(self, operation: Operation) -> None:
         self._parked[bool(operation.outputs)].pop(operation, None)
 
-    def disown(self, operation: Operation) -> None:
-        self._disowned[bool(operation.outputs)].append(operation)
+    def hurry(self, operation: Operation) -> None:
+        """A needed operation gets a helper from the executor."""
+
+    def watch_owner(self, operation: Operation, owner: object) -> None:
+        # The callback is C. A signal's handler could run inside a finaliser in Python, which drops what it raises.
+        reference = _Owner(owner, self._disowned[bool(operation.outputs)].append)
+        reference.operation = operation
+        operation.keep(reference)
 
     def check(self, old_ticket: int) -> None:
         self._old_ticket = old_ticket
@@ -59,9 +75,9 @@ class Sweepers:
         self._finish(oldest)
         return True
 
-    def _sweep_disowned(self, disowned: deque[Operation]) -> bool:
+    def _sweep_disowned(self, disowned: deque[_Owner]) -> bool:
         try:
-            operation = disowned.popleft()
+            operation = disowned.popleft().operation
         except IndexError:
             return False
         self._finish(operation)
@@ -69,44 +85,61 @@ class Sweepers:
 
 
 class Poller:
-    """For handles that can be polled: one thread for all, which lives while there are any."""
+    """For handles that can be polled: one thread for all, which lives while there are any.
+
+    Each round polls what is needed, and a slice of the rest, so that standing receives slow nothing down.
+    """
 
     def __init__(self, lock: threading.RLock, poll: Callable[[Operation], None]) -> None:
         self._lock, self._poll = lock, poll
-        self._parked: dict[Operation, None] = {}
+        self._urgent: dict[Operation, None] = {}
+        self._others: OrderedDict[Operation, None] = OrderedDict()
         self._news = threading.Event()
         self._thread = Crew(1, self._poll_until_news)
 
     def add(self, operation: Operation) -> None:
-        if operation not in self._parked:
-            self._parked[operation] = None
+        if operation not in self._urgent and operation not in self._others:
+            (self._urgent if operation.needed or operation.is_collective else self._others)[operation] = None
             self._news.set()
             self._thread.summon()
 
     def remove(self, operation: Operation) -> None:
         """A poll is over in a moment, so an operation stays until it has ended."""
 
-    def disown(self, operation: Operation) -> None:
+    def hurry(self, operation: Operation) -> None:
+        if operation in self._others:
+            del self._others[operation]
+            self.add(operation)
+
+    def watch_owner(self, operation: Operation, owner: object) -> None:
         """It is polled like any other."""
 
     def check(self, old_ticket: int) -> None:
-        if self._parked:
+        if self._urgent or self._others:
             self._thread.summon()
 
     def _poll_until_news(self) -> bool:
         self._news.clear()
         for pause in naps(_LONGEST_NAP_SECONDS):
             started = time.thread_time()
-            with self._lock:
-                parked = list(self._parked)
-            if not parked:
+            if not (operations := self._next_round()):
                 break
-            for operation in parked:
+            for operation in operations:
                 self._poll(operation)
-                if operation.state is ENDED:
-                    with self._lock:
-                        del self._parked[operation]
+            if ended := [operation for operation in operations if operation.state is ENDED]:
+                with self._lock:
+                    for operation in ended:
+                        self._urgent.pop(operation, None)
+                        self._others.pop(operation, None)
+                return True
             time.sleep(4 * (time.thread_time() - started))  # A fifth of a core at most, however many there are.
             if self._news.wait(pause):
                 return True
         return False
+
+    def _next_round(self) -> list[Operation]:
+        with self._lock:
+            others = list(itertools.islice(self._others, _SLICE))
+            for operation in others:
+                self._others.move_to_end(operation)
+            return [*self._urgent, *others]

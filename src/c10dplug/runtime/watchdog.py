@@ -81,6 +81,7 @@ def insist_at_exit(untold: Callable[[], BaseException | None]) -> None:
     _watchdog.untold.append(untold)
 
 
+@held
 def close_all() -> None:
     """End the groups that the program left open. Unwaited work gets a moment, since peers may be waiting for it."""
     crashed = getattr(sys, "last_value", None) is not None
