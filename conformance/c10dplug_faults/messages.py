@@ -9,6 +9,7 @@ import torch
 from c10dplug.bridge import coalescing
 from c10dplug.bridge.common import Common
 from c10dplug.bridge.work import Work
+from c10dplug.runtime import batch
 from c10dplug.runtime.link import DerivedWire, Link
 from c10dplug.runtime.mailbox import Mailbox
 from c10dplug.runtime.operation import Operation
@@ -99,3 +100,9 @@ def batches_only_on_cuda() -> None:
     """torch sends the members of a batch one by one unless they are on CUDA."""
     Common.supports_coalescing = False
     around(coalescing, "batch_isend_irecv")(lambda good, stock, batch: stock(batch))
+
+
+@fault("COAL-5")
+def batch_belongs_to_the_group() -> None:
+    """While one thread has a batch open, the calls of every thread join it."""
+    disable(batch, "flow", result="any thread")

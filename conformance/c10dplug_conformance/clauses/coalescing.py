@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
@@ -104,3 +105,31 @@ def exception_inside(rank: Rank, device: str) -> None:
     with rank.promptly("operations after the exception"):
         expect_usable(rank)
         Call(rank, "managed.all_reduce").verify()
+
+
+@clause(
+    "COAL-5",
+    MUST,
+    rule="A batch of sends and receives takes in no call that another thread makes while it is open.",
+    why="A blocking collective that joins another thread's batch returns before it has run, with no error.",
+    fix="Keep an open batch with the thread that opened it, not with the group.",
+    needs=["p2p", "concurrent-p2p"],
+    ranks=2,
+    destructive=True,
+)
+def other_threads(rank: Rank) -> None:
+    class Members(list[dist.P2POp]):
+        """torch goes through the members while the batch is open."""
+
+        def __iter__(self) -> Iterator[dist.P2POp]:
+            for member in super().__iter__():
+                rank.in_thread(lambda: Call(rank, "all_reduce").verify()).result()
+                yield member
+
+    after, before = (rank.index + 1) % rank.size, (rank.index - 1) % rank.size
+    sent, received = message(rank, rank.index, after), blank(rank)
+    members = Members([dist.P2POp(dist.isend, sent, after), dist.P2POp(dist.irecv, received, before)])
+    with rank.promptly("a batch beside another thread's collectives", seconds=5):
+        for work in dist.batch_isend_irecv(members):
+            work.wait()
+    rank.expect_tensor("the message", received, message(rank, before, rank.index))
