@@ -2,13 +2,16 @@
 
 import importlib
 import importlib.util
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from c10dplug import backend_of
 from c10dplug.bridge.version import RELEASE
+from commands import run
 from judging import judge, outcomes
 from ranks import run_ranks
 
@@ -65,3 +68,44 @@ def _abort(rank):
 
 def test_abort_fails_queued_work():
     run_ranks(_abort, backend="stream-model")
+
+
+def _outputs_go(rank):
+    storages = []
+    for _ in range(5):
+        dist.all_gather_into_tensor(output := torch.empty(4, device="sim"), torch.ones(4, device="sim"))
+        storages.append(StorageWeakRef(output.untyped_storage()))
+        dist.all_gather_into_tensor(
+            output := torch.empty(4, device="sim"), torch.ones(4, device="sim"), async_op=True
+        ).wait()
+        storages.append(StorageWeakRef(output.untyped_storage()))
+    del output
+    assert [storage.expired() for storage in storages] == [True] * 10
+
+
+def test_outputs_do_not_outlive_their_wait():
+    run_ranks(_outputs_go, size=1, backend="stream-model")
+
+
+FAILS_AFTER_ITS_WAIT = f"""
+import sys, torch, torch.distributed as dist, c10dplug, {MODEL} as model
+dist.init_process_group("stream-model", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.ones(1, device="sim"))
+model.backend.Backend.get_error = lambda self: torch._C._distributed_c10d.ErrorType.COMM_ERROR
+if sys.argv[1] == "abort":
+    c10dplug.backend_of().abort()
+if sys.argv[1] != "exit":
+    try:
+        dist.destroy_process_group()
+    except dist.DistBackendError as error:
+        print("raised", dist.is_initialized(), error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "text"),
+    [("destroy", 0, "raised False"), ("exit", 1, "No call raised this"), ("abort", 0, None)],
+)
+def test_failure_after_the_last_wait_is_not_silent(ending, status, text):
+    output = run(sys.executable, "-c", FAILS_AFTER_ITS_WAIT, ending, status=status)
+    assert text in output and "COMM_ERROR" in output if text else "raised" not in output

@@ -116,3 +116,14 @@ def _import(path):
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return vars(module)
+
+
+def post(key):
+    """Tell the other ranks something, past the backend."""
+    dist.distributed_c10d._get_default_store().set(key, "")
+
+
+def await_post(key):
+    store = dist.distributed_c10d._get_default_store()
+    while not store.check([key]):  # A blocking wait would keep signals and other threads from the store.
+        time.sleep(0.005)

@@ -1,0 +1,344 @@
+"""Threads that share a group, and the order of operations and of callbacks."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.distributed.distributed_c10d import _coalescing_manager
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import models
+import recording
+from c10dplug import hookimpl
+from ranks import await_post, post, run_ranks
+
+PLUGINS = ["plug-gloo", "plug-shm"]
+
+
+class Meeting(models.Interruptible, models.Library):
+    model = models.MODELS["handles-interruptible"]
+
+    @hookimpl
+    def barrier(self):
+        post(f"barrier {self.rank}")
+        await_post(f"barrier {1 - self.rank}")
+        return models.Handle(self, [])
+
+
+class AnySource(models.Interruptible, models.Library):
+    model = Meeting.model
+
+    @hookimpl
+    def recv(self, tensor, peer, tag):
+        handle = super().recv(tensor, peer, tag)
+        return SimpleNamespace(wait=lambda: handle.wait() or 1 - self.rank)
+
+
+def register_plugins():
+    models.register_plugins()
+    recording.register("meeting", Meeting, **Meeting.model)
+    recording.register("any-source", AnySource, **Meeting.model, any_source=True)
+
+
+def on_another_thread(job):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(job).result()
+
+
+def summed():
+    dist.all_reduce(tensor := torch.ones(1))
+    return tensor.item()
+
+
+def swap(rank, sent, received, tag=0):
+    members = [dist.P2POp(dist.isend, sent, 1 - rank, tag=tag), dist.P2POp(dist.irecv, received, 1 - rank, tag=tag)]
+    return dist.batch_isend_irecv(members)
+
+
+def _beside_a_block(rank, device):
+    def own_block():
+        with _coalescing_manager(device=device):
+            dist.all_reduce(tensor := torch.ones(1))
+        return tensor.item()
+
+    with _coalescing_manager(device=device):
+        dist.all_reduce(mine := torch.full((1,), 5.0))
+        assert (on_another_thread(summed), on_another_thread(own_block), mine.item()) == (2, 2, 5)
+    assert mine.item() == 10
+    assert type(dist.distributed_c10d._world.pg_coalesce_state) is dict
+
+
+@pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=str)
+def test_a_block_takes_only_the_calls_of_its_thread(device):
+    run_ranks(_beside_a_block, device)
+
+
+def _batches_on_threads(rank):
+    def exchange(tag):
+        for step in range(60):
+            for work in swap(rank, torch.tensor([step + tag + rank]), received := torch.tensor([-1]), tag):
+                work.wait()
+            assert received.item() == step + tag + 1 - rank
+
+    with ThreadPoolExecutor(3) as threads:
+        jobs = [threads.submit(exchange, tag) for tag in (1, 2, 3)]
+        assert {summed() for _ in range(60)} == {2}
+    for job in jobs:
+        job.result()
+
+
+@pytest.mark.parametrize("backend", ["gloo", "plug-gloo"])
+def test_batches_and_collectives_on_several_threads(backend):
+    run_ranks(_batches_on_threads, backend=backend)
+
+
+def _overlapping(rank):
+    # A message after a collective, and a collective after a message.
+    tensor, other = torch.ones(3), torch.zeros(3)
+    if rank == 0:
+        works = [dist.all_reduce(tensor, async_op=True), dist.isend(tensor, 1)]
+        works += [dist.irecv(tensor, 1), dist.all_reduce(tensor, async_op=True)]
+        post("issued")
+        works[-1].wait()
+    else:
+        await_post("issued")
+        dist.all_reduce(tensor)
+        dist.recv(other, 0)
+        assert other.tolist() == [2] * 3
+        dist.send(torch.full((3,), 5.0), 0)
+        dist.all_reduce(tensor)
+    assert tensor.tolist() == [7] * 3
+
+    # A swap in place.
+    tensor.fill_(rank)
+    for work in dist.isend(tensor, 1 - rank), dist.irecv(tensor, 1 - rank):
+        work.wait()
+    assert tensor.tolist() == [1 - rank] * 3
+
+    # These only seem to overlap, so an order would deadlock them.
+    matrix = torch.full((3, 2), float(rank))
+    for work in dist.irecv(matrix[:, 0], 1 - rank), dist.isend(matrix[:, 1], 1 - rank):
+        work.wait()
+    assert matrix.tolist() == [[1 - rank, rank]] * 3
+    work = dist.isend(tensor, 1) if rank == 0 else None
+    dist.broadcast(tensor, 0)
+    work.wait() if work else dist.recv(other, 0)
+
+
+@pytest.mark.parametrize("backend", PLUGINS)
+def test_overlapping_tensors_take_effect_in_the_order_issued(backend):
+    run_ranks(_overlapping, backend=backend, timeout=20)
+
+
+def _to_itself(rank):
+    group, received = dist.group.WORLD, [torch.zeros(1) for _ in range(3)]
+    works = [group.recv([tensor], 0, 0) for tensor in received]
+    works += [group.send([torch.tensor([float(number)])], 0, 0) for number in range(3)]
+    for work in reversed(works):
+        work.wait()
+    assert torch.cat(received).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("backend", PLUGINS)
+def test_messages_to_itself_match_in_the_order_posted(backend):
+    run_ranks(_to_itself, size=1, backend=backend)
+
+
+def _callback_order(rank, slow):
+    seen = []
+
+    def callback(number):
+        def run(_):
+            time.sleep(1.5 if slow and number == rank == 0 else 0.02 * ((number + rank) % 2))
+            dist.all_reduce(tensor := torch.tensor([number]), async_op=True).get_future().wait()
+            seen.append(tensor.item())
+
+        return run
+
+    if rank == 1:
+        await_post("issued")
+    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(6)]
+    futures = [work.get_future().then(callback(number)) for number, work in enumerate(works)] if rank == 0 else []
+    post("issued")
+    for number, work in enumerate(works if rank else ()):
+        work.wait()
+        callback(number)(None)
+    torch.futures.wait_all(futures)
+    assert seen == [0, 2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize(("backend", "slow"), [("plug-gloo", True), ("plug-shm", False), ("polled", False)])
+def test_callbacks_run_in_the_order_of_their_works(backend, slow):
+    run_ranks(_callback_order, slow, backend=backend)
+
+
+def _waits_for_later(rank, how):
+    if rank == 1:
+        await_post("issued")
+    first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+    later, seen = second.get_future(), threading.Event()
+    later.add_done_callback(lambda _: seen.set())
+    chained = first.get_future().then(lambda _: {"future": later, "work": second, "event": seen}[how].wait())
+    post("issued")
+    assert chained.wait()
+
+
+@pytest.mark.parametrize("how", ["future", "work", "event"])
+def test_a_callback_may_wait_for_a_later_collective(how):
+    run_ranks(_waits_for_later, how)
+
+
+def _callback_in_another_group(rank):
+    other = dist.new_group()
+    if rank == 1:
+        await_post("issued")
+    first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+    chained = first.get_future().then(lambda _: dist.barrier(other)) if rank == 0 else None
+    later = second.get_future()
+    post("issued")
+    later.wait()
+    post(f"seen {rank}")
+    await_post("seen 0")
+    chained.wait() if chained else dist.barrier(other)
+
+
+def test_a_callback_that_waits_in_another_group_holds_up_no_future():
+    run_ranks(_callback_in_another_group)
+
+
+def _taken_over(rank):
+    tensor, reply = torch.ones(1), torch.zeros(1)
+    works = [dist.all_reduce(tensor, async_op=True)]
+    if rank == 0:
+        for work in [*works, *swap(rank, tensor, reply), dist.isend(torch.ones(1), 1)]:
+            work.wait()
+    else:
+        for _ in range(2):
+            dist.recv(reply, 0)
+        dist.send(reply, 0)
+    assert reply.item() == 1
+
+
+def test_a_waiter_that_starts_a_batch_holds_up_no_later_message():
+    run_ranks(_taken_over, timeout=20)
+
+
+def _any_then_named(rank):
+    for _ in range(50):
+        first, second = torch.zeros(1), torch.ones(1)
+        if rank == 0:
+            works = dist.irecv(second), dist.irecv(first, 1)
+            dist.barrier()
+            assert all(work.wait() for work in works) and (first.item(), second.item()) == (1, 0)
+        else:
+            dist.barrier()
+            dist.send(first, 0)
+            dist.send(second, 0)
+
+
+def test_a_receive_from_any_rank_keeps_its_place():
+    run_ranks(_any_then_named, backend="any-source")
+
+
+def _hook_waits_for_its_peer(rank):
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    work = dist.barrier(async_op=True)
+    if rank == 0:
+        dist.send(torch.ones(1), 1)
+    work.wait()
+
+
+def test_a_version_1_hook_may_wait_before_it_returns_its_handle():
+    run_ranks(_hook_waits_for_its_peer, backend="meeting", timeout=20)
+
+
+def _power_sgd(rank):
+    def one_bucket_at_a_time(state, bucket):
+        (future := powerSGD_hook(state, bucket)).wait()
+        return future
+
+    def train(hook):
+        torch.manual_seed(0)
+        widths = 24, 40, 32, 48, 24  # Unequal buckets, and biases, which the hook all-reduces uncompressed.
+        layers = torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in itertools.pairwise(widths)))
+        model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-3)
+        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), hook)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for batch in torch.randn(8, 8, 24, generator=torch.Generator().manual_seed(rank)):
+            optimizer.zero_grad()
+            (model(batch) - batch).pow(2).mean().backward()
+            optimizer.step()
+        return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).tolist()
+
+    expected = train(one_bucket_at_a_time)
+    assert all(train(powerSGD_hook) == expected for _ in range(4))
+    return expected
+
+
+@pytest.mark.parametrize("backend", [*PLUGINS, "blocking"])
+def test_power_sgd_with_several_buckets(backend):
+    first, second = run_ranks(_power_sgd, backend=backend, timeout=20)
+    assert first == second
+
+
+def _threads_of_hooks(rank):
+    def threads(hook):
+        return {thread for name, thread in recording.calls if name == hook}
+
+    work = dist.all_reduce(torch.ones(1, dtype=torch.int64), async_op=True)
+    at_issue = threads("all_reduce")
+    work.wait()
+    dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
+    return at_issue == threads("send") | threads("recv") == {threading.current_thread().name}
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [("in-flight", True), ("polled", True), ("in-flight-taking-turns", False), ("handles-concurrent", False)],
+)
+def test_hooks_with_handles_run_at_issue_unless_one_could_hang_the_caller(backend, expected):
+    assert run_ranks(_threads_of_hooks, backend=backend) == [expected] * 2
+
+
+def _in_flight(rank, same_tensor):
+    tensors = [torch.ones(1, dtype=torch.int64) for _ in range(6)]
+    if rank == 1:
+        await_post("issued")
+    works = [dist.all_reduce(tensors[0] if same_tensor else tensor, async_op=True) for tensor in tensors]
+    post("issued")
+    for work in works:
+        work.wait()
+    assert torch.cat(tensors).tolist() == ([64] + [1] * 5 if same_tensor else [2] * 6)
+    return models.communicators[0].most_in_flight
+
+
+@pytest.mark.parametrize(
+    ("backend", "same_tensor", "most"),
+    [("in-flight", False, 3), ("polled", False, 3), ("in-flight", True, 1), ("handles-interruptible", False, 1)],
+)
+def test_independent_collectives_are_in_flight_together_if_declared(backend, same_tensor, most):
+    assert run_ranks(_in_flight, same_tensor, backend=backend)[0] == most
+
+
+def _under_a_mode(rank):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, strided = [], torch.zeros(4)[::2]
+    work = dist.irecv(strided, 0) if rank else dist.isend(torch.ones(2), 1)
+    with Noting():
+        work.wait()
+    assert (seen, strided.tolist()) == ([], [rank] * 2)
+
+
+def test_a_waiting_threads_mode_sees_no_staging():
+    run_ranks(_under_a_mode)
