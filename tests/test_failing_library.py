@@ -150,7 +150,10 @@ def _fails_while_peer_connects(rank):
         post("aborted")
         dist.send(torch.ones(1), 0)
     else:
-        eventually(lambda: backend_of(group).get_error().name == "REMOTE_ERROR")
+        failed = dist.barrier(group, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="rank 1 failed first"):
+            failed.wait()
+        assert backend_of(group).get_error().name == "REMOTE_ERROR"
         work.wait()
 
 

@@ -77,12 +77,15 @@ class Group:
         if async_op and self._runner.tells_of_works:
             self._runner.register(operation)
         may_be_held = (gate.open_futures or gate.held) and (operation.is_collective or not self.info.concurrent_p2p)
+        was_told = self.health.told
         try:
             if not (may_be_held and gate.holds(operation)):
                 self.executor.submit(operation)
         except BaseException as error:
             self._runner.refuse(operation, error)
-            raise
+            # A failure can come just before an asynchronous call or just after it. Either way its work breaks the news.
+            if was_told or not self.health.told or self.info.streams or operation.ticket:
+                raise
         if not async_op:
             if operation.state is not ENDED:
                 self.wait(operation, None)
