@@ -97,10 +97,10 @@ def test_errors_spare_the_process_unless_the_user_chose(variables, mode):
 def _rendezvous(rank):
     from torch.distributed import _symmetric_memory
 
-    from c10dplug.bridge import symmetric_memory
+    from c10dplug.bridge import patches, patching
 
     if version.SYMMETRIC_MEMORY_NEEDS_CPP_STORE:
-        symmetric_memory.lend_store_to_rendezvous()
+        patches.apply(patching.When.FIRST_GROUP, "cuda")
     with mock.patch.object(_symmetric_memory, "_SymmetricMemory") as native:
         _symmetric_memory.rendezvous(torch.ones(1), dist.group.WORLD)
     group = torch._C._distributed_c10d._resolve_process_group(native.rendezvous.call_args.args[1])

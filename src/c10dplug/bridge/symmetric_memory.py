@@ -11,19 +11,12 @@ from typing import Any
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge import patches
 from c10dplug.bridge.common import Common
-from c10dplug.bridge.patching import When
 
 
 def rendezvous(stock: Any, tensor: Any, group: Any) -> Any:
     resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group
     return stock(tensor, _stand_in(resolved) if isinstance(resolved, Common) else group)
-
-
-def lend_store_to_rendezvous() -> None:
-    """Patch torch as the first CUDA plugin would, so that the wiring can be tested without a GPU."""
-    patches.apply(When.FIRST_GROUP, "cuda")
 
 
 def _stand_in(group: Any) -> Any:
