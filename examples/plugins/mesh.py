@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import socket
 
 import torch
 
 from c10dplug import GroupContext
+from c10dplug.kits import bytes_of
 
 
 def connect(context: GroupContext) -> dict[int, socket.socket]:
@@ -28,18 +28,13 @@ def connect(context: GroupContext) -> dict[int, socket.socket]:
 
 
 def write(connection: socket.socket, tensor: torch.Tensor) -> None:
-    connection.sendall(_bytes_of(tensor))
+    connection.sendall(bytes_of(tensor))
 
 
 def read(connection: socket.socket, tensor: torch.Tensor) -> None:
-    missing = _bytes_of(tensor)
+    missing = bytes_of(tensor)
     while missing:
         count = connection.recv_into(missing)
         if count == 0:
             raise ConnectionError("the peer closed the connection")
         missing = missing[count:]
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    # Not Tensor.numpy(), after which the user could never resize the storage.
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

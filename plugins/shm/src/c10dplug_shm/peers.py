@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import json
 import os
@@ -21,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from c10dplug import GroupContext
+from c10dplug.kits import bytes_of
 from c10dplug_shm.segments import Segment
 
 _NUMBER, _CREDENTIALS = struct.Struct("Q"), struct.Struct("iII")
@@ -102,13 +102,13 @@ class Peers:
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
         self._sockets[peer].sendall(_NUMBER.pack(tensor.nbytes), socket.MSG_NOSIGNAL)
-        self._sockets[peer].sendall(_bytes_of(tensor), socket.MSG_NOSIGNAL)
+        self._sockets[peer].sendall(bytes_of(tensor), socket.MSG_NOSIGNAL)
 
     def recv(self, tensor: torch.Tensor, peer: int) -> None:
         self._fill(memoryview(header := bytearray(_NUMBER.size)), peer)
         if (length := _NUMBER.unpack(header)[0]) != tensor.nbytes:
             raise ValueError(f"rank {self._names[peer]} sent {length} bytes, and this rank expects {tensor.nbytes}")
-        self._fill(_bytes_of(tensor), peer)
+        self._fill(bytes_of(tensor), peer)
 
     def _fill(self, missing: memoryview, peer: int) -> None:
         while missing:
@@ -186,10 +186,6 @@ def _out_of_descriptors() -> OSError:
 def _is_same_user(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def _close_in_child() -> None:

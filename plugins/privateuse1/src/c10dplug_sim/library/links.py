@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import socket
 import struct
 
 import torch
 import torch.distributed as dist
+
+from c10dplug.kits import bytes_of
 
 _LOOPBACK = "127.0.0.1"
 _NUMBER = struct.Struct("!Q")
@@ -41,7 +42,7 @@ class Links:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def write(self, tensor: torch.Tensor, peer: int) -> None:
-        data = _bytes_of(tensor)
+        data = bytes_of(tensor)
         sent = self._sockets[peer].sendmsg([_NUMBER.pack(len(data)), data])
         if sent < _NUMBER.size + len(data):
             self._sockets[peer].sendall(_NUMBER.pack(len(data))[sent:])
@@ -51,7 +52,7 @@ class Links:
         length = _read_number(self._sockets[peer])
         if length != tensor.nbytes:
             raise ValueError(f"rank {peer} sent {length} bytes, and this rank expects {tensor.nbytes}")
-        _fill(self._sockets[peer], _bytes_of(tensor))
+        _fill(self._sockets[peer], bytes_of(tensor))
 
     def interrupt(self) -> None:
         """Make every call in progress raise, here and at the other ends."""
@@ -62,11 +63,6 @@ class Links:
     def close(self) -> None:
         for connection in self._sockets.values():
             connection.close()
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    # Not Tensor.numpy(), which would make the storage unresizable for good.
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def _read_number(connection: socket.socket) -> int:
