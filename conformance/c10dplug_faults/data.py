@@ -23,7 +23,7 @@ def _spoil_last_element(hook: str, when: Callable[[Collectives, torch.Tensor], b
     def spoiled(good: Any, self: Collectives, output: torch.Tensor | None, *args: Any) -> None:
         good(self, output, *args)
         if output is not None and output.numel() and when(self, output):
-            output[-1:].view(torch.uint8).bitwise_xor_(0x11)
+            self._then(lambda: output[-1:].view(torch.uint8).bitwise_xor_(0x11))
 
 
 def _replace_alias(alias: Callable[[Any, torch.Tensor], torch.Tensor | None]) -> None:
