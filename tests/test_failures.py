@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -16,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import recording
 from c10dplug import backend_of, hookimpl
 from c10dplug.runtime.board import POLL_SECONDS
+from c10dplug.runtime.rendezvous import agree_on_token
 from commands import ROOT, run
 from ranks import init_method, run_ranks
 from recording import Sockets, eventually, names, note
@@ -191,3 +193,33 @@ def test_exit_waits_for_a_communicator_that_is_closing():
     """A thread that returns from C++ while Python finalises would abort the process."""
     path = os.pathsep.join(str(ROOT / folder) for folder in ("tests/support", "examples/plugins"))
     assert "closed" in run(sys.executable, "-c", SLOW_TO_CLOSE, PYTHONPATH=path)
+
+
+def _child_destroys(rank):
+    work = dist.irecv(torch.zeros(1), 1) if rank == 0 else None
+    if (child := os.fork()) == 0:
+        backend_of().abort()
+        dist.destroy_process_group()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.barrier()
+    work.wait() if work else dist.send(torch.ones(1), 0)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm"])
+def test_forked_child_cannot_end_its_parents_group(backend):
+    run_ranks(_child_destroys, backend=backend)
+
+
+def test_rank_that_gave_up_joining_can_try_again():
+    store, patient = dist.HashStore(), timedelta(seconds=30)
+    with ThreadPoolExecutor(2) as threads:
+        tokens = [threads.submit(agree_on_token, store, 0, 3, patient)]
+        eventually(lambda: store.num_keys() >= 2)
+        with pytest.raises(dist.DistStoreError):
+            agree_on_token(store, 1, 3, timedelta(seconds=0.1))
+        tokens.append(threads.submit(agree_on_token, store, 2, 3, patient))
+        time.sleep(0.2)
+        own = agree_on_token(store, 1, 3, patient)
+    assert [token.result() for token in tokens] == [own, own]

@@ -16,8 +16,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import models
 import recording
 from c10dplug import backend_of, hookimpl
+from c10dplug.runtime import threads
 from c10dplug.runtime.threads import pool
-from ranks import await_post, post, run_ranks
+from ranks import await_post, init_method, post, run_ranks
 from recording import eventually
 
 register_plugins = models.register_plugins
@@ -56,7 +57,7 @@ def _many_pending(rank, kind, count):
         for number in range(count):
             issue(number).wait() if kind == "batches" else dist.send(sent, 0, tag=count - 1 - number)
         return
-    threads, works = threading.active_count(), [issue(number) for number in range(10)]
+    before, works = threading.active_count(), [issue(number) for number in range(10)]
     ledger = backend_of()._group.ledger
 
     def cost():
@@ -67,11 +68,11 @@ def _many_pending(rank, kind, count):
     works += [issue(number) for number in range(len(works), count - 1)]
     assert cost() < 2 * early
     time.sleep(0.3)
-    assert threading.active_count() - threads < 20
+    assert threading.active_count() - before < 20
     post("pending")
     for work in works:
         work.wait()
-    assert threading.active_count() - threads < 20
+    assert threading.active_count() - before < 20
     assert received[: 1 if kind == "one buffer" else count].eq(1).all()
 
 
@@ -96,9 +97,9 @@ def _futures(rank, tagged):
         for number in reversed(range(500)):
             dist.send(torch.ones(1), 0, tag=number * tagged)
         return
-    threads = threading.active_count()
+    before = threading.active_count()
     futures = [dist.irecv(torch.zeros(1), 1, tag=number * tagged).get_future() for number in range(500)]
-    assert threading.active_count() - threads < 20
+    assert threading.active_count() - before < 20
     post("pending")
     assert sum(value[0].item() for value in torch.futures.wait_all(futures)) == 500
 
@@ -137,12 +138,27 @@ def _no_threads(rank, call):
 
     if rank == 0:
         backend_of().set_timeout(timedelta(seconds=0.3))
-        threading.Thread.start = refuse
+        threading.Thread.start, threads.SPARE_THREADS = refuse, 0
         eventually(lambda: pool.dismiss_idle() or threading.active_count() == 3)  # The watchdog and the reserve.
         with pytest.raises(dist.DistBackendError, match="timed out" if call == "blocking" else "thread cannot start"):
             dist.barrier() if call == "blocking" else dist.all_reduce(torch.ones(1), async_op=True).wait()
         post("done")
     await_post("done")
+    eventually(lambda: rank == 0 or backend_of().get_error().name == "REMOTE_ERROR")
+
+
+def _spare_threads(rank):
+    """As in an exit handler on Python 3.12."""
+    threads.SPARE_THREADS = 4
+    dist.init_process_group("plug-gloo", init_method(), world_size=2, rank=rank)
+    pool.dismiss_idle()
+    threading.Thread.start = lambda thread: pytest.fail("a thread was started")
+    dist.all_reduce(tensor := torch.ones(1), async_op=True).get_future().wait()
+    assert tensor.item() == 2
+
+
+def test_spare_threads_serve_when_none_may_start():
+    run_ranks(_spare_threads, backend=None)
 
 
 @pytest.mark.parametrize("call", ["blocking", "asynchronous"])
@@ -187,7 +203,7 @@ class CountingStore(dist.Store):
 
 def _counted(name):
     def request(self, *arguments):
-        self.requests[name] += 1
+        self.requests[name] += "/failure/" not in str(arguments)  # A slow constructor polls, and 256 threads are slow.
         return getattr(self.inner, name)(*arguments)
 
     return request
@@ -221,11 +237,11 @@ def _many_ranks(rank, size):
         Group(variant, context, {}).closing.shutdown(None)
         return store.requests.total()
 
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(create, range(size))), shared.num_keys()
+    with ThreadPoolExecutor(size) as ranks:
+        return list(ranks.map(create, range(size))), shared.num_keys()
 
 
 def test_store_load_of_256_ranks_of_which_one_is_late():
     """docs/runtime.md states these counts."""
     ((requests, keys),) = run_ranks(_many_ranks, 256, size=1, backend=None)
-    assert (Counter(requests), keys) == ({5: 1, 8: 254, 9: 1}, 5)
+    assert (Counter(requests), keys) == ({6: 1, 8: 254, 9: 1}, 5)

@@ -221,6 +221,22 @@ def test_a_constructor_may_install_a_handler():
     run_ranks(_constructor_installs_a_handler, size=1, backend=None)
 
 
+def _while_creating(rank):
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if rank == 0:
+        with pytest.raises(KeyboardInterrupt), signalled_inside("signalled"):
+            dist.new_group()
+    else:
+        await_post("signalled")
+        dist.new_group()
+    assert summed() == 2
+
+
+@pytest.mark.parametrize("backend", ["gloo", "plug-gloo"])
+def test_a_signal_while_a_group_is_created_leaves_no_peer_waiting(backend):
+    run_ranks(_while_creating, backend=backend, timeout=LONG)
+
+
 def _at_random(rank, backend):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     dice = random.Random(0)

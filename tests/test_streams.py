@@ -14,6 +14,7 @@ from c10dplug.bridge.version import RELEASE
 from commands import run
 from judging import judge, outcomes
 from ranks import run_ranks
+from recording import eventually
 
 pytestmark = pytest.mark.skipif(
     RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim"), reason="the model needs c10dplug-sim"
@@ -85,6 +86,21 @@ def _outputs_go(rank):
 
 def test_outputs_do_not_outlive_their_wait():
     run_ranks(_outputs_go, size=1, backend="stream-model")
+
+
+def _device_breaks(rank):
+    def broken(event):
+        raise RuntimeError("illegal address")
+
+    importlib.import_module(MODEL).streams.Event.query = broken
+    work = dist.all_reduce(torch.ones(1, device="sim"), async_op=True)
+    eventually(lambda: backend_of()._group.link.communicator is None)
+    with pytest.raises(dist.DistBackendError, match="the device reported RuntimeError: illegal address"):
+        work.wait()
+
+
+def test_broken_device_fails_and_frees_the_group():
+    run_ranks(_device_breaks, size=1, backend="stream-model")
 
 
 FAILS_AFTER_ITS_WAIT = f"""

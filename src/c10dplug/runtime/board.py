@@ -91,7 +91,7 @@ class Board:
         record = json.dumps({"group": token, **notice})
 
         def take_a_slot(store: Any) -> None:
-            while token in self._seats and not is_posted():
+            while not is_posted():
                 self._read(store.compare_set(self._key(), "", record), None if "left" in notice else token)
 
         has_ended(pool.submit(lambda: self._talk(take_a_slot), surely=True), STORE_SECONDS)
@@ -140,6 +140,7 @@ class Seat:
     def __init__(self, board: Board, token: str, health: Health) -> None:
         self.board, self.health, self._token = board, health, token
         self.leavers: set[int] = set()  # The global ranks that will receive nothing more.
+        self._has_left = False
         health.first_of = self.publish
 
     def publish(self, failure: Failure) -> Failure:
@@ -148,9 +149,10 @@ class Seat:
     def announce_leaving(self) -> None:
         rank = self.health.rank
         if rank not in self.leavers:
-            self.board.post(self._token, {"left": rank}, lambda: rank in self.leavers)
+            self.board.post(self._token, {"left": rank}, lambda: rank in self.leavers or self._has_left)
 
     def leave(self) -> None:
+        self._has_left = True
         self.board.leave(self._token)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import threading
 import time
@@ -49,6 +50,7 @@ class Closing:
         self._ledger, self._health, self._gate, self._inspection = ledger, health, gate, inspection
         self._aborted, self._closed = threading.Event(), threading.Event()
         self._results_in_doubt = False
+        self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
         watchdog.watch(self)
         health.listen(self._on_failure)
 
@@ -62,6 +64,8 @@ class Closing:
 
     @held
     def abort(self) -> None:
+        if os.getpid() != self._process:
+            return
         self._health.told = True
         self._health.give_up("the group was aborted")
         if self._health.failure is not None:
@@ -124,6 +128,8 @@ class Closing:
     @held
     def shutdown(self, since: float | None) -> BaseException | None:
         """Return the failure that no call has raised, if the program may have used results in spite of it."""
+        if os.getpid() != self._process:
+            return None
         if self._drain(since or time.monotonic()):
             self._close_within(self._ledger.timeout)
         else:
@@ -142,7 +148,8 @@ class Closing:
         pauses, earliest = naps(_LONGEST_NAP_SECONDS), time.monotonic() + _LEAST_GRACE_SECONDS
         while self._gate.held and health.failure is None:
             time.sleep(next(pauses))
-        health.drain()
+        with self._ledger.lock:  # So that no admission is halfway.
+            health.drain()
         while ledger.pending and health.failure is None:
             self._executor.check()
             time.sleep(next(pauses))
@@ -175,7 +182,8 @@ class Closing:
     @held
     def close_at_exit(self, grace_seconds: float) -> bool:
         health, deadline, pauses = self._health, time.monotonic() + grace_seconds, naps(_LONGEST_NAP_SECONDS)
-        health.drain()
+        with self._ledger.lock:  # So that no admission is halfway.
+            health.drain()
         while self._ledger.pending and health.phase is Phase.DRAINING:
             if time.monotonic() > deadline:
                 health.give_up("the process exited with work pending")

@@ -21,7 +21,7 @@ from c10dplug.runtime.health import Failure, Health, Kind, summary
 from c10dplug.runtime.link import DERIVED_TAG, DerivedWire, Link
 from c10dplug.runtime.observers import Observed
 from c10dplug.runtime.rendezvous import agree_on_token
-from c10dplug.runtime.signals import lending_main_thread
+from c10dplug.runtime.signals import lending_main_thread, user_insists
 from c10dplug.runtime.threads import has_ended, pool
 
 T = TypeVar("T")
@@ -80,6 +80,8 @@ class Connection:
                     health.fail(
                         Failure(Kind.TIMEOUT, health.rank, f"connecting timed out after {limit:g} s", True), None
                     )
+                elif user_insists():
+                    health.fail(Failure(Kind.COMM_ERROR, health.rank, "the user pressed Ctrl-C again", True), None)
                 if health.failure is not None and (health.failure.while_connecting or time.monotonic() > deadline):
                     raise health.error_for("connecting")
         except BaseException:

@@ -30,6 +30,7 @@ from c10dplug.runtime.validation import Validator
 class Group:
     """Builds the parts, and hands each what it needs. The state is all theirs, and none refers back to the group."""
 
+    @held  # Or a handler could leave the peers halfway through connecting.
     def __init__(
         self,
         variant: Variant,

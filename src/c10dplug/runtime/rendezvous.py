@@ -38,7 +38,10 @@ class _Meeting:
             store.set(f"{life - 1}/open", "")
             store.compare_set(f"{life - 1}/verdict", "", _VOID)
         store.set(f"{life}/open", "")
-        self._await({peer: f"{life}/here/{peer}" for peer in range(1, self._size)})
+        present: dict[int | None, str] = {peer: f"{life}/here/{peer}" for peer in range(1, self._size)}
+        self._await(present)
+        while not store.check(list(present.values())):  # One has given up meanwhile.
+            self._await(present)
         store.set(f"{life}/verdict", token)
         self._await({None: f"{life}/all-informed"})  # This rank may host the store, so it leaves last.
         return token
@@ -51,12 +54,14 @@ class _Meeting:
             self._await({0: f"{life}/open"})
             if not store.check([verdict]):
                 store.set(here, "")
-                self._await({None: verdict})
+                try:
+                    self._await({None: verdict})
+                finally:
+                    with contextlib.suppress(RuntimeError):  # Not every store can delete.
+                        store.delete_key(here)
                 if (token := store.get(verdict)) != _VOID:
                     break
             life += 1
-        with contextlib.suppress(RuntimeError):  # Not every store can delete.
-            store.delete_key(here)
         if store.add(f"{life}/informed", 1) == self._size - 1:
             store.set(f"{life}/all-informed", "")
         return token.decode()

@@ -70,11 +70,10 @@ class Runner:
                 self._link.notify("release_work", work=operation)
             self._ledger.see_off(operation)
 
-        call = pool.submit(register)
         self._ledger.guests.add(operation)
         is_left_behind = False
         try:
-            is_left_behind = not self._returns_in_time(call, operation)
+            is_left_behind = not self._returns_in_time(call := pool.submit(register), operation)
         finally:
             if not is_left_behind:
                 self._ledger.see_off(operation)

@@ -139,6 +139,8 @@ class StreamExecutor:
                     break
         except Exception as error:
             self._health.report(f"the device reported {summary(error)}", error)
+            while self._enqueued:  # No fence will be reached now. The abort comes before their buffers go.
+                self._runner.end(self._enqueued.popitem()[0])
 
 
 def _allow_queries_during_capture() -> None:

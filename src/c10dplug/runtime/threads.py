@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ Job = Callable[[], object]
 Inbox = queue.SimpleQueue[Job | None]
 
 HELPER = "c10dplug-worker"
+# Python 3.12 starts no thread in an exit handler, so there some stay idle for as long as a group is open.
+SPARE_THREADS = 4 if sys.version_info[:2] == (3, 12) else 0
 _IDLE_SECONDS = 10.0
 _log = logging.getLogger("c10dplug")
 
@@ -42,6 +45,7 @@ class Pool:
         self._idle: list[Inbox] = []
         self._threads: set[threading.Thread] = set()
         self._reserve: Inbox | None = None
+        self._reserve_thread: threading.Thread | None = None
 
     @held
     def run(self, job: Job) -> None:
@@ -59,6 +63,8 @@ class Pool:
         try:
             self.run(job)
         except NoThread:
+            if threading.current_thread() is self._reserve_thread:  # It may be about to wait for the job.
+                return run_logged(job)
             with self._lock:
                 if self._reserve is None:
                     raise
@@ -80,8 +86,11 @@ class Pool:
     def keep_reserve(self) -> None:
         with self._lock:
             if self._reserve is None:
-                self._start(self._serve_reserve, inbox := Inbox())
+                self._reserve_thread = self._start(self._serve_reserve, inbox := Inbox())
                 self._reserve = inbox
+                while len(self._idle) < SPARE_THREADS:
+                    self._start(self._serve, spare := Inbox())
+                    self._idle.append(spare)
 
     def dismiss_reserve(self) -> None:
         with self._lock:
@@ -92,8 +101,11 @@ class Pool:
     @held
     def dismiss_idle(self) -> None:
         with self._lock:
-            while self._idle:
+            while len(self._idle) > self._spares_wanted():
                 self._idle.pop().put(None)
+
+    def _spares_wanted(self) -> int:
+        return 0 if self._reserve is None else SPARE_THREADS
 
     def join(self, seconds: float) -> None:
         """Let the threads end. One that returns from C++ while Python finalises would abort the process."""
@@ -103,7 +115,7 @@ class Pool:
             self.dismiss_idle()
             time.sleep(0.002)
 
-    def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> None:
+    def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> threading.Thread:
         def main() -> None:
             serve(inbox)
             self._threads.discard(thread)
@@ -115,6 +127,7 @@ class Pool:
         except (RuntimeError, MemoryError) as error:
             self._threads.discard(thread)
             raise NoThread(f"a helper thread cannot start ({error})") from None
+        return thread
 
     def _serve(self, inbox: Inbox) -> None:
         while (job := self._next(inbox)) is not None:
@@ -134,7 +147,7 @@ class Pool:
             return inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with self._lock:
-                if inbox in self._idle:
+                if inbox in self._idle and len(self._idle) > self._spares_wanted():
                     self._idle.remove(inbox)
                     return None
             return inbox.get()
