@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch._C._distributed_c10d import WorkResult
 from c10dplug.bridge import registry
 from c10dplug.runtime.callbacks import running
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.health import Kind
+from c10dplug.runtime.health import Health, Kind
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.signals import held, in_backward_pass
 
@@ -125,18 +126,19 @@ class Work(dist.Work):
         return future
 
     def get_future_result(self) -> Any:
-        future = self._lazy_future("_result_future", self._outcome, False)
+        outcome = partial(self._outcome, self.group.health, self.operation)  # It must not keep a dropped work alive.
+        future = self._lazy_future("_result_future", outcome, False)
         if _caller_module() != dist.distributed_c10d.__name__:  # From 2.16 the flight recorder asks of every work.
             self.group.executor.follow(self.operation)
         return future
 
-    def _outcome(self) -> int:
-        failure = self.group.health.failure
-        if not self.operation.failed:
+    @staticmethod
+    def _outcome(health: Health, operation: Operation) -> int:
+        if not operation.failed:
             return int(WorkResult.SUCCESS)
-        if self.refusal is not None:
+        if health.failure is None:  # It was never sent.
             return int(WorkResult.UNKNOWN)
-        return int(WorkResult.TIMEOUT if failure and failure.kind is Kind.TIMEOUT else WorkResult.COMM_ERROR)
+        return int(WorkResult.TIMEOUT if health.failure.kind is Kind.TIMEOUT else WorkResult.COMM_ERROR)
 
     @held
     def _lazy_future(self, attribute: str, value: Callable[[], object], gates: bool) -> Any:
