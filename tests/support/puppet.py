@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import models
 from c10dplug import backend_of
+from c10dplug.bridge.version import HOLDER_FORWARDS_ALL
 from c10dplug.runtime.ledger import Ledger
 from engine import violations
 from recording import eventually
@@ -116,7 +117,7 @@ class Puppet:
 
     def _interrupted(self, job, wanted):
         """Raise KeyboardInterrupt at most once, at some instant of the job or not at all, and catch it."""
-        if not wanted:
+        if not wanted or HOLDER_FORWARDS_ALL:  # From 2.16 an interrupt can leak frames, as docs/torch.md says.
             return job()
         try:
             try:

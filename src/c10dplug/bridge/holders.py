@@ -7,16 +7,21 @@ from typing import Any
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge.backend import issued
+from c10dplug.runtime.signals import held
 
 
 def unwrap(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    outer = issued.expected, issued.work  # A signal's handler can make a call inside another.
-    issued.expected, issued.work = True, None
+    return _call(stock, args, kwargs)
+
+
+@held  # pybind looks for signals while it finds our method, and leaks the caller's frames if a handler raises there.
+def _call(stock: Any, args: Any, kwargs: Any) -> Any:
+    issued.expected = True
     try:
         holder = stock(*args, **kwargs)
         return issued.work or holder
     finally:
-        issued.expected, issued.work = outer
+        issued.expected, issued.work = False, None
 
 
 def unwrap_barrier(stock: Any, *args: Any, **kwargs: Any) -> Any:
