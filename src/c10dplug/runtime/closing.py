@@ -148,8 +148,7 @@ class Closing:
         pauses, earliest = naps(_LONGEST_NAP_SECONDS), time.monotonic() + _LEAST_GRACE_SECONDS
         while self._gate.held and health.failure is None:
             time.sleep(next(pauses))
-        with self._ledger.lock:  # So that no admission is halfway.
-            health.drain()
+        self._ledger.stop_admitting()
         while ledger.pending and health.failure is None:
             self._executor.check()
             time.sleep(next(pauses))
@@ -182,8 +181,7 @@ class Closing:
     @held
     def close_at_exit(self, grace_seconds: float) -> bool:
         health, deadline, pauses = self._health, time.monotonic() + grace_seconds, naps(_LONGEST_NAP_SECONDS)
-        with self._ledger.lock:  # So that no admission is halfway.
-            health.drain()
+        self._ledger.stop_admitting()
         while self._ledger.pending and health.phase is Phase.DRAINING:
             if time.monotonic() > deadline:
                 health.give_up("the process exited with work pending")

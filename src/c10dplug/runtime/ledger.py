@@ -61,6 +61,10 @@ class Ledger:
             if needed:
                 self.order.need(operation)
 
+    def stop_admitting(self) -> None:
+        with self.lock:  # So that no admission is halfway.
+            self._health.drain()
+
     def retire(self, operation: Operation) -> None:
         """End an operation that the library has let go of, and pass on its turn."""
         with self.lock:
