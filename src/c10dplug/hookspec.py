@@ -34,7 +34,7 @@ and is never called. Everything here is in version 1, unless it says "Added in v
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol, runtime_checkable
@@ -122,6 +122,15 @@ class BackendInfo:
     streams: bool = False
     """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
     enqueue after the current stream, which for an asynchronous operation is one of the framework's."""
+
+    connects_lazily: bool = False
+    """Whether the first collective, or the first message to or from a peer, may block the host while the library
+    connects. Such a call is made on a helper thread, with the caller's stream current, and is left behind if it sticks.
+    It needs ``streams``. Added in version 2."""
+
+    sharing_variables: Mapping[str, str] | None = None
+    """Environment variables with which the library lets several ranks use one device. ``{rank}`` in a value stands for
+    the global rank. Only ``--share-device`` of ``conform`` and ``bench`` sets them. Added in version 2."""
 
     exports: Collection[str] = ()
     """Attributes of the communicator that users reach through ``backend_of``, such as ``register_mem_pool``."""

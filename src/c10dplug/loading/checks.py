@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp
 from c10dplug.operations import OPERATIONS
 
-_ADDED_IN = {"poll": 2, "collectives_in_flight": 2}  # The hooks and fields that version 1 lacks.
+_HOOKS_ADDED_IN = {"poll": 2}
+_FIELDS_ADDED_IN = {"collectives_in_flight": 2, "connects_lazily": 2, "sharing_variables": 2}
 
 
 def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
@@ -27,7 +28,7 @@ def check_hooks(
     label: str, holder: object, specs: type, *, wrappers: bool = False, version: int = 1
 ) -> dict[str, inspect.Signature]:
     """Return the signature of each hook on a module, class or object, having checked it against `specs`."""
-    known = {name: each for name, each in parameters_of(specs).items() if _ADDED_IN.get(name, 1) <= version}
+    known = {name: each for name, each in parameters_of(specs).items() if _HOOKS_ADDED_IN.get(name, 1) <= version}
     found = {}
     for attribute in dir(holder):
         member = inspect.getattr_static(holder, attribute, None)  # Static, so that no property runs.
@@ -38,8 +39,8 @@ def check_hooks(
                 raise PluginError(f"{label}: {attribute} is named like a hook but lacks @hookimpl, so it never runs")
             continue
         name = options["specname"] or attribute
-        if name in _ADDED_IN and name not in known and hasattr(specs, name):
-            raise PluginError(f"{label}: hook {name} needs spec_version={_ADDED_IN[name]}")
+        if name in _HOOKS_ADDED_IN and name not in known and hasattr(specs, name):
+            raise PluginError(f"{label}: hook {name} needs spec_version={_HOOKS_ADDED_IN[name]}")
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             advice = f"did you mean {close[0]}?" if close else f"the hooks here are {', '.join(known)}"
@@ -82,6 +83,7 @@ def check_backend(label: str, info: Any) -> frozenset[str]:
     hooks = check_hooks(label, info.communicator, GroupHooks, version=info.spec_version)
     _check_data_hooks(label, info, hooks)
     _check_progress(label, info, hooks)
+    _check_later_fields(label, info)
     for first, second in ("send", "recv"), ("start_coalescing", "end_coalescing"):
         if (first in hooks) != (second in hooks):
             raise PluginError(f"{label}: hooks {first} and {second} come together, and one is missing")
@@ -104,12 +106,23 @@ def _check_progress(label: str, info: BackendInfo, hooks: Collection[str]) -> No
     in_flight = info.collectives_in_flight
     if type(in_flight) is not int or in_flight < 1:
         raise PluginError(f"{label}: BackendInfo.collectives_in_flight is {in_flight!r}, not a positive number")
-    if in_flight > 1 and info.spec_version < _ADDED_IN["collectives_in_flight"]:
-        raise PluginError(f"{label}: collectives_in_flight needs spec_version={_ADDED_IN['collectives_in_flight']}")
     if in_flight > 1 and info.blocking:
         raise PluginError(f"{label} blocks, so it cannot have {in_flight} collectives in flight")
     if "poll" in hooks and (info.blocking or info.streams):
         raise PluginError(f"{label}: hook poll is for handles on a device without streams, so it would never run")
+
+
+def _check_later_fields(label: str, info: BackendInfo) -> None:
+    for name, version in _FIELDS_ADDED_IN.items():
+        if info.spec_version < version and getattr(info, name) != getattr(BackendInfo, name):
+            raise PluginError(f"{label}: {name} needs spec_version={version}")
+    if info.connects_lazily and not info.streams:
+        raise PluginError(f"{label}: connects_lazily is for a device with streams; without them any hook may block")
+    variables = info.sharing_variables or {}
+    if not isinstance(variables, Mapping) or not all(
+        isinstance(text, str) for pair in variables.items() for text in pair
+    ):
+        raise PluginError(f"{label}: BackendInfo.sharing_variables is {variables!r}, not a mapping of strings")
 
 
 def _check_data_hooks(label: str, info: BackendInfo, hooks: dict[str, inspect.Signature]) -> None:

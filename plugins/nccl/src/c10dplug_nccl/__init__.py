@@ -12,11 +12,13 @@ from c10dplug_nccl.communicator import NcclCommunicator
 @hookimpl
 def describe_backend() -> BackendInfo:
     return BackendInfo(
-        spec_version=1,
+        spec_version=2,
         device="cuda",
         communicator=NcclCommunicator,
         blocking=False,
         streams=True,
+        connects_lazily=True,
+        sharing_variables={"NCCL_HOSTID": "c10dplug-rank-{rank}"},  # NCCL refuses two ranks on one GPU of one host.
         exports=("register_mem_pool", "deregister_mem_pool"),
     )
 
