@@ -43,7 +43,8 @@ class Evidence:
     #: The outcome of each MUST case, by id.
     must: Mapping[str, Outcome]
     world_size: int
-    needing_more_ranks: Collection[str]
+    #: The cases that this world or this hardware cannot run. They are named beside the verdict.
+    excused: Collection[str]
     shortfalls: Sequence[str]
 
     def verdict(self) -> Verdict:
@@ -57,7 +58,7 @@ class Evidence:
         if self.world_size < 2:
             return ["a verdict needs at least two ranks"]
         not_run = {case_id for case_id, outcome in self.must.items() if outcome is Outcome.NOT_RUN}
-        if left := not_run.difference(self.needing_more_ranks):
+        if left := not_run.difference(self.excused):
             return [f"{len(left)} MUST cases did not run"]
         return [] if Outcome.PASSED in self.must.values() else ["no MUST case passed"]
 
@@ -111,11 +112,16 @@ class Report:
 
     def _evidence(self) -> Evidence:
         must = {result.case.id: result.outcome for result in self.results if result.case.clause.level is MUST}
-        return Evidence(must, self.world_size, self.needing_more_ranks(), self.shortfalls)
+        return Evidence(must, self.world_size, {*self.needing_more_ranks(), *self.out_of_reach()}, self.shortfalls)
 
     def needing_more_ranks(self) -> list[str]:
         applicable = (result.case for result in self.results if result.case.needs <= self.capabilities)
         return [case.id for case in applicable if 0 < self.world_size < case.ranks]
+
+    def out_of_reach(self) -> list[str]:
+        """The cases whose checks found that this hardware cannot show their rule."""
+        declined = (result for result in self.results if "not_run" in result.notes)
+        return [result.case.id for result in declined if result.outcome is Outcome.NOT_RUN]
 
     def exit_status(self, only_new_failures: bool = False) -> ExitStatus:
         evidence = self._evidence()
@@ -141,6 +147,7 @@ class Report:
             "seconds": round(self.seconds, 1),
             "counts": {outcome.value: counts[outcome] for outcome in Outcome},
             "needing_more_ranks": self.needing_more_ranks(),
+            "out_of_reach": self.out_of_reach(),
             "stale_deviations": self.stale_deviations,
             "clauses": [
                 {

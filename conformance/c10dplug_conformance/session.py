@@ -188,7 +188,9 @@ class Session:
         job = self._pool.run(case)
         result.seconds, result.failures, result.notes = time.monotonic() - began, job.failures, job.notes
         deviation = self._deviations.get(case.id)
-        if not job.failures:
+        if not job.failures and "not_run" in job.notes:
+            result.reason = str(job.notes["not_run"])
+        elif not job.failures:
             result.outcome = Outcome.PASSED
             if deviation and not deviation.intermittent:
                 self.report.stale_deviations.append(case.id)

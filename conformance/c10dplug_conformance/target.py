@@ -38,6 +38,8 @@ class Target:
     capabilities: frozenset[str] = frozenset()
     imports: tuple[str, ...] = ()
     time_scale: float = 1.0
+    #: Several ranks use one accelerator.
+    shares_device: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"capabilities": sorted(self.capabilities)}

@@ -117,6 +117,8 @@ class Terminal:
         if more := report.needing_more_ranks():
             clauses = sorted({case_id.partition("[")[0] for case_id in more}, key=id_order)
             self._line(f"{len(more)} cases need a world size above {report.world_size}, in {', '.join(clauses)}")
+        for caveat in document.caveats(stored):
+            self._line(caveat, "yellow")
         for case_id in report.stale_deviations:
             self._line(f"error: {case_id} passed, but the profile lists it as a deviation", "red")
         for reason in report.incomplete_because():

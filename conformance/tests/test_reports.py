@@ -9,6 +9,7 @@ from c10dplug.cli import main
 from c10dplug_conformance.catalog import all_cases
 from c10dplug_conformance.formats import document, junit, page
 from c10dplug_conformance.report import Failure, Outcome, Report, Result
+from c10dplug_conformance.terminal import Terminal
 from c10dplug_conformance.torch_limits import limit_for
 
 MUST, OTHER, SHOULD, WIDE = "VAL-3[broadcast]", "VAL-3[reduce]", "WORK-8[all_reduce]", "GRP-5"
@@ -28,6 +29,23 @@ def report_of(outcomes, world_size=2, **fields):
 def save(path, outcomes):
     path.write_text(document.to_json(report_of(outcomes).to_json()))
     return str(path)
+
+
+@pytest.fixture
+def every_format(tmp_path, capsys):
+    """The terminal's summary, and all that `c10dplug report` makes of the stored report."""
+
+    def texts(report):
+        stored, html, xml = (tmp_path / f"report.{suffix}" for suffix in ("json", "html", "xml"))
+        stored.write_text(document.to_json(report.to_json()))
+        Terminal().summarise(report)
+        printed = [capsys.readouterr().out]
+        for flags in ["--markdown"], ["--html", str(html), "--junit", str(xml)]:
+            assert main(["report", str(stored), *flags]) == 0
+            printed.append(capsys.readouterr().out.replace("\\", ""))
+        return [*printed, html.read_text(), xml.read_text()]
+
+    return texts
 
 
 @pytest.mark.parametrize(
@@ -66,6 +84,14 @@ def test_text_stays_text():
     assert not any(text in html for text in ("<script", "\x1b", "\x00", "://"))
 
 
+def test_case_out_of_reach_is_named_beside_the_verdict(every_format):
+    report = report_of({MUST: "passed", OTHER: "not-run"})
+    report.results[1].notes["not_run"] = report.results[1].reason = "needs two devices"
+    assert (report.verdict.value, report.exit_status(), report.to_json()["out_of_reach"]) == ("conformant", 0, [OTHER])
+    for text in every_format(report):
+        assert f"out of reach of this hardware: {OTHER}: needs two devices" in text
+
+
 def test_comparison_names_regressions(tmp_path, capsys):
     old = save(tmp_path / "old.json", {MUST: "passed", OTHER: "failed"})
     new = save(tmp_path / "new.json", {MUST: "failed", OTHER: "passed"})
@@ -87,6 +113,7 @@ def test_conversion(tmp_path):
     [
         (lambda report: report.update(verdict="conformant"), "contradicts itself"),
         (lambda report: report["cases"].append(report["cases"][0]), "lists a case twice"),
+        (lambda report: report.update(out_of_reach=[MUST]), "is out of reach, but ran"),
         (lambda report: report.update(schema=2), "has schema 2"),
         (lambda report: report["cases"][0].pop("outcome"), "$.cases[0]"),
     ],

@@ -75,6 +75,11 @@ def overview(reports: Sequence[Document]) -> list[list[str]]:
     return [[heading, *(column[heading] for column in columns)] for heading in columns[0]]
 
 
+def caveats(reports: Sequence[Document], names: Sequence[str]) -> list[str]:
+    pairs = zip(names, reports, strict=True)
+    return [f"{name}: {caveat}" for name, report in pairs for caveat in document.caveats(report)]
+
+
 def troubled_clauses(reports: Sequence[Document]) -> list[list[str]]:
     """For each clause that some report breaks: its id, its level, a result for every report, and its rule."""
     tables = [{clause["id"]: cases for clause, cases in document.by_clause(report)} for report in reports]
@@ -95,10 +100,12 @@ def _result(cases: list[Document]) -> str:
 
 
 def to_markdown(reports: Sequence[Document], names: Sequence[str]) -> str:
-    tables = [[["", *names], *overview(reports)]]
+    blocks = [markdown_table([["", *names], *overview(reports)])]
+    if said := caveats(reports, names):
+        blocks.append("".join(f"- {markdown_text(caveat)}\n" for caveat in said))
     if rows := troubled_clauses(reports):
-        tables.append([["Clause", "Level", *names, "Rule"], *rows])
-    return "\n".join(map(markdown_table, tables))
+        blocks.append(markdown_table([["Clause", "Level", *names, "Rule"], *rows]))
+    return "\n".join(blocks)
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:

@@ -65,7 +65,11 @@ def _contradiction(report: Document) -> str | None:
     if counts(report["cases"]) != {outcome: count for outcome, count in report["counts"].items() if count}:
         return "its counts are not those of its cases"
     must = {case["id"]: Outcome(case["outcome"]) for case in report["cases"] if case["level"] == "MUST"}
-    evidence = Evidence(must, report["world_size"], report["needing_more_ranks"], report["incomplete_because"])
+    declined = {case["id"] for case in report["cases"] if case["outcome"] == "not-run" and "reason" in case}
+    if unexplained := set(report.get("out_of_reach", ())) - declined:
+        return f"{min(unexplained)} is out of reach, but ran or does not say why"
+    excused = {*report["needing_more_ranks"], *report.get("out_of_reach", ())}
+    evidence = Evidence(must, report["world_size"], excused, report["incomplete_because"])
     verdict = evidence.verdict().value
     return None if verdict == report["verdict"] else f"it says {report['verdict']}, but its cases say {verdict}"
 
@@ -89,6 +93,16 @@ def broken_clauses(report: Document) -> list[str]:
     """The MUST clauses that make the backend nonconformant."""
     broken = {case["clause"] for case in report["cases"] if case["level"] == "MUST" and case["outcome"] in BROKEN}
     return sorted(broken, key=id_order)
+
+
+def caveats(report: Document) -> list[str]:
+    """What every format says beside the verdict."""
+    out_of_reach = set(report.get("out_of_reach", ()))
+    by_reason: dict[str, list[str]] = {}
+    for case in report["cases"]:
+        if case["id"] in out_of_reach:
+            by_reason.setdefault(case["reason"], []).append(case["id"])
+    return [f"out of reach of this hardware: {', '.join(ids)}: {reason}" for reason, ids in by_reason.items()]
 
 
 def is_refusal(case: Document) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
-from .document import Document, by_clause, describe_failure, printable
+from .document import Document, by_clause, caveats, describe_failure, printable
 
 
 def to_junit(report: Document) -> str:
@@ -37,13 +37,18 @@ def _add_case(suite: ElementTree.Element, report: Document, clause: Document, ca
 
 def _add_verdict(root: ElementTree.Element, report: Document) -> None:
     """A run that is not conformant must not look green merely because no case failed."""
-    if report["verdict"] == "conformant" or root.find(".//failure[@type='MUST']") is not None:
+    shows = report["verdict"] == "conformant" or root.find(".//failure[@type='MUST']") is not None
+    said = caveats(report)
+    if shows and not said:
         return
     case = _add(_add(root, "testsuite", name="verdict"), "testcase", name="verdict", classname=report["backend"])
     if report["verdict"] == "incomplete":
         _add(case, "error", type="incomplete", message="; ".join(report["incomplete_because"]))
-    else:
-        _add(case, "failure", type="nonconformant", message="the profile lists deviations from MUST clauses")
+    elif report["verdict"] == "nonconformant":
+        message = "MUST cases failed" if shows else "the profile lists deviations from MUST clauses"
+        _add(case, "failure", type="nonconformant", message=message)
+    if said:
+        _add(case, "system-out").text = printable("\n".join(said))
 
 
 def _add(parent: ElementTree.Element, tag: str, **attributes: str) -> ElementTree.Element:

@@ -43,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
         print(comparison.to_markdown(reports, names), end="")
     else:
         _print_table(["", *names], comparison.overview(reports))
+        for caveat in comparison.caveats(reports, names):
+            print(document.printable(caveat), end="\n\n")
         _print_table(["clause", "level", *names, "rule"], comparison.troubled_clauses(reports))
         for name, found in zip(names[1:], changes, strict=True):
             _print_changes(f"{names[0]} -> {name}", found)
