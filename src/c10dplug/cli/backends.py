@@ -42,7 +42,9 @@ def describe_variant(variant: Variant) -> Description:
     info = variant.info
     claims = {
         # The framework gives these to every plugin.
-        **dict.fromkeys(("coalescing", "abort", "errors", "gather-single", "completion-hooks"), True),
+        **dict.fromkeys(("coalescing", "allgather-coalesced", "gather-single", "completion-hooks"), True),
+        # Only the library can take a stuck operation off a stream.
+        **dict.fromkeys(("abort", "errors"), not info.streams or "abort" in variant.hooks),
         "split": version.SPLITS_PYTHON_GROUPS,
         "sparse": info.device in ("cpu", "cuda", "xpu"),  # Other device types have no sparse kernels.
         "p2p": "send" in variant.hooks,
