@@ -10,6 +10,7 @@ CAPABILITIES = {
     "errors": "timeouts, `set_timeout`, `get_error`, `get_future_result`, and remote errors that name the rank",
     "mem-allocator": "`mem_allocator` and `allocate_tensor`",
     "sparse": "all-reduce of sparse tensors",
+    "allgather-coalesced": "`all_gather_coalesced`, which takes lists of lists",
     "gather-single": "`gather_single`, which is new in torch 2.14",
     "split": "`split_group`",
     "completion-hooks": "completion hooks and `_wait_for_pending_works`",

@@ -27,6 +27,7 @@ PROBES = {
     "errors": "ERR-4",
     "mem-allocator": "MEM-1[float32-size5-all_ranks]",
     "sparse": "VAL-22[overlapping-sync]",
+    "allgather-coalesced": "VAL-1[all_gather_coalesced-float32-sync]",
     "gather-single": "VAL-3[gather_single]",
     "split": "GRP-7[whole]",
     "completion-hooks": "HOOK-1",

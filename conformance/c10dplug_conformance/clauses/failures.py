@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import re
 import signal
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -45,15 +46,19 @@ def _time_out(rank: Rank, op: str, way: str = "wait") -> tuple[Call, Exception |
 def group_timeout(rank: Rank) -> None:
     # The timeout also limits connecting, so it cannot be short. One group for each operation lets them share the wait.
     seconds, calls = rank.scaled(4), []
-    for op in BLOCKING_OPS:
-        if op.needs <= rank.capabilities:
-            rank.meet()
-            calls.append(needing_last_rank(rank, op, rank.new_world(seconds)))
+    for op in rank.claimed(BLOCKING_OPS):
+        rank.meet()
+        calls.append(needing_last_rank(rank, op, rank.new_world(seconds)))
     with rank.promptly(f"operations with a peer absent and a timeout of {seconds:g} s", seconds):
-        # Each on a thread, because a backend may time a message only while it is waited for, as Gloo does.
-        started = [(call, call.start()) for call in calls if is_witness(call)]
-        for call, wait in [(call, rank.in_thread(partial(_block_on, call, works))) for call, works in started]:
-            rank.expect_error(f"{call.name} with a peer absent", wait.result)
+        waits: dict[Call, Callable[[], None]] = {
+            call: partial(_block_on, call, call.start()) for call in calls if is_witness(call)
+        }
+        # A backend may time a message only while it is waited for, as Gloo does. With streams no wait lasts that long,
+        # and threads may not issue side by side.
+        if "streams" not in rank.capabilities:
+            waits = {call: rank.in_thread(wait).result for call, wait in waits.items()}
+        for call, wait in waits.items():
+            rank.expect_error(f"{call.name} with a peer absent", wait)
     rank.meet()
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from concurrent.futures import as_completed
+
 import torch
 import torch.distributed as dist
 
@@ -15,8 +18,8 @@ from .workload_support import PARALLELISM
 
 
 def _verify_basics(rank: Rank, group: dist.ProcessGroup, ops: tuple[Choice, ...] = BASIC_OPS) -> None:
-    for seed, op in enumerate(ops):
-        if op.needs <= rank.capabilities and op.ranks <= group.size():
+    for seed, op in enumerate(rank.claimed(ops)):
+        if op.ranks <= group.size():
             Call(rank, op, group=group, seed=seed).verify()
 
 
@@ -73,11 +76,17 @@ def concurrent_groups(rank: Rank, groups: str) -> None:
     ranks=2,
 )
 def independent_groups(rank: Rank) -> None:
-    stalled, free = Call(rank, "all_reduce", group=rank.new_world()), Call(rank, "all_reduce", seed=1)
+    stalled = Call(rank, "all_reduce", group=rank.new_world())
+    # NCCL wants the ranks that two groups share to use them in one order, so with streams the late rank is in only one.
+    other = rank.new_group(range(rank.size - 1)) if rank.has_streams else rank.world
+    if other is not None:
+        expect_usable(rank, other)
     warm_up(stalled)
     works = [] if rank.is_last else stalled.start()
-    with rank.promptly("an all_reduce while another group waits for a peer"):
-        free.verify()
+    if other is not None:
+        with rank.promptly("an all_reduce while another group waits for a peer"):
+            Call(rank, "all_reduce", group=other, seed=1).verify()
+    rank.meet()
     stalled.wait(works or stalled.start())
     stalled.check()
 
@@ -85,7 +94,8 @@ def independent_groups(rank: Rank) -> None:
 @clause(
     "GRP-4",
     MUST,
-    rule="Different threads can use different groups at the same time.",
+    rule="Different threads can use different groups at the same time. On a device with streams they take turns to "
+    "issue, in an order that all ranks share.",
     why="Asynchronous checkpointing communicates on a thread of its own while training goes on.",
     fix="Keep no unlocked state that groups share.",
     ranks=2,
@@ -95,11 +105,19 @@ def threads(rank: Rank) -> None:
     for group in groups:
         expect_usable(rank, group)
 
+    # NCCL lets threads share a device only if one of them issues at a time, in the same order on every rank.
+    may_issue = [threading.Semaphore(1), threading.Semaphore(0)]
+
     def drive(number: int) -> None:
         for turn, op in enumerate(("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor") * 4):
-            Call(rank, op, group=groups[number], seed=100 * number + turn).verify()
+            call = Call(rank, op, group=groups[number], seed=100 * number + turn)
+            if rank.has_streams:
+                may_issue[number].acquire()
+            call.run()
+            may_issue[1 - number].release()
+            call.check()
 
-    for thread in [rank.in_thread(lambda: drive(0)), rank.in_thread(lambda: drive(1))]:
+    for thread in as_completed([rank.in_thread(lambda: drive(0)), rank.in_thread(lambda: drive(1))]):
         thread.result()
 
 

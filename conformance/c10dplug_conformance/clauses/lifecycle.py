@@ -64,8 +64,8 @@ def later_calls(rank: Rank) -> None:
     with rank.promptly("abort(), twice", seconds=2):
         group.abort()
         group.abort()
-    for op in BLOCKING_OPS:
-        if op.needs <= rank.capabilities and op.ranks <= rank.size:
+    for op in rank.claimed(BLOCKING_OPS):
+        if op.ranks <= rank.size:
             call = Call(rank, op, group=group)
             if call.inputs or call.outputs or op == "barrier":
                 expect_failure(call, "blocking", "on an aborted group", 0)

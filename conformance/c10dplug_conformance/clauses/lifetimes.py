@@ -9,7 +9,7 @@ import torch
 
 from ..kit import internals
 from ..kit.call import Call, expect_usable
-from ..kit.operations import BASIC_OPS, DATA_OPS, EAGER_OPS, OPERATIONS
+from ..kit.operations import BASIC_COLLECTIVES, DATA_OPS, EAGER_OPS, OPERATIONS
 from ..kit.rank import Rank
 from ..kit.waiting import can_wait, complete, is_complete, stay_away, warm_up
 from ..model import MUST, SHOULD, clause, grid
@@ -59,7 +59,8 @@ def dropped_tensors(rank: Rank, op: str, dropping: str) -> None:
         call.start()
         del call
         gc.collect()
-        rank.expect_equal("outputs freed while a peer is absent", sum(storage.expired() for storage in outputs), 0)
+        if not rank.has_streams:  # There record_stream may keep the memory from reuse while its storage goes.
+            rank.expect_equal("outputs freed while a peer is absent", sum(each.expired() for each in outputs), 0)
         strangers = [torch.full((size,), 0x77, dtype=torch.uint8, device=rank.device) for size in sizes * 4]
         rank.post("dropped")
     rank.meet()
@@ -90,7 +91,7 @@ def released(rank: Rank, op: str, way: str) -> None:
     rule="The tensors of an operation that nobody waits for are released soon after it completes.",
     why="Programs fire broadcasts and sends and forget them.",
     fix="Release a work's tensors from the code that sees it complete, not only in wait().",
-    cases=grid(op=[op for op in BASIC_OPS if not op.needs]),
+    cases=grid(op=BASIC_COLLECTIVES),
 )
 def released_unwaited(rank: Rank, op: str) -> None:
     call = Call(rank, op)
@@ -107,7 +108,7 @@ def released_unwaited(rank: Rank, op: str) -> None:
     rule="wait() releases an operation's inputs, even if the caller keeps the work.",
     why="FSDP keeps works for a step, and its inputs are the unsharded gradients.",
     fix="Clear the stash of inputs in wait().",
-    cases=grid(op=[op for op in BASIC_OPS if "input" in OPERATIONS[op].takes and not op.needs]),
+    cases=grid(op=[op for op in BASIC_COLLECTIVES if "input" in OPERATIONS[op].takes]),
 )
 def inputs_released_at_wait(rank: Rank, op: str) -> None:
     call = Call(rank, op)
@@ -131,7 +132,7 @@ def completion_hook(rank: Rank) -> None:
     group, seen = rank.new_world(), []
     internals.enable_timing(group)
     internals.register_completion_hook(group, lambda info: seen.append(info.seq))
-    calls = [Call(rank, op, group=group, seed=seed) for seed, op in enumerate(op for op in BASIC_OPS if not op.needs)]
+    calls = [Call(rank, op, group=group, seed=seed) for seed, op in enumerate(rank.claimed(BASIC_COLLECTIVES))]
     if rank.is_last:
         stay_away(calls[0], "issued")
     handles = [handle for call in calls for handle in call.start()]

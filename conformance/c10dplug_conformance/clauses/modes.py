@@ -99,9 +99,9 @@ def profiler(rank: Rank) -> None:
 def debug_detail(rank: Rank, ops: str) -> None:
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     rank.init_process_group()
-    for seed, op in enumerate(BASIC_OPS):
+    for seed, op in enumerate(rank.claimed(BASIC_OPS)):
         chosen = (op == "gather_single") == (ops == "gather_single")
-        if chosen and op.needs <= rank.capabilities and op.ranks <= rank.size:
+        if chosen and op.ranks <= rank.size:
             Call(rank, op, seed=seed).verify()
     Call(rank, "barrier").run()
     rank.meet()

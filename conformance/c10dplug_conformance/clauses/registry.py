@@ -12,7 +12,7 @@ from ..kit import internals
 from ..kit.call import Call
 from ..kit.compiling import COMPILER, compile_graph
 from ..kit.internals import functional, in_flight_context, registry_size, wait_tensor
-from ..kit.operations import ALL_OPS, EAGER_OPS, FUNCTIONAL_OPS, OPERATIONS, WORK_OPS
+from ..kit.operations import ALL_OPS, COLLECTIVES, EAGER_OPS, FUNCTIONAL_OPS, OPERATIONS, WORK_OPS
 from ..kit.rank import Rank
 from ..kit.waiting import can_wait, complete_with_late_peer, stay_away
 from ..model import MUST, clause, grid
@@ -343,7 +343,7 @@ def _wait_and_double(tensor: torch.Tensor) -> torch.Tensor:
     quick=1,
 )
 def no_growth(rank: Rank, waiting: str) -> None:
-    ops = [op for op in ALL_OPS if not op.needs and OPERATIONS[op].returns != "futures"]
+    ops = [op for op in rank.claimed(COLLECTIVES) if OPERATIONS[op].returns != "futures"]
     expect_entries, pending = _counter(rank), []
     with in_flight_context():
         for seed, op in enumerate(ops * 2):

@@ -7,7 +7,16 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from ..kit.call import Call
-from ..kit.operations import ALL_OPS, BASIC_OPS, DATA_OPS, EAGER_OPS, OPERATIONS, WORK_OPS
+from ..kit.operations import (
+    ALL_OPS,
+    BASIC_COLLECTIVES,
+    BASIC_OPS,
+    COLLECTIVES,
+    DATA_OPS,
+    EAGER_OPS,
+    OPERATIONS,
+    WORK_OPS,
+)
 from ..kit.rank import Rank
 from ..kit.waiting import (
     WAYS,
@@ -17,6 +26,7 @@ from ..kit.waiting import (
     future_of,
     is_complete,
     post_from_thread,
+    shows_completion,
     stay_away,
     warm_up,
 )
@@ -110,7 +120,7 @@ def does_not_block(rank: Rank, op: str) -> None:
         rank.has_posted([peer for peer in call.members if peer != rank.index], "issued", None)
     with rank.promptly("issuing the call, and asking is_completed(), while a peer is absent"):
         handles = call.start()
-        if call.needs_awaited and handles:
+        if call.needs_awaited and handles and shows_completion(rank, handles[0]):
             rank.expect(not all(map(is_complete, handles)), "is_completed() while a peer is absent", False, True)
     rank.post("issued")
     call.wait(handles)
@@ -199,7 +209,7 @@ def result(rank: Rank, op: str) -> None:
     rule="all_reduce_coalesced and all_gather_coalesced return futures that torch.futures.wait_all accepts.",
     why="These two hand the caller a future in place of a work, so it is the only way to their results.",
     fix="Implement getFuture() for them, with the list of outputs as its value.",
-    cases=grid(op=("all_reduce_coalesced", "all_gather_coalesced"), dtype=("float32", "int64")),
+    cases=grid(op=[op for op in BASIC_OPS if OPERATIONS[op].returns == "futures"], dtype=("float32", "int64")),
 )
 def wait_all(rank: Rank, op: str, dtype: str) -> None:
     calls = [Call(rank, op, dtype=dtype, seed=seed) for seed in range(3)]
@@ -215,11 +225,11 @@ def wait_all(rank: Rank, op: str, dtype: str) -> None:
     rule="Many operations can be in flight at once, and can be waited for in any order.",
     why="DDP and FSDP2 keep several buckets in flight. Scratch memory that operations share mixes them up.",
     fix="Give each operation its own state, and make progress whichever work is waited on.",
-    cases=grid(op=[*(op for op in BASIC_OPS if not op.needs), "mixed"], order=("reversed", "by_rank")),
+    cases=grid(op=[*BASIC_COLLECTIVES, "mixed"], order=("reversed", "by_rank")),
     quick=4,
 )
 def many_in_flight(rank: Rank, op: str, order: str) -> None:
-    ops = [op for op in ALL_OPS if not op.needs] if op == "mixed" else [op] * 8
+    ops = rank.claimed(COLLECTIVES) if op == "mixed" else [op] * 8
     calls = [Call(rank, each, shape=(1 + 500 * (seed % 3), 2), seed=seed) for seed, each in enumerate(ops)]
     pending = [(call, call.start()) for call in calls]
     turn = 3 * rank.index % len(pending)

@@ -182,7 +182,7 @@ def _all_reduce_coalesced(call: Operands) -> Issue:
     return lambda async_op: dist.all_reduce_coalesced(tensors, call.reduce_op, call.group, async_op)
 
 
-@_operation("all_gather_coalesced", returns="futures")
+@_operation("all_gather_coalesced", returns="futures", needs=("allgather-coalesced",))
 def _all_gather_coalesced(call: Operands) -> Issue:
     sources = [call.input(call.data(call.me, *part)) for part in _parts(call)]
     outputs = [[call.output(call.data(member, *part)) for part in _parts(call)] for member in range(call.size)]
@@ -357,3 +357,5 @@ REDUCING_OPS = _names(lambda operation: operation.reduces)
 ROOTED_OPS = _names(lambda operation: operation.flow in ("from_root", "to_root"))
 #: One form for each method that a native backend implements.
 BASIC_OPS = _names(lambda operation: "." not in operation.name and bool(operation.takes))
+COLLECTIVES = _names(lambda operation: operation.flow not in ("pairs", "ring"))
+BASIC_COLLECTIVES = tuple(op for op in BASIC_OPS if op in COLLECTIVES)

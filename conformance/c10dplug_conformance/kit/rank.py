@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import datetime
+import functools
 import os
 import signal
 import socket
@@ -18,6 +19,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..model import Choice
 from ..pool.channel import Channel
 from ..report import Failure
 from ..target import Target
@@ -56,6 +58,13 @@ class Seat:
             self.device = torch.device(self.target.device, self.local_index % module.device_count())
             module.set_device(self.device.index)
 
+    @functools.cached_property
+    def has_streams(self) -> bool:
+        """Whether the host runs ahead of the device, whatever the backend claims."""
+        if "streams" in self.target.capabilities:
+            return True
+        return self.device.type != "cpu" and torch.Stream(self.device).stream_id != torch.Stream(self.device).stream_id
+
 
 class Rank:
     def __init__(self, seat: Seat, channel: Channel, case_id: str) -> None:
@@ -81,6 +90,14 @@ class Rank:
     def world(self) -> dist.ProcessGroup:
         assert dist.group.WORLD is not None
         return dist.group.WORLD
+
+    @property
+    def has_streams(self) -> bool:
+        return self._seat.has_streams
+
+    def claimed(self, choices: Iterable[Choice]) -> list[Choice]:
+        """Those that need no capability which the backend lacks."""
+        return [choice for choice in choices if choice.needs <= self.capabilities]
 
     # Expectations. A failed one is recorded and the check goes on, so that its peers are not left waiting.
 

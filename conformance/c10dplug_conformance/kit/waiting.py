@@ -40,7 +40,13 @@ def future_of(handle: Any) -> Any:
 
 
 def is_complete(handle: Any) -> bool:
+    """A future of a device with streams is done once its operation is queued."""
     return handle.done() if isinstance(handle, torch.Future) else handle.is_completed()
+
+
+def shows_completion(rank: Rank, handle: Any) -> bool:
+    """Whether ``is_complete`` means that the outputs are filled."""
+    return not (rank.has_streams and isinstance(handle, torch.Future))
 
 
 def complete(call: Call, way: str, issued: Callable[[], object] = lambda: None) -> list[torch.Tensor]:
@@ -107,6 +113,9 @@ def _wait_timeout(call: Call, handles: list[Any]) -> list[torch.Tensor]:
 def _poll(call: Call, handles: list[Any]) -> list[torch.Tensor]:
     completed = call.rank.eventually(lambda: all(map(is_complete, handles)))
     call.rank.expect(completed, "is_completed() with no wait()", "turns True", "stays False")
+    for handle in handles:
+        if completed and not shows_completion(call.rank, handle):
+            handle.wait()  # It only orders the stream.
     snapshot = call.snapshot()
     call.wait(handles)  # Raises if it completed with an error.
     return snapshot if completed else call.snapshot()
@@ -120,17 +129,23 @@ def _future(call: Call, handles: list[Any]) -> list[torch.Tensor]:
 
 def _callback(call: Call, handles: list[Any]) -> list[torch.Tensor]:
     snapshots = [] if handles else [call.snapshot()]
-    left, lock = len(handles), threading.Lock()
+    futures = [future_of(handle) for handle in handles]
+    left, lock = len(futures), threading.Lock()
 
-    def read(future: Any) -> None:
+    def read(future: Any) -> list[torch.Tensor]:
         nonlocal left
         future.value()
         with lock:
             left -= 1
-            if not left:
-                snapshots.append(call.snapshot())
+            if left:
+                return []
+        for each in futures if len(futures) > 1 else ():
+            each.wait()  # All are done, but this callback's stream follows only one of them.
+        snapshots.append(call.snapshot())
+        # A callback runs on a stream of its own. Waiting for it covers the devices of the tensors that it returns.
+        return [*snapshots[0], torch.zeros(1, device=call.rank.device)]
 
-    for chained in [future_of(handle).then(read) for handle in handles]:
+    for chained in [future.then(read) for future in futures]:
         chained.wait()
     return snapshots[0]
 

@@ -40,7 +40,7 @@ class Pool:
             raise RuntimeError(f"{case.id} stopped early and reported no failure")
         if case.clause.exits and job.finished:
             job.failures += self._exit(job.victims)
-        if case.clause.destructive or job.victims or not job.finished:
+        if case.clause.destructive or job.victims or job.failures:  # A failure can leave anything half done.
             self.close()
         return job
 
