@@ -13,6 +13,8 @@ from .model import MUST, Case
 from .status import ExitStatus
 
 SCHEMA = 1
+#: The last reason why a run on a stand-in is incomplete. Scripts look for these words.
+SIMULATED = "the device was simulated"
 
 
 class Outcome(enum.Enum):
@@ -43,9 +45,10 @@ class Evidence:
     #: The outcome of each MUST case, by id.
     must: Mapping[str, Outcome]
     world_size: int
-    #: The cases that this world or this hardware cannot run. They are named beside the verdict.
+    #: The cases that this world, hardware or simulation cannot run. They are named beside the verdict.
     excused: Collection[str]
     shortfalls: Sequence[str]
+    simulated: bool
 
     def verdict(self) -> Verdict:
         if any(outcome.counts_against for outcome in self.must.values()):
@@ -53,6 +56,9 @@ class Evidence:
         return Verdict.INCOMPLETE if self.incomplete_because() else Verdict.CONFORMANT
 
     def incomplete_because(self) -> list[str]:
+        return [*self._gaps(), *([SIMULATED] if self.simulated else [])]
+
+    def _gaps(self) -> list[str]:
         if self.shortfalls:
             return list(self.shortfalls)
         if self.world_size < 2:
@@ -102,6 +108,10 @@ class Report:
     #: Cases that the profile lists as deviations, but that passed.
     stale_deviations: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    #: What stood in for the device, if it was simulated.
+    simulation: str | None = None
+    #: The cases that the simulation cannot run.
+    beyond_simulation: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -112,7 +122,8 @@ class Report:
 
     def _evidence(self) -> Evidence:
         must = {result.case.id: result.outcome for result in self.results if result.case.clause.level is MUST}
-        return Evidence(must, self.world_size, {*self.needing_more_ranks(), *self.out_of_reach()}, self.shortfalls)
+        excused = {*self.needing_more_ranks(), *self.out_of_reach(), *self.beyond_simulation}
+        return Evidence(must, self.world_size, excused, self.shortfalls, self.simulation is not None)
 
     def needing_more_ranks(self) -> list[str]:
         applicable = (result.case for result in self.results if result.case.needs <= self.capabilities)
@@ -135,12 +146,16 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         counts = Counter(result.outcome for result in self.results)
         clauses = {result.case.clause.id: result.case.clause for result in self.results}
+        optional = {
+            "simulation": self.simulation and {"description": self.simulation, "cannot_run": self.beyond_simulation},
+        }
         return {
             "schema": SCHEMA,
             "backend": self.backend,
             "verdict": self.verdict.value,
             "incomplete_because": self.incomplete_because(),
             "world_size": self.world_size,
+            **{key: value for key, value in optional.items() if value},
             "capabilities": sorted(self.capabilities),
             "environment": self.environment,
             "command": shlex.join(self.command),

@@ -21,6 +21,7 @@ from .pool.pool import Pool
 from .probing import probe
 from .profile import Profile
 from .report import Outcome, Report, Result
+from .simulation import current_simulation
 from .survey import host_environment
 from .target import Request, Target
 from .torch_limits import limit_for
@@ -66,6 +67,11 @@ class Session:
         )
         self._release = release_of(self.report.environment["torch"])
         self._deviations = profile.deviations_by_case(all_cases().values(), self._release)
+        self._beyond_simulation: dict[str, str] = {}
+        if simulation := current_simulation():
+            self._beyond_simulation = simulation.reasons_by_case(all_cases().values(), self._release)
+            self.report.simulation = simulation.description
+            self.report.beyond_simulation = list(self._beyond_simulation)
         self._pool: Pool
         self._has_streams = False
 
@@ -161,7 +167,8 @@ class Session:
         return [case for case in cases if case in planned]
 
     def _applies(self, case: Case) -> bool:
-        return case.needs <= self.report.capabilities and case.ranks <= self.report.world_size
+        fits = case.needs <= self.report.capabilities and case.ranks <= self.report.world_size
+        return fits and case.id not in self._beyond_simulation
 
     def _selected(self, cases: list[Case]) -> None:
         if self._request.keyword:
@@ -176,6 +183,8 @@ class Session:
             result.outcome, result.reason = Outcome.NOT_CLAIMED, f"needs {', '.join(sorted(unclaimed))}"
         elif case.ranks > self.report.world_size:
             result.reason = f"needs {case.ranks} ranks"
+        elif case.id in self._beyond_simulation:
+            result.reason = self._beyond_simulation[case.id]
         else:
             self._execute(result)
         self._listener.judged(result)

@@ -47,8 +47,9 @@ class Terminal:
     def started(self, report: Report, selected: int) -> None:
         environment = report.environment
         source = f" ({environment['distribution']})" if environment["distribution"] else ""
+        device = f"simulated {environment['device']}" if report.simulation else environment["device"]
         self._line(
-            f"{report.backend}{source} on {environment['device']}, world size {report.world_size}, "
+            f"{report.backend}{source} on {device}, world size {report.world_size}, "
             f"torch {environment['torch']}, Python {environment['python']}",
             "bold",
         )

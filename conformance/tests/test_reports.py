@@ -92,6 +92,23 @@ def test_case_out_of_reach_is_named_beside_the_verdict(every_format):
         assert f"out of reach of this hardware: {OTHER}: needs two devices" in text
 
 
+@pytest.mark.parametrize(
+    ("other", "listed", "verdict", "gaps"),
+    [
+        ("passed", [], "incomplete", []),
+        ("not-run", [OTHER], "incomplete", []),
+        ("not-run", [], "incomplete", ["1 MUST cases did not run"]),
+        ("failed", [], "nonconformant", []),
+    ],
+)
+def test_simulation_is_named_and_hides_no_other_gap(other, listed, verdict, gaps, every_format):
+    report = report_of({MUST: "passed", OTHER: other}, simulation="a toy", beyond_simulation=listed)
+    stored = report.to_json()
+    assert (stored["verdict"], stored["incomplete_because"]) == (verdict, [*gaps, "the device was simulated"])
+    for text in every_format(report):
+        assert "the device was simulated: a toy" in text
+
+
 def test_comparison_names_regressions(tmp_path, capsys):
     old = save(tmp_path / "old.json", {MUST: "passed", OTHER: "failed"})
     new = save(tmp_path / "new.json", {MUST: "failed", OTHER: "passed"})

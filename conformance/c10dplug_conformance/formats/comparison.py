@@ -63,7 +63,7 @@ def overview(reports: Sequence[Document]) -> list[list[str]]:
         {
             "verdict": report["verdict"],
             "torch": report["environment"].get("torch", ""),
-            "device": report["environment"].get("device") or "",
+            "device": document.device_of(report),
             "world size": str(report["world_size"]),
             **{outcome: str(report["counts"].get(outcome, 0)) for outcome in document.OUTCOMES},
             "passes that are refusals": str(sum(map(document.is_refusal, report["cases"]))),

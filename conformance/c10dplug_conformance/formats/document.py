@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
 from ..model import id_order
-from ..report import SCHEMA, Evidence, Outcome
+from ..report import SCHEMA, SIMULATED, Evidence, Outcome
 
 #: A whole report, or one of its clauses, cases or failures, as ``report.schema.json`` describes it.
 Document = dict[str, Any]
@@ -64,14 +64,21 @@ def _contradiction(report: Document) -> str | None:
         return "it lists a case twice"
     if counts(report["cases"]) != {outcome: count for outcome, count in report["counts"].items() if count}:
         return "its counts are not those of its cases"
-    must = {case["id"]: Outcome(case["outcome"]) for case in report["cases"] if case["level"] == "MUST"}
     declined = {case["id"] for case in report["cases"] if case["outcome"] == "not-run" and "reason" in case}
     if unexplained := set(report.get("out_of_reach", ())) - declined:
         return f"{min(unexplained)} is out of reach, but ran or does not say why"
-    excused = {*report["needing_more_ranks"], *report.get("out_of_reach", ())}
-    evidence = Evidence(must, report["world_size"], excused, report["incomplete_because"])
-    verdict = evidence.verdict().value
+    verdict = evidence(report, report["incomplete_because"]).verdict().value
     return None if verdict == report["verdict"] else f"it says {report['verdict']}, but its cases say {verdict}"
+
+
+def evidence(report: Document, shortfalls: Sequence[str]) -> Evidence:
+    must = {case["id"]: Outcome(case["outcome"]) for case in report["cases"] if case["level"] == "MUST"}
+    excused = {*report["needing_more_ranks"], *report.get("out_of_reach", ()), *_beyond_simulation(report)}
+    return Evidence(must, report["world_size"], excused, shortfalls, "simulation" in report)
+
+
+def _beyond_simulation(report: Document) -> list[str]:
+    return report["simulation"]["cannot_run"] if "simulation" in report else []
 
 
 def by_clause(report: Document) -> list[tuple[Document, list[Document]]]:
@@ -95,14 +102,25 @@ def broken_clauses(report: Document) -> list[str]:
     return sorted(broken, key=id_order)
 
 
+def device_of(report: Document) -> str:
+    device = report["environment"].get("device") or ""
+    return f"simulated {device}".strip() if "simulation" in report else device
+
+
 def caveats(report: Document) -> list[str]:
     """What every format says beside the verdict."""
+    said = []
+    if "simulation" in report:
+        said.append(f"{SIMULATED}: {report['simulation']['description']}")
+    if listed := set(_beyond_simulation(report)):
+        clauses = sorted({case["clause"] for case in report["cases"] if case["id"] in listed}, key=id_order)
+        said.append(f"the simulation cannot run {len(listed)} cases, in {', '.join(clauses)}")
     out_of_reach = set(report.get("out_of_reach", ()))
     by_reason: dict[str, list[str]] = {}
     for case in report["cases"]:
         if case["id"] in out_of_reach:
             by_reason.setdefault(case["reason"], []).append(case["id"])
-    return [f"out of reach of this hardware: {', '.join(ids)}: {reason}" for reason, ids in by_reason.items()]
+    return said + [f"out of reach of this hardware: {', '.join(ids)}: {reason}" for reason, ids in by_reason.items()]
 
 
 def is_refusal(case: Document) -> bool:

@@ -55,7 +55,7 @@ def _troubled(clauses: list[tuple[Document, list[Document]]]) -> list[tuple[Docu
 
 def _facts(report: Document) -> dict[str, str]:
     environment = report["environment"]
-    device, device_name = environment.get("device"), environment.get("device_name")
+    device, device_name = document.device_of(report), environment.get("device_name")
     facts = {
         "Distribution": environment.get("distribution"),
         "torch": environment.get("torch"),

@@ -17,3 +17,6 @@ class Job:
     timeout: float
     json: Path | None
     plot: Path | None
+
+    simulation: str | None
+    """What stands in for the device, if it is simulated."""

@@ -21,7 +21,7 @@ def panels_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return panels
 
 
-def plot(panels: Mapping[str, Sequence[Row]], suffix: str) -> bytes:
+def plot(panels: Mapping[str, Sequence[Row]], suffix: str, caveats: Sequence[str] = ()) -> bytes:
     """Return the content of a file whose name ends in `suffix`."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -31,6 +31,8 @@ def plot(panels: Mapping[str, Sequence[Row]], suffix: str) -> bytes:
     names = list(dict.fromkeys(t.backend for rows in panels.values() for t in rows[0].timings))
     with matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "c10dplug"}):
         figure = Figure(figsize=(4.4 * columns, 3.4 * lines), layout="constrained")
+        if caveats:
+            figure.suptitle("\n".join(caveats), fontsize="small", wrap=True)
         for position, (title, rows) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(lines, columns, position, xscale="log", yscale="log", title=title)
             sizes = [row.nominal_size for row in rows]

@@ -47,17 +47,18 @@ def run_rank(job: Job, url: str, rank: int, size: int, write: Callable[[Path, by
             print(*lines, sep="\n", flush=True)
 
     show([f"# {size} ranks on {device.type}, torch {torch.__version__}; median of {job.plan.rounds} rounds"])
+    caveats = [f"the device was simulated: {job.simulation}"] if job.simulation else []
     rows: list[Row] = []
     for row in measure(job.plan, contestants, peers):
         if not rows or rows[-1].collective != row.collective:
             show(table.heading(row))
         show(table.lines(row))
         rows.append(row)
-    show(table.summary(rows))
+    show(table.summary(rows, caveats))
     if rank == 0 and job.json:
         write(job.json, _to_json(job, rows, device).encode())
     if rank == 0 and job.plot:
-        write(job.plot, plot(panels_of(rows), job.plot.suffix))
+        write(job.plot, plot(panels_of(rows), job.plot.suffix, caveats))
     contestants[0].barrier()  # The store's host must outlast its readers, and no rank may fail before the files exist.
     dist.destroy_process_group()
     return rows
@@ -107,6 +108,7 @@ def _to_json(job: Job, rows: Sequence[Row], device: torch.device) -> str:
         "schema": SCHEMA,
         "backends": job.backends,
         "environment": environment() | {"device": device.type, "world_size": rows[0].ranks},
+        **({"simulation": {"description": job.simulation}} if job.simulation else {}),
         "plan": dataclasses.asdict(job.plan),
         "rows": [row.as_json() for row in rows],
     }

@@ -30,8 +30,10 @@ def lines(row: Row) -> Iterator[str]:
         yield line.rstrip()
 
 
-def summary(rows: Sequence[Row]) -> Iterator[str]:
+def summary(rows: Sequence[Row], caveats: Sequence[str]) -> Iterator[str]:
     yield "#"
+    for caveat in caveats:
+        yield f"# {' '.join(caveat.split())}"
     names = [timing.backend for timing in rows[0].timings]
     for index, name in enumerate(names):
         wrong = sum(row.timings[index].wrong for row in rows)

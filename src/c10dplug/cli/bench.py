@@ -18,6 +18,7 @@ from c10dplug.errors import PluginError
 from c10dplug_conformance.errors import UsageError
 from c10dplug_conformance.formats import files
 from c10dplug_conformance.pool import torchrun
+from c10dplug_conformance.simulation import current_simulation
 from c10dplug_conformance.status import ExitStatus
 
 _PLOT_SUFFIXES = ".png", ".svg", ".pdf"
@@ -115,6 +116,7 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         rounds=options.rounds,
         iterations=options.iters,
     )
+    simulation = current_simulation()
     return Job(
         backends=tuple(options.backends),
         plan=plan,
@@ -123,6 +125,7 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         timeout=options.timeout,
         json=options.json,
         plot=options.plot,
+        simulation=simulation.description if simulation else None,
     )
 
 

@@ -16,6 +16,7 @@ from c10dplug_conformance.pool.local import LocalLauncher
 from c10dplug_conformance.pool.torchrun import Placement
 from c10dplug_conformance.profile import Profile, load_profile
 from c10dplug_conformance.report import Report
+from c10dplug_conformance.simulation import current_simulation
 from c10dplug_conformance.status import ExitStatus
 from c10dplug_conformance.target import Request
 
@@ -66,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _drive(options: argparse.Namespace, launcher: Launcher) -> int:
-    profile = _profile(options)
+    profile, simulation = _profile(options), current_simulation()
     outputs = {f"--{name}": path for name, path in _report_paths(options).items()}
     if options.draft_profile:
         outputs["--draft-profile"] = options.draft_profile
@@ -75,6 +76,7 @@ def _drive(options: argparse.Namespace, launcher: Launcher) -> int:
         return _judge(options, profile, launcher).exit_status(options.only_new_failures)
     except KeyboardInterrupt:
         report = Report(options.backend, [], shortfalls=["the run was interrupted"])
+        report.simulation = simulation.description if simulation else None
         files.write_reports(report.to_json(), _report_paths(options))
         raise
 
