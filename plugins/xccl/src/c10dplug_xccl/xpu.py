@@ -13,11 +13,14 @@ from c10dplug_xccl import ipex
 
 
 class XcclCommunicator(NativeStreamCommunicator):
+    # XCCL has neither. Its methods of these names are those of torch's base class, which do nothing or raise.
+    abort = get_error = None  # type: ignore[assignment]
+
     def __init__(self, context: GroupContext) -> None:
         ipex.import_if_usable()
         xccl: Any = c10d.ProcessGroupXCCL
         arguments = [context.store, context.rank, context.size]
-        if hasattr(xccl, "Options"):
+        if xccl.Options is not c10d.Backend.Options:  # On torch 2.8 it only inherits them.
             arguments.append(self.options_for(context, xccl.Options))
         elif context.options is not None:
             raise TypeError(f"plug-xccl takes no pg_options on torch {torch.__version__}, and got {context.options!r}")
@@ -25,12 +28,13 @@ class XcclCommunicator(NativeStreamCommunicator):
 
 
 INFO = BackendInfo(
-    spec_version=1,
+    spec_version=2,
     device="xpu",
     communicator=XcclCommunicator,
     blocking=False,
     reduce_ops=(ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX),
     streams=True,
+    connects_lazily=True,  # Also with device_id: XCCL has no eager connection.
 )
 
 
