@@ -116,3 +116,14 @@ def test_missing_library_or_symbol_is_a_reason(toy):
     assert "does not export toyAllGather" in LibraryPlugin(path=toy, prefix="toy", **TABLES).unavailable_reason()
     with pytest.raises(PluginError, match="uses no function Allreduce"):
         LibraryPlugin(path=toy, prefix="toy", without=["Allreduce"], **TABLES)
+
+
+def test_only_the_later_fields_need_version_2(toy):
+    def described(**fields):
+        return Plugin("toy", LibraryPlugin(path=toy, prefix="toy", **TABLES | fields)).variants[0].info
+
+    assert described(streams=True, abort_ends_calls=True).spec_version == 1
+    assert described(streams=True, connects_lazily=True).connects_lazily
+    assert described(sharing_variables={"TOY_HOST": "{rank}"}).sharing_variables == {"TOY_HOST": "{rank}"}
+    with pytest.raises(PluginError, match="connects_lazily is for a device with streams"):
+        described(connects_lazily=True)

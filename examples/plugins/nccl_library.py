@@ -20,6 +20,8 @@ plugin = LibraryPlugin(
         torch.float64: 8,
         torch.bfloat16: 9,
     },
-    reduce_ops={ReduceOp.SUM: 0, ReduceOp.PRODUCT: 1, ReduceOp.MAX: 2, ReduceOp.MIN: 3},
+    reduce_ops={ReduceOp.SUM: 0, ReduceOp.PRODUCT: 1, ReduceOp.MAX: 2, ReduceOp.MIN: 3, ReduceOp.AVG: 4},
+    connects_lazily=True,
+    sharing_variables={"NCCL_HOSTID": "c10dplug-rank-{rank}"},  # NCCL refuses two ranks on one GPU of one host.
 )
 register_plugin("nccl-library", plugin)

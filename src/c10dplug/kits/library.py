@@ -9,6 +9,7 @@ import torch
 from c10dplug.hookspec import BackendInfo, hookimpl
 from c10dplug.kits.library_communicator import LibraryCommunicator
 from c10dplug.kits.library_description import LibraryDescription
+from c10dplug.kits.library_guards import guarded
 
 _REQUIRED = ("CommDestroy", "AllGather")
 _GROUPS = ("GroupStart", "GroupEnd")
@@ -48,13 +49,15 @@ class LibraryPlugin(LibraryDescription):
             if getattr(self.communicator, hook) is getattr(LibraryCommunicator, hook):
                 members[hook] = None
         return BackendInfo(
-            spec_version=1,
+            spec_version=2 if self.connects_lazily or self.sharing_variables is not None else 1,
             device=self.device,
-            communicator=type(self.communicator.__name__, (self.communicator,), members),
+            communicator=guarded(self.communicator, members),
             blocking=True,
             dtypes=tuple(self.dtypes),
             reduce_ops=tuple(self.reduce_ops),
             streams=self.streams,
+            connects_lazily=self.connects_lazily,
+            sharing_variables=self.sharing_variables,
         )
 
     def _unusable_hooks(self) -> list[str]:

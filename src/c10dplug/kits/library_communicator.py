@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeout
+import weakref
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_void_p
-from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch
@@ -16,15 +14,21 @@ import torch.distributed as dist
 
 from c10dplug.hookspec import GroupContext, ReduceOp, hookimpl
 from c10dplug.kits.library_description import LibraryDescription
+from c10dplug.kits.library_handle import ABORT, DESTROY, GuardedHandle
 from c10dplug.kits.library_memory import LibraryAllocator, on_device
+from c10dplug.kits.library_placement import connected_devices, current_device, ranks_trust_current_devices
 
 _NO_COLOR = -1
+
+# Those that wait for a first tensor to tell them their device, oldest first.
+_unconnected: weakref.WeakKeyDictionary[LibraryCommunicator, bool] = weakref.WeakKeyDictionary()
 
 
 class LibraryCommunicator:
     """The hooks that a ``LibraryPlugin`` gives its groups, less those whose functions the library lacks.
 
-    Subclass it to mend a hook or to add one, and use ``call`` and ``transfer`` to reach the library.
+    Subclass it to mend a hook or to add one, and use ``call`` and ``transfer`` to reach the library. The
+    handle is not freed while either is running.
     """
 
     plugin: ClassVar[LibraryDescription]
@@ -33,13 +37,26 @@ class LibraryCommunicator:
     def __init__(self, context: GroupContext, handle: c_void_p | None = None) -> None:
         self.context, self.device = context, context.device
         self._binding, self._dtypes, self._ops = self.plugin._load(), self.plugin.dtypes, self.plugin.reduce_ops
-        module: Any = torch.get_device_module(context.device.type)
-        if self.device.index is None and self.device.type != "cpu":
-            self.device = torch.device(self.device.type, module.current_device())
-        self._allocator = LibraryAllocator(self._binding, self.device, self.plugin.streams)
-        self._ending = threading.Lock()  # Aborting frees the handle, which the watchdog may be asking for errors.
+        ends_calls = self.plugin.abort_ends_calls
+        self._guarded_handle = GuardedHandle(not self.plugin.streams if ends_calls is None else ends_calls)
+        self._open_batches = 0
+        self._allocators: dict[torch.device, LibraryAllocator] = {}
         self._barrier_cell: torch.Tensor | None = None
-        self.handle: c_void_p | None = handle or self._in_time("CommInitRank", self.connect, context.timeout)
+        # A constructor of the plugin's own may need the handle or the device.
+        may_wait = self.plugin.connects_lazily and not handle and type(self).__init__ is LibraryCommunicator.__init__
+        if may_wait and self._lacks_device() and not ranks_trust_current_devices(context):
+            _unconnected[self] = True
+        else:
+            self._connect_on(self._likely_device(), handle)
+
+    @property
+    def handle(self) -> c_void_p | None:
+        """The library's communicator. It is ``None`` before a lazy connection, and after the end."""
+        return self._guarded_handle.value
+
+    @handle.setter
+    def handle(self, handle: c_void_p | None) -> None:
+        self._guarded_handle.value = handle
 
     def call(self, name: str, *args: Any) -> None:
         """Call a function, named without the prefix, and raise unless it returns 0.
@@ -87,22 +104,40 @@ class LibraryCommunicator:
         self.call("CommInitRank", byref(handle), context.size, unique_id, context.rank)
         return handle
 
-    def _in_time(self, function: str, connect: Callable[[], c_void_p], timeout: timedelta) -> c_void_p:
-        """The libraries wait for ever for a rank that has died, so a thread that can be left behind makes the call."""
-        connected: Future[c_void_p] = Future()
+    def _lacks_device(self) -> bool:
+        return self.device.index is None and self.device.type != "cpu"
 
-        def run() -> None:
-            try:
-                with on_device(self.device):
-                    connected.set_result(connect())
-            except BaseException as error:
-                connected.set_exception(error)
+    def _likely_device(self) -> torch.device:
+        return current_device(self.device.type) if self._lacks_device() else self.device
 
-        threading.Thread(target=run, name="c10dplug-connect", daemon=True).start()
+    def _connect_on(self, device: torch.device, handle: c_void_p | None = None) -> None:
+        self.device = device
+        with self._using_handle(), on_device(device):
+            self.handle = handle or self.connect()
+        connected_devices.add(device)
+
+    def _serve_device(self, device: torch.device | None) -> None:
+        """Precedes each data hook. ``device`` is that of its tensors, if it has any."""
+        if self._lacks_device():
+            self._connect_group(device or self._likely_device())
+        if device is not None and device != self.device and self.device.index is not None and device.type != "cpu":
+            raise ValueError(
+                f"the group is connected for {self.device}, so it cannot take a tensor on {device}: "
+                "pass device_id to init_process_group, or make that device current before creating the group"
+            )
+
+    def _connect_group(self, device: torch.device) -> None:
+        """Also connect the group's communicator for derived operations, whose first call need not involve all ranks."""
+        name, batches = self.context.name, range(self._open_batches)
+        for _ in batches:  # Inside a batch, the library would only begin to connect at its end.
+            self.call("GroupEnd")
         try:
-            return connected.result(min(timeout.total_seconds(), threading.TIMEOUT_MAX))
-        except FutureTimeout:
-            raise dist.DistBackendError(f"{self._binding.symbol(function)} timed out after {timeout}") from None
+            for other in [reference() for reference in _unconnected.keyrefs()]:
+                if type(other) is type(self) and other.context.name == name and _unconnected.pop(other, False):
+                    other._connect_on(device)
+        finally:
+            for _ in batches:
+                self.call("GroupStart")
 
     def _sized(self, tensor: torch.Tensor) -> tuple[int, int]:
         return tensor.numel(), self._dtypes[tensor.dtype]
@@ -140,6 +175,13 @@ class LibraryCommunicator:
         if self._barrier_cell is None:  # Kept, because in a batch the library uses it after this hook has returned.
             self._barrier_cell = torch.zeros(1, dtype=torch.uint8, device=self.device)
         self.all_reduce(self._barrier_cell, ReduceOp.SUM)
+        self._order_callers_stream()
+
+    def _order_callers_stream(self) -> None:
+        """A barrier has no tensor, so the stream that it has to finish on may be another device's."""
+        if self.plugin.streams and self.device.index is not None and current_device(self.device.type) != self.device:
+            module = torch.get_device_module(self.device.type)
+            module.current_stream().wait_stream(module.current_stream(self.device))
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int) -> None:
@@ -161,54 +203,67 @@ class LibraryCommunicator:
     def end_coalescing(self) -> None:
         with on_device(self.device):
             self.call("GroupEnd")
+        self._order_callers_stream()
 
     @hookimpl
     def mem_allocator(self) -> LibraryAllocator:
-        return self._allocator
+        return self._allocator_on(self._likely_device())
 
     @hookimpl
     def allocate_tensor(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        if device.index not in (None, self.device.index) and device.type != "cpu":
+        if device.index is None or device.type == "cpu":
+            device = self._likely_device()
+        elif device != self.device and not self._lacks_device():
             raise ValueError(f"the group is on {self.device}, so it cannot allocate on {device}")
-        return self._allocator.allocate(numel, dtype)
+        return self._allocator_on(device).allocate(numel, dtype)
+
+    def _allocator_on(self, device: torch.device) -> LibraryAllocator:
+        return self._allocators.setdefault(device, LibraryAllocator(self._binding, device, self.plugin.streams))
 
     @hookimpl
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> LibraryCommunicator | None:
+        if self._lacks_device():  # No rank has connected, so there is nothing to split.
+            return None if context is None else type(self)(context)
         color, key = (_NO_COLOR, 0) if context is None else (min(ranks), context.rank)
-
-        def connect() -> c_void_p:
-            handle = c_void_p()
-            self.call("CommSplit", self.handle, color, key, byref(handle), None)
-            return handle
-
-        handle = self._in_time("CommSplit", connect, (context or self.context).timeout)
+        handle = c_void_p()
         with on_device(self.device):
+            self.call("CommSplit", self.handle, color, key, byref(handle), None)
             return None if context is None else type(self)(context, handle)
 
     @hookimpl
     def get_error(self) -> str | None:
-        if not self._ending.acquire(blocking=False):
-            return None
-        try:
-            status = ctypes.c_int()
+        status = ctypes.c_int()
+        with self._using_handle(brief=True):
             if self.handle is not None:
                 self.call("CommGetAsyncError", self.handle, byref(status))
-        finally:
-            self._ending.release()
         return None if status.value in (0, self.plugin.in_progress) else self._binding.explain(status.value)
 
     @hookimpl
     def abort(self) -> None:
-        self._end("CommAbort")
+        self._end(ABORT)
 
     @hookimpl
     def shutdown(self) -> None:
-        self._end("CommDestroy")
+        self._end(DESTROY)
 
     def _end(self, function: str) -> None:
-        with self._ending, on_device(self.device):
-            handle, self.handle = self.handle, None
-            if handle is not None:
+        _unconnected.pop(self, False)
+        self._free_handle(self._guarded_handle.end(function))
+
+    @contextlib.contextmanager
+    def _using_handle(self, brief: bool = False) -> Iterator[None]:
+        self._guarded_handle.enter(brief)
+        try:
+            yield
+        finally:
+            self._stop_using_handle(brief)
+
+    def _stop_using_handle(self, brief: bool = False) -> None:
+        self._free_handle(self._guarded_handle.leave(brief))
+
+    def _free_handle(self, handle: c_void_p | None) -> None:
+        if handle is not None and (function := self._guarded_handle.ending):
+            with on_device(self.device):
                 self.call(function, handle)
 
 

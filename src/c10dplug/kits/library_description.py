@@ -34,7 +34,8 @@ class LibraryDescription:
     """The library's number for each dtype that it reduces correctly. ``torch.uint8`` is required."""
 
     reduce_ops: Mapping[ReduceOp, int]
-    """The library's number for each op that it gets right on all those dtypes. ``SUM`` is required."""
+    """The library's number for each op that it gets right on all those dtypes, or for ``AVG`` on the floating-point
+    ones. ``SUM`` is required."""
 
     unique_id_bytes: int = 128
 
@@ -46,6 +47,17 @@ class LibraryDescription:
 
     without: Collection[str] = ()
     """Functions that the library exports but that must not be used."""
+
+    abort_ends_calls: bool | None = None
+    """Whether ``CommAbort`` may be called while another thread is inside the library, to get it out. Otherwise it is
+    put off until that call returns, as NCCL requires. By default it may only without ``streams``, where a call waits
+    for its peers and nothing else could end it."""
+
+    connects_lazily: bool = False
+    """As in ``BackendInfo``. It also lets a group without ``device_id`` connect for the device of its first tensor."""
+
+    sharing_variables: Mapping[str, str] | None = None
+    """As in ``BackendInfo``."""
 
     def __post_init__(self) -> None:
         if torch.uint8 not in self.dtypes or ReduceOp.SUM not in self.reduce_ops:
