@@ -189,7 +189,8 @@ class Calls:
         return self._call(self._group.requests.scatter(self._one("scatter", outputs), blocks, root), opts, timeout)
 
     def barrier(self, opts: Any = None) -> Any:
-        return self._call(self._group.requests.barrier(), opts, getattr(opts, "timeout", opts))
+        operation = self._group.requests.barrier(getattr(opts, "device_ids", ()))
+        return self._call(operation, opts, getattr(opts, "timeout", opts))
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Any:
         return self._issue(self._group.requests.message(True, self._one("send", tensors), dstRank, tag), True)

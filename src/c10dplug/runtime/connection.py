@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.derive.collectives import Collectives
+from c10dplug.devices import on_device
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.operations import COLLECTIVES
@@ -122,8 +123,11 @@ def _as_on_this_thread(function: Callable[[], T], device: torch.device) -> Calla
     variables = contextvars.copy_context()
 
     def call() -> T:
-        if index is not None:
+        if index is None:
+            return variables.run(function)
+        if not hasattr(module, "device"):
             module.set_device(index)
-        return variables.run(function)
+        with on_device(torch.device(device.type, index)):
+            return variables.run(function)
 
     return call

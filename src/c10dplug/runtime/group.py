@@ -56,7 +56,7 @@ class Group:
         self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds())
         self._runner = runner = Runner(info, context, self.link, ledger, health)
         self.executor: Executor = (
-            StreamExecutor(info, context, runner, ledger, health)
+            StreamExecutor(info, connection, runner, ledger, health)
             if info.streams
             else HostExecutor(self.variant, runner, ledger, health)
         )

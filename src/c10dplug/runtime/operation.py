@@ -59,6 +59,7 @@ class Operation:
     is_async = False
     held_back = False  # Another thread than its caller's submits it, and must not run it.
     blocks_host = False  # On a device with streams, only a barrier makes the host wait.
+    device: torch.device | None = None  # The one that the user named for a barrier.
     inference = False  # Whether it has tensors that only inference mode may write to.
     registered = False  # Whether the plugin has had `register_work`, and is owed `release_work`.
 
@@ -93,6 +94,7 @@ class Operation:
         self.collectives = [run for member in members for run in member.collectives]
         self.messages = [message for member in members for message in member.messages]
         self.blocks_host = any(member.blocks_host for member in members)
+        self.device = next((member.device for member in members if member.device is not None), None)
         self.is_collective, self.coalesced = bool(self.collectives), True
 
     def end(self, *, failed: bool) -> None:

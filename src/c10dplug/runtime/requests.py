@@ -217,9 +217,11 @@ class Requests:
 
         return Operation("scatter", inputs, outputs, (run,))
 
-    def barrier(self) -> Operation:
+    def barrier(self, device_ids: Sequence[int] = ()) -> Operation:
         operation = Operation("barrier", (), (), (self._run.barrier,))
         operation.blocks_host = True
+        if device_ids:
+            operation.device = self.check.barrier_device(device_ids[0])
         return operation
 
     def message(self, outgoing: bool, tensor: torch.Tensor, peer: int | None, tag: int) -> Operation:

@@ -4,36 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import threading
 import time
 from collections.abc import Hashable
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from c10dplug.hookspec import BackendInfo, GroupContext
+from c10dplug.devices import likely_device, on_device
+from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime.connection import Connection
+from c10dplug.runtime.first_calls import FirstCalls
 from c10dplug.runtime.health import Health, summary
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.operation import ENDED, ENQUEUED, RUNNING, Operation
 from c10dplug.runtime.order import IN_ORDER
 from c10dplug.runtime.runner import Runner
 from c10dplug.runtime.signals import held
-from c10dplug.runtime.threads import Chore
+from c10dplug.runtime.threads import Chore, NoThread
 
 _POLL_SECONDS = 0.0002
 _CAPTURE_MODE_RELAXED = 2
+_UNCHANGED = contextlib.nullcontext()
 
 
 class StreamExecutor:
     """Owns the side streams, and the fence of each operation until the device has reached it."""
 
     def __init__(
-        self, info: BackendInfo, context: GroupContext, runner: Runner, ledger: Ledger, health: Health
+        self, info: BackendInfo, connection: Connection, runner: Runner, ledger: Ledger, health: Health
     ) -> None:
-        self._info, self._device = info, context.device
-        self._runner, self._ledger, self._health = runner, ledger, health
+        self._info, self._runner, self._ledger, self._health = info, runner, ledger, health
         self._module: Any = torch.get_device_module(info.device)
+        self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
+        self._usual_device = connection.context.device  # The one it is bound to, or else that of its latest tensors.
+        self._first_calls = FirstCalls(connection, ledger, health) if info.connects_lazily else None
         self._streams: dict[Hashable, Any] = {}
         self._enqueuing = threading.RLock()
         self._enqueued: dict[Operation, None] = {}
@@ -41,33 +47,56 @@ class StreamExecutor:
         self._retiring = Chore(self._retire_reached)  # Querying and freeing events can block.
 
     def submit(self, operation: Operation) -> None:
-        ledger = self._ledger
-        with self._enqueuing:
+        ledger, first_calls = self._ledger, self._first_calls
+        device = self._device_of(operation)
+        with self._enqueuing, _current(self._module, device):
+            current, capturing = self._module.current_stream(device), self._is_capturing()
             with ledger.lock:
                 ledger.admit(operation)
                 operation.driver, operation.state = threading.get_ident(), RUNNING
-            if not self._runner.attempt(operation, self._enqueue):
-                self._runner.end(operation)
-                return
-            with ledger.lock:
-                if operation.state is not ENDED:
-                    operation.driver, operation.state = 0, ENQUEUED
-            if operation.fence.captured:  # Nothing runs until the graph is replayed, so there is nothing to watch.
-                ledger.forget(operation)
-            else:
-                self._enqueued[operation] = None
+            if first_calls is None or capturing or not first_calls.is_first(operation, device):
+                return self._carry_out(operation, current, capturing)
+            try:
+                first_calls.make(operation, partial(self._carry_out_on_helper, operation, current))
+            except NoThread:
+                self._carry_out(operation, current, False)
 
-    def _enqueue(self, operation: Operation) -> None:
-        module, lane = self._module, self._lane(operation)
-        tensors = operation.inputs or operation.outputs
-        stream = current = module.current_stream(tensors[0].device if tensors else self._device)
+    def _device_of(self, operation: Operation) -> torch.device:
+        if tensors := operation.inputs or operation.outputs:
+            self._usual_device = tensors[0].device
+        elif operation.device is not None:
+            self._usual_device = operation.device
+        elif self._usual_device.index is None:
+            if self._first_calls is None:
+                return torch.device(self._info.device, self._module.current_device())
+            self._usual_device = likely_device(self._info.device, self._health.rank)  # The library will bind to it.
+        return self._usual_device
+
+    def _carry_out_on_helper(self, operation: Operation, current: Any) -> None:
+        with on_device(current.device), self._module.stream(current):
+            self._carry_out(operation, current, False)
+
+    def _carry_out(self, operation: Operation, current: Any, capturing: bool) -> None:
+        ledger = self._ledger
+        if not self._runner.attempt(operation, partial(self._enqueue, current, capturing)):
+            self._runner.end(operation)
+            return
+        with ledger.lock:
+            if operation.state is not ENDED:
+                operation.driver, operation.state = 0, ENQUEUED
+        if capturing:  # Nothing runs until the graph is replayed, so there is nothing to watch.
+            ledger.forget(operation)
+        else:
+            self._enqueued[operation] = None
+
+    def _enqueue(self, current: Any, capturing: bool, operation: Operation) -> None:
+        module, lane, stream = self._module, self._lane(operation), current
         if operation.is_async:
             stream = self._side_stream(lane, current.device)
             stream.wait_stream(current)
-        capturing = getattr(module, "is_current_stream_capturing", bool)()
         if lane == IN_ORDER and self._last is not None:
             self._last.precede(stream, current, capturing)
-        with module.stream(stream):
+        with module.stream(stream) if operation.is_async else _UNCHANGED:
             if not self._runner.run(operation):
                 self._cover_leftovers(operation)
         operation.fence = Fence(module, stream, capturing)
@@ -112,7 +141,6 @@ class StreamExecutor:
             with self._ledger.lock:
                 operation.end(failed=True)  # The failing thread may not have come to it yet.
         else:
-            operation.fence.awaited = True
             self._runner.release(operation)
 
     def has_finished(self, operation: Operation) -> bool:
@@ -143,13 +171,18 @@ class StreamExecutor:
                 self._runner.end(self._enqueued.popitem()[0])
 
 
+def _current(module: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Switching streams, and querying an event, open the thread's current device, which may be another rank's."""
+    return _UNCHANGED if module.current_device() == device.index else on_device(device)
+
+
 def _allow_queries_during_capture() -> None:
     """By default CUDA fails a graph capture when any other thread queries an event."""
     if exchange := getattr(_cuda_driver(), "cuThreadExchangeStreamCaptureMode", None):
         exchange(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
 
 
-@functools.cache
+@cache
 def _cuda_driver() -> ctypes.CDLL | None:
     with contextlib.suppress(OSError):
         return ctypes.CDLL("libcuda.so.1")
@@ -160,33 +193,40 @@ class Fence:
     """The end of an operation on its stream."""
 
     def __init__(self, module: Any, stream: Any, captured: bool) -> None:
-        self._module, self._stream, self.captured = module, stream, captured
+        self._module, self._stream, self._device, self.captured = module, stream, stream.device, captured
         self._event = module.Event()
         self._event.record(stream)
         self._followers = [stream]
-        self.awaited = False
 
     def precede(self, stream: Any, current: Any, capturing: bool) -> None:
         """Order `stream`, which is or follows `current`, after this operation."""
-        # An event cannot cross the edge of a graph. A captured one that was waited for may be in an older graph.
-        if capturing != self.captured or (self.captured and self.awaited):
+        # An event cannot cross the edge of a graph.
+        if capturing != self.captured or stream in self._followers or current in self._followers:
             return
-        if stream not in self._followers and current not in self._followers:
+        if not capturing:
             stream.wait_event(self._event)
+            return
+        with self._module.stream(self._stream):
+            is_in_this_graph = self._module.is_current_stream_capturing()
+        if is_in_this_graph:  # Its event may still be of an earlier graph that used the same stream.
+            stream.wait_stream(self._stream)
 
     def order_current_stream(self) -> None:
-        current = self._module.current_stream(self._stream.device)
+        current = self._module.current_stream(self._device)
         if current != self._stream:
             current.wait_event(self._event)
         if current not in self._followers:
             self._followers.append(current)
 
     def reached(self) -> bool:
-        return not self.captured and bool(self._event.query())
+        if self.captured:
+            return False
+        with _current(self._module, self._device):
+            return bool(self._event.query())
 
     def future(self, value: object) -> torch.futures.Future[Any]:
         """Return a completed future whose consumers are ordered after the operation."""
-        future: torch.futures.Future[Any] = torch.futures.Future(devices=[self._stream.device])
-        with self._module.stream(self._stream):
+        future: torch.futures.Future[Any] = torch.futures.Future(devices=[self._device])
+        with _current(self._module, self._device), self._module.stream(self._stream):
             future.set_result(value)
         return future

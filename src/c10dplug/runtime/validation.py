@@ -42,6 +42,17 @@ class Validator:
         if device != first.device:
             raise self.error(op, f"the tensors must be on one device, not {first.device} and {device}")
 
+    def barrier_device(self, index: int) -> torch.device | None:
+        """Without streams a barrier uses no device, and as in Gloo the index means nothing."""
+        if not self._info.streams:
+            return None
+        ours = self._device
+        if not 0 <= index < (count := torch.get_device_module(ours.type).device_count()):
+            raise self.error("barrier", f"device_ids names device {index}, and there are {count} of type {ours.type}")
+        if ours.index not in (None, index):
+            raise self.error("barrier", f"this group is bound to {ours}, and device_ids names device {index}")
+        return torch.device(ours.type, index)
+
     def reduction(self, op: str, dtype: torch.dtype, reduce_op: ReduceOp, scaled: bool) -> None:
         if scaled and not (dtype.is_floating_point or dtype.is_complex):
             raise self.error(op, f"PREMUL_SUM needs a floating-point tensor, not {dtype}")

@@ -1,0 +1,99 @@
+"""The calls in which a library with streams may block the host to connect."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+
+import torch
+
+from c10dplug.runtime.board import STORE_SECONDS
+from c10dplug.runtime.connection import Connection
+from c10dplug.runtime.health import Health
+from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.threads import has_ended, pool
+
+CONNECT_SECONDS = 600.0
+_LOOK_SECONDS = 0.02
+
+
+class FirstCalls:
+    """Makes them on a helper, since a connection that is half made cannot be aborted, only left behind.
+
+    The timeout limits how late a peer may be. Once all have arrived, connecting has `CONNECT_SECONDS` of its own, as
+    on a large cluster it can take longer than any operation should.
+    """
+
+    def __init__(self, connection: Connection, ledger: Ledger, health: Health) -> None:
+        self._connection, self._ledger, self._health = connection, ledger, health
+        self._context = connection.context
+        self._made: set[Hashable] = set()
+
+    def is_first(self, operation: Operation, device: torch.device) -> bool:
+        """Say whether the operation needs a connection that none before it has."""
+        kinds: list[Hashable] = [(device, operation.name)] if operation.is_collective else []
+        for message in operation.messages:
+            kinds.append((device, message.outgoing, message.peer, operation.coalesced))
+        if self._made.issuperset(kinds):
+            return False
+        tensors = (*operation.inputs, *operation.outputs)
+        if operation.messages or not tensors or any(tensor.numel() for tensor in tensors):  # Or no hook is called.
+            self._made.update(kinds)
+        return True
+
+    def make(self, operation: Operation, enqueue: Callable[[], object]) -> None:
+        """Return when `enqueue` has, or the group has failed. Raises `NoThread`, and then `enqueue` never runs."""
+        meetings = self._meetings(operation)
+
+        def arrive_and_enqueue() -> None:
+            with contextlib.suppress(Exception):  # Peers that are on time need no store.
+                keys = [f"first-call/{name}/{self._context.rank}" for name in meetings]
+                self._connection.store.multi_set(keys, ["1"] * len(keys))
+            enqueue()
+
+        own_limit, operation.timeout = operation.timeout, math.inf
+        try:
+            self._await(pool.submit(arrive_and_enqueue), operation, meetings, own_limit or self._ledger.timeout)
+        finally:
+            with self._ledger.lock:  # The operation's own clock starts now.
+                operation.timeout, operation.progress = own_limit, operation.progress + 1
+
+    def _meetings(self, operation: Operation) -> dict[str, range]:
+        """Name each connection as its peers do, and give their ranks."""
+        me = self._context.rank
+        meetings = {operation.name: range(self._context.size)} if operation.is_collective else {}
+        for outgoing, _, peer, _ in operation.messages:
+            if peer is not None:
+                meetings[f"{me}-to-{peer}" if outgoing else f"{peer}-to-{me}"] = range(peer, peer + 1)
+        return meetings
+
+    def _await(self, call: Future[None], operation: Operation, meetings: dict[str, range], limit: float) -> None:
+        if self._is_over(call, limit):
+            return
+        asking = pool.submit(lambda: self._absent(meetings), surely=True)
+        # The library may be holding the store's client while it waits for a peer.
+        answered = has_ended(asking, 4 * STORE_SECONDS) and asking.exception() is None
+        if answered and not asking.result():
+            if not self._is_over(call, CONNECT_SECONDS):
+                self._health.time_out(f"{operation} timed out after {limit + CONNECT_SECONDS:g} s of connecting")
+        elif not call.done():
+            who = ", ".join(f"rank {rank}" for rank in asking.result()) if answered else "a peer"
+            self._health.time_out(f"{operation} timed out after {limit:g} s, waiting for {who} to connect")
+
+    def _is_over(self, call: Future[None], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not has_ended(call, _LOOK_SECONDS) and self._health.failure is None:
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _absent(self, meetings: dict[str, range]) -> list[int]:
+        store, ranks = self._connection.store, self._context.global_ranks
+        keys = {f"first-call/{name}/{peer}": ranks[peer] for name, peers in meetings.items() for peer in peers}
+        if store.check(list(keys)):
+            return []
+        return sorted({rank for key, rank in keys.items() if not store.check([key])})
