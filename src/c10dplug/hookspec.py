@@ -94,7 +94,8 @@ class BackendInfo:
     """The dtypes that the reduction hooks get right. The framework fills in the others."""
 
     reduce_ops: Collection[ReduceOp] = (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX)
-    """The ops that the reduction hooks get right. The framework fills in the others."""
+    """The ops that the reduction hooks get right. The framework fills in the others, and from version 2 also ``AVG``
+    of integers, whose sum need not fit their dtype."""
 
     tags: bool = False
     """Whether ``send`` and ``recv`` match on tags from 0 to 2**31 - 1. Without it the user's tags are refused, and
@@ -121,7 +122,8 @@ class BackendInfo:
 
     streams: bool = False
     """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
-    enqueue after the current stream, which for an asynchronous operation is one of the framework's."""
+    enqueue after the current stream, which for an asynchronous operation is one of the framework's. The operation's
+    device is current, for a barrier too."""
 
     connects_lazily: bool = False
     """Whether the first collective, or the first message to or from a peer, may block the host while the library
@@ -344,6 +346,10 @@ class GroupHooks:
     @hookspec(firstresult=True)
     def allocate_tensor(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Return a one-dimensional tensor in memory that suits the library. Not needed with an ``Allocator``."""
+
+    @hookspec(firstresult=True)
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        """Say whether ``allocate_tensor`` works on this hardware. Without this hook, ``True``. Added in version 2."""
 
     # Work. These may leave out any parameter.
 

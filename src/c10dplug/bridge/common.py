@@ -49,12 +49,19 @@ class _Destroying(threading.local):
     since: float | None = None  # When that began. All its groups share one grace.
 
 
-destroying = _Destroying()
+class _Creating(threading.local):
+    ours = False  # Whether torch is making a group of a plugin's.
+
+
+creating, destroying = _Creating(), _Destroying()
 
 
 class Common(Calls):
     supports_coalescing = True  # The framework completes a batch whether or not the plugin can.
     supports_splitting = version.SPLITS_PYTHON_GROUPS
+    # Left to torch's Backend, each of these would look itself up for ever.
+    supports_time_estimate = _supports_time_estimate = supports_shrinking = False
+    supports_reconfigure = supports_window = supports_abort_hooks = False
 
     def _run(self, operation: Operation, async_op: bool) -> Work | None:
         group = self._group
@@ -193,9 +200,12 @@ class Common(Calls):
         if isinstance(device, int):  # The caller is C++.
             if not version.ALLOCATES_FROM_CPP:
                 return False
+            device = torch.device(group.info.device, device) if device >= 0 else group.context.device
         elif torch.device(device).type != group.info.device:
             return False
         hooks = group.variant.hooks
+        if "supports_tensor_alloc" in hooks and not self._ask("supports_tensor_alloc", device=torch.device(device)):
+            return False
         return "allocate_tensor" in hooks or ("mem_allocator" in hooks and isinstance(self.mem_allocator, Allocator))
 
     def allocate_tensor(

@@ -52,6 +52,9 @@ def create_group(
         dist.Backend.default_device_backend_map[device_type] = defaults[device_type]
     else:
         dist.Backend.default_device_backend_map.pop(device_type, None)
+    from c10dplug.bridge.common import creating
+
+    outer, creating.ours = creating.ours, True
     try:
         result = stock()
         if created and version.HAS_PYTHON_BACKEND:
@@ -59,6 +62,7 @@ def create_group(
             weakref.finalize(result[0], list(created).clear).atexit = False
         return result
     finally:
+        creating.ours = outer
         created.clear()
         if not version.HAS_PYTHON_BACKEND:
             # While any backend is registered, these releases give a later "cpu:gloo" group no default backend.

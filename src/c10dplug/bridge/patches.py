@@ -98,6 +98,13 @@ PATCHES: tuple[Patch, ...] = (
         needs=(f"{PYTHON}._world.pg_names",),
     ),
     Patch(
+        Function(f"{PYTHON}._get_split_source"),
+        Releases(last=(2, 15)),
+        "Under a bound default group, `new_group` splits that group's communicator whatever the new one's backend. "
+        "That fails or hangs if only one of the two is a plugin",
+        "replacements.split_source",
+    ),
+    Patch(
         Method("torch._C.Future.wait"),
         ALL,
         "A plugin's futures complete in order, so a callback that waits for a later one has to let it pass. Only "

@@ -125,7 +125,6 @@ def _aware_of_subclasses(name: str) -> Callable[..., Any]:
         faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         if faking or any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
             return Work.finished(self._group, tree_leaves(given[:1]) if tensors else ())
-            return Work.finished(self._group, tree_leaves(args[:1]) if tensors else ())
         if any(type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor in tensors):
             return stock(self, *args, **kwargs)  # The dispatcher hands the call to the subclass.
         with torch._C._DisableTorchDispatch():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge.access import find_backend
-from c10dplug.bridge.common import Common, destroying
+from c10dplug.bridge.common import Common, creating, destroying
 from c10dplug.runtime.callbacks import running, waiting
 from c10dplug.runtime.signals import held
 
@@ -39,6 +39,11 @@ def _destroy(stock: Any, group: Any) -> None:
         destroying.errors = destroying.since = None
     if errors:
         raise errors.pop(0)
+
+
+def split_source(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    source = None if creating.ours else stock(group, *args, **kwargs)
+    return None if isinstance(source, Common) else source
 
 
 def wait_for_future(stock: Any, future: Any) -> Any:
