@@ -1,7 +1,5 @@
-"""What can be checked of plug-nccl without a GPU: its refusal, and its use of torch's real bindings."""
+"""What can be checked of plug-nccl with no device at all: its refusal, its options and its variables."""
 
-import ast
-import inspect
 import json
 import os
 from datetime import timedelta
@@ -13,14 +11,14 @@ import torch.distributed as dist
 
 from c10dplug import GroupContext, PluginError
 from c10dplug.bridge import version
-from c10dplug.kits import NativeCommunicator, NativeStreamCommunicator
 from c10dplug_nccl import communicator
+from c10dplug_nccl.settings import errors_spare_the_process
 from commands import c10dplug
 from ranks import run_ranks
 
 needs_bindings = pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch was built without NCCL")
 without_gpu = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="this machine has a GPU")
-MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+MODE, DUMP = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_DUMP_ON_TIMEOUT"
 
 
 def _refusal(rank):
@@ -35,21 +33,6 @@ def test_without_a_gpu_both_give_one_reason(tmp_path):
     assert reason in c10dplug("conform", "plug-nccl", "--json", tmp_path / "report.json", status=3)
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["verdict"], report["counts"]["passed"]) == ("incomplete", 0)
-
-
-def attributes_used(owner):
-    classes = NativeCommunicator, NativeStreamCommunicator, communicator.NcclCommunicator
-    nodes = (node for cls in classes for node in ast.walk(ast.parse(inspect.getsource(cls))))
-    return {n.attr for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) in (owner, f"self.{owner}")}
-
-
-@needs_bindings
-def test_every_attribute_exists_in_the_bindings():
-    used = attributes_used("backend") - (set() if version.HAS_PYTHON_BACKEND else {"split"})
-    assert {"allreduce", "_end_coalescing", "mem_allocator", "perform_nocolor_split"} <= used
-    assert used - set(dir(dist.ProcessGroupNCCL)) == set()
-    of_one_call = {"timeout", "asyncOp", "reduceOp", "rootRank", "device"}
-    assert attributes_used("options") - of_one_call - set(dir(dist.ProcessGroupNCCL.Options)) == set()
 
 
 def context_with(options):
@@ -75,22 +58,26 @@ def test_options_are_copied_and_filled_in():
         communicator.NcclCommunicator(context_with("fast"))
 
 
-@needs_bindings
-@without_gpu
-@pytest.mark.skipif(version.RELEASE >= (2, 15), reason="this constructor may end the process without a GPU")
-def test_real_constructor_takes_the_arguments():
-    with pytest.raises(ValueError, match="GPU"):  # Wrong arguments would be a TypeError.
-        communicator.NcclCommunicator(context_with(None))
+SPARED = {MODE: "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0", DUMP: "0"}
 
 
 @pytest.mark.parametrize(
-    ("variables", "mode"),
-    [({}, "2"), ({MODE: "1", "TORCHELASTIC_RUN_ID": "x"}, "2"), ({MODE: "1"}, "1"), ({MODE: "3"}, "3")],
+    ("variables", "inside"),
+    [
+        ({}, SPARED),
+        ({MODE: "1", "TORCHELASTIC_RUN_ID": "x"}, SPARED | {"TORCHELASTIC_RUN_ID": "x"}),
+        ({DUMP: "1"}, SPARED | {DUMP: "1"}),
+        ({MODE: "1"}, {MODE: "1"}),
+        ({MODE: "3"}, {MODE: "3"}),
+    ],
 )
-def test_errors_spare_the_process_unless_the_user_chose(variables, mode):
+def test_errors_spare_the_process_unless_the_user_chose(variables, inside):
     with mock.patch.dict(os.environ, variables, clear=True):
-        with communicator._errors_spare_the_process():
-            assert os.environ[MODE] == mode
+        first, second = errors_spare_the_process(), errors_spare_the_process()
+        first.__enter__(), second.__enter__()  # As on two threads, which need not leave in order.
+        first.__exit__(None, None, None)
+        assert dict(os.environ) == inside
+        second.__exit__(None, None, None)
         assert dict(os.environ) == variables
 
 

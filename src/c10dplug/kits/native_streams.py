@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from c10dplug.devices import likely_device
 from c10dplug.hookspec import GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits.native import FINISHED, NativeCommunicator
 
@@ -14,13 +15,23 @@ from c10dplug.kits.native import FINISHED, NativeCommunicator
 class NativeStreamCommunicator(NativeCommunicator):
     """Describe it with ``blocking=False, streams=True``. It adds batches, eager connection and background errors."""
 
+    waits_for_members = False
+    """Set it if each member of a batch has a work of its own, which holds its tensors until it is waited for."""
+
     def __init__(self, context: GroupContext, backend: Any) -> None:
         super().__init__(context, backend)
         self._batching = False
         self._barrier_cells: dict[int, torch.Tensor] = {}
         if context.device.index is not None and hasattr(backend, "bound_device_id"):
             backend.bound_device_id = context.device
-            backend.eager_connect_single_device(context.device)
+            if not getattr(backend, "_is_initialized", bool)():  # One that was split off may have connected already.
+                backend.eager_connect_single_device(context.device)
+
+    @staticmethod
+    def device_for(context: GroupContext) -> torch.device:
+        """Return the device for a backend that has to connect before it has seen a tensor."""
+        device = context.device
+        return likely_device(device.type, context.global_ranks[context.rank]) if device.index is None else device
 
     @classmethod
     def options_for(cls, context: GroupContext, kind: Any) -> Any:
@@ -39,7 +50,7 @@ class NativeStreamCommunicator(NativeCommunicator):
         return super()._options(kind, async_op or self._batching, op, root)
 
     def _handle(self, work: Any) -> Handle:
-        return FINISHED if self._batching else super()._handle(work)  # Only the work of the whole batch is real.
+        return FINISHED if self._batching and not self.waits_for_members else super()._handle(work)
 
     @hookimpl
     def barrier(self, async_op: bool) -> Handle:

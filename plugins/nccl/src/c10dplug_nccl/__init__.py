@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
-from c10dplug import BackendInfo, hookimpl
-from c10dplug_nccl.communicator import NcclCommunicator
+from c10dplug import BackendInfo, ReduceOp, hookimpl
+from c10dplug_nccl.communicator import EXPORTS, NcclCommunicator
 
 
 @hookimpl
@@ -16,10 +16,11 @@ def describe_backend() -> BackendInfo:
         device="cuda",
         communicator=NcclCommunicator,
         blocking=False,
+        reduce_ops=(ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.AVG),
         streams=True,
         connects_lazily=True,
         sharing_variables={"NCCL_HOSTID": "c10dplug-rank-{rank}"},  # NCCL refuses two ranks on one GPU of one host.
-        exports=("register_mem_pool", "deregister_mem_pool"),
+        exports=EXPORTS,
     )
 
 
