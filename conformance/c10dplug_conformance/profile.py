@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,12 @@ class Profile:
 
     def deviations_by_case(self, cases: Collection[Case], release: str) -> dict[str, Deviation]:
         return toml_file.listings_by_case(self.deviations, cases, release, f"{self.source}: deviation")
+
+    def fingerprint(self) -> str | None:
+        """The same for profiles that say the same, wherever their files are. None if it says nothing."""
+        if not self.capabilities and not self.deviations:
+            return None
+        return hashlib.sha256(ascii((sorted(self.capabilities), self.deviations)).encode()).hexdigest()[:16]
 
 
 def load_profile(path: Path) -> Profile:

@@ -58,6 +58,14 @@ class Evidence:
     def incomplete_because(self) -> list[str]:
         return [*self._gaps(), *([SIMULATED] if self.simulated else [])]
 
+    def exit_status(self, stale_deviations: bool, only_new_failures: bool) -> ExitStatus:
+        all_known = only_new_failures and Outcome.FAILED not in self.must.values()
+        if self.verdict() is Verdict.NONCONFORMANT and not all_known:
+            return ExitStatus.FAILED
+        if stale_deviations:
+            return ExitStatus.USAGE_ERROR
+        return ExitStatus.INCOMPLETE if self.incomplete_because() else ExitStatus.OK
+
     def _gaps(self) -> list[str]:
         if self.shortfalls:
             return list(self.shortfalls)
@@ -94,6 +102,27 @@ class Result:
     notes: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Sharing:
+    ranks_per_device: int
+    #: What was set in each rank to allow it.
+    variables: dict[str, str]
+
+
+@dataclass
+class Part:
+    """Which part of a run this is, and what only merging needs to know of it."""
+
+    index: int
+    count: int
+    filters: dict[str, Any] = field(default_factory=dict)
+    #: The fingerprint of the profile.
+    profile: str | None = None
+    cases: list[str] = field(default_factory=list)
+    #: What ended it early. The other shortfalls of its report hold for every part.
+    stopped: str | None = None
+
+
 @dataclass
 class Report:
     backend: str
@@ -112,6 +141,17 @@ class Report:
     simulation: str | None = None
     #: The cases that the simulation cannot run.
     beyond_simulation: list[str] = field(default_factory=list)
+    sharing: Sharing | None = None
+    part: Part | None = None
+
+    def stop(self, reason: str) -> None:
+        """Record why the run ends early."""
+        self.shortfalls.insert(0, reason)
+        if self.part:
+            self.part.stopped = reason
+        for result in self.results:
+            if result.outcome is Outcome.NOT_RUN and not result.reason:
+                result.reason = reason.splitlines()[0]
 
     @property
     def verdict(self) -> Verdict:
@@ -123,7 +163,10 @@ class Report:
     def _evidence(self) -> Evidence:
         must = {result.case.id: result.outcome for result in self.results if result.case.clause.level is MUST}
         excused = {*self.needing_more_ranks(), *self.out_of_reach(), *self.beyond_simulation}
-        return Evidence(must, self.world_size, excused, self.shortfalls, self.simulation is not None)
+        shortfalls = list(self.shortfalls)
+        if self.part:
+            shortfalls.append(f"this is only part {self.part.index}/{self.part.count}")
+        return Evidence(must, self.world_size, excused, shortfalls, self.simulation is not None)
 
     def needing_more_ranks(self) -> list[str]:
         applicable = (result.case for result in self.results if result.case.needs <= self.capabilities)
@@ -135,19 +178,15 @@ class Report:
         return [result.case.id for result in declined if result.outcome is Outcome.NOT_RUN]
 
     def exit_status(self, only_new_failures: bool = False) -> ExitStatus:
-        evidence = self._evidence()
-        excused = only_new_failures and Outcome.FAILED not in evidence.must.values()
-        if evidence.verdict() is Verdict.NONCONFORMANT and not excused:
-            return ExitStatus.FAILED
-        if self.stale_deviations:
-            return ExitStatus.USAGE_ERROR
-        return ExitStatus.INCOMPLETE if evidence.incomplete_because() else ExitStatus.OK
+        return self._evidence().exit_status(bool(self.stale_deviations), only_new_failures)
 
     def to_json(self) -> dict[str, Any]:
         counts = Counter(result.outcome for result in self.results)
         clauses = {result.case.clause.id: result.case.clause for result in self.results}
         optional = {
             "simulation": self.simulation and {"description": self.simulation, "cannot_run": self.beyond_simulation},
+            "sharing": self.sharing and asdict(self.sharing),
+            "part": self.part and self._part_json(self.part),
         }
         return {
             "schema": SCHEMA,
@@ -177,6 +216,9 @@ class Report:
             ],
             "cases": [self._case_json(result) for result in self.results],
         }
+
+    def _part_json(self, part: Part) -> dict[str, Any]:
+        return asdict(part) | {"shortfalls": [reason for reason in self.shortfalls if reason != part.stopped]}
 
     def _case_json(self, result: Result) -> dict[str, Any]:
         case = result.case

@@ -37,7 +37,7 @@ def _default_device(backend: str) -> str:
 
 
 def _device_facts(device: str) -> dict[str, Any]:
-    """``units`` is how many ranks the devices can hold, or None if ranks can share one."""
+    """``units`` is the number of accelerators, or None if any number of ranks can use the device."""
     if device == "cpu":
         return {"units": None, "device_name": platform.processor() or platform.machine()}
     module = getattr(torch, device, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -17,12 +17,19 @@ class Request:
     #: ``module:function``, which a rank calls after the imports with the backend and the device. It returns None, or
     #: what the backend says of itself: its device, capabilities, distribution, unavailability and modules to prepare.
     describer: str | None = None
+    #: Let several ranks use one accelerator, if there are too few.
+    share_device: bool = False
+    #: ``module:function``, which a rank calls with the backend, the device and whether all ranks are on one host. It
+    #: returns the environment variables that ranks need to share a device.
+    sharer: str | None = None
     #: Modules that ranks will import, and that are safe to import before a fork: a hint, for speed.
     preload: tuple[str, ...] = ()
     #: Find out the capabilities of a backend that does not describe itself, by trying them.
     probe: bool = False
     quick: bool = False
     keyword: str | None = None
+    #: Run only one part of the cases: its number, from 1, and how many there are.
+    part: tuple[int, int] | None = None
     time_scale: float = 1.0
     #: The words of a command that repeats this run, without its filters and report files.
     command: tuple[str, ...] = ()
@@ -40,6 +47,8 @@ class Target:
     time_scale: float = 1.0
     #: Several ranks use one accelerator.
     shares_device: bool = False
+    #: Each rank sets these before it imports anything, with its own number in place of ``{rank}``.
+    variables: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"capabilities": sorted(self.capabilities)}

@@ -12,7 +12,6 @@ from rich.text import Text
 
 from .formats import document
 from .formats.document import Document
-from .model import id_order
 from .report import Outcome, Report, Result, Verdict
 
 _COLOURS = {
@@ -56,6 +55,9 @@ class Terminal:
         self._line(f"claims: {', '.join(['core', *sorted(report.capabilities)])}")
         if environment["variables"]:
             self._line(" ".join(f"{name}={value}" for name, value in environment["variables"].items()))
+        if report.sharing:
+            variables = " ".join(f"{name}={value}" for name, value in report.sharing.variables.items())
+            self._line(f"ranks share a device{', with ' if variables else ''}{variables}")
         self._selected = selected
         self._progress.reset(self._task, total=selected, failed="")
         if self._console.is_terminal:
@@ -73,15 +75,14 @@ class Terminal:
         if self._console.is_terminal:
             self._progress.stop()
 
-    def summarise(self, report: Report) -> None:
-        stored = report.to_json()
-        by_clause = document.by_clause(stored)
-        in_full = stored["counts"]["failed"] <= _FEW
+    def summarise(self, report: Document) -> None:
+        by_clause = document.by_clause(report)
+        in_full = report["counts"].get("failed", 0) <= _FEW
         for clause, cases in by_clause:
             if failed := [case for case in cases if case["outcome"] == "failed"]:
                 self._failures(clause, failed, in_full)
         self._table(by_clause)
-        self._verdict(report, stored)
+        self._verdict(report)
 
     def _failures(self, clause: Document, cases: list[Document], in_full: bool) -> None:
         self._console.print()
@@ -107,27 +108,26 @@ class Terminal:
             self._console.print()
             self._console.print(table)
 
-    def _verdict(self, report: Report, stored: Document) -> None:
+    def _verdict(self, report: Document) -> None:
         self._console.print()
-        self._console.print(_counts(stored["cases"]) + f" in {report.seconds:.0f} s")
-        if refused := sum(map(document.is_refusal, stored["cases"])):
+        self._console.print(_counts(report["cases"]) + f" in {report['seconds']:.0f} s")
+        if refused := sum(map(document.is_refusal, report["cases"])):
             self._line(f"{refused} of the passes are clean refusals of something optional")
-        unclaimed = (result.case.needs for result in report.results if result.outcome is Outcome.NOT_CLAIMED)
-        if names := sorted(frozenset().union(*unclaimed) - report.capabilities):
+        unclaimed = (case.get("reason", "") for case in report["cases"] if case["outcome"] == "not-claimed")
+        if names := sorted({name for reason in unclaimed for name in reason.removeprefix("needs ").split(", ")}):
             self._line(f"not claimed: {', '.join(names)}")
-        if more := report.needing_more_ranks():
-            clauses = sorted({case_id.partition("[")[0] for case_id in more}, key=id_order)
-            self._line(f"{len(more)} cases need a world size above {report.world_size}, in {', '.join(clauses)}")
-        for caveat in document.caveats(stored):
+        if more := set(report["needing_more_ranks"]):
+            clauses = ", ".join(document.clauses_of(report, more))
+            self._line(f"{len(more)} cases need a world size above {report['world_size']}, in {clauses}")
+        for caveat in *document.caveats(report), *document.gaps(report):
             self._line(caveat, "yellow")
-        for case_id in report.stale_deviations:
+        for case_id in report["stale_deviations"]:
             self._line(f"error: {case_id} passed, but the profile lists it as a deviation", "red")
-        for reason in report.incomplete_because():
-            self._line(f"not a full run: {reason}", "yellow")
-        if broken := document.broken_clauses(stored):
+        if broken := document.broken_clauses(report):
             self._line(f"MUST clauses broken: {', '.join(broken)}", "red")
-        size = f" at world size {report.world_size}" if report.world_size else ""
-        self._line(f"{report.backend}{size}: {report.verdict.value}", f"bold {_VERDICT_COLOURS[report.verdict]}")
+        size = f" at world size {report['world_size']}" if report["world_size"] else ""
+        colour = _VERDICT_COLOURS[Verdict(report["verdict"])]
+        self._line(f"{report['backend']}{size}: {report['verdict']}", f"bold {colour}")
 
     def _line(self, text: str, style: str | None = None) -> None:
         """Never wrapped, so that commands can be copied and logs searched."""

@@ -42,6 +42,7 @@ def test_unknown_backend_lists_the_known_ones():
         (["gloo", "--only-new-failures"], "needs a --profile"),
         (["gloo", "--profile", "absent.toml"], "cannot read the profile absent.toml"),
         (["plug-gloo", "--profile", "gloo"], "'backend' is 'gloo'"),
+        (["gloo", "--part", "1/2", "--draft-profile", "a.toml"], "takes no --part"),
         (["gloo", "--json", "."], "it is a directory"),
         (["gloo", "--json", "a", "--html", "a"], "would overwrite"),
     ],
@@ -51,6 +52,13 @@ def test_usage_errors(arguments, message, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     assert main(["conform", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("part", ["0/2", "3/2", "2", "1/", "a/b", "1/1001"])
+def test_part_that_cannot_be(part, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["conform", "gloo", "--part", part])
+    assert "is not I/N" in capsys.readouterr().err
 
 
 def test_explain(capsys, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from c10dplug.cli import main
 from c10dplug_conformance.catalog import all_cases
 from c10dplug_conformance.formats import document, junit, page
-from c10dplug_conformance.report import Failure, Outcome, Report, Result
+from c10dplug_conformance.report import Failure, Outcome, Report, Result, Sharing
 from c10dplug_conformance.terminal import Terminal
 from c10dplug_conformance.torch_limits import limit_for
 
@@ -38,7 +38,7 @@ def every_format(tmp_path, capsys):
     def texts(report):
         stored, html, xml = (tmp_path / f"report.{suffix}" for suffix in ("json", "html", "xml"))
         stored.write_text(document.to_json(report.to_json()))
-        Terminal().summarise(report)
+        Terminal().summarise(report.to_json())
         printed = [capsys.readouterr().out]
         for flags in ["--markdown"], ["--html", str(html), "--junit", str(xml)]:
             assert main(["report", str(stored), *flags]) == 0
@@ -107,6 +107,13 @@ def test_simulation_is_named_and_hides_no_other_gap(other, listed, verdict, gaps
     assert (stored["verdict"], stored["incomplete_because"]) == (verdict, [*gaps, "the device was simulated"])
     for text in every_format(report):
         assert "the device was simulated: a toy" in text
+
+
+def test_sharing_is_named_beside_the_verdict(every_format):
+    report = report_of({MUST: "passed"}, sharing=Sharing(2, {"HOST": "{rank}"}))
+    assert report.verdict.value == "conformant"
+    for text in every_format(report):
+        assert "ranks shared a device: up to 2 on one" in text
 
 
 def test_comparison_names_regressions(tmp_path, capsys):

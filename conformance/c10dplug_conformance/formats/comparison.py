@@ -76,8 +76,11 @@ def overview(reports: Sequence[Document]) -> list[list[str]]:
 
 
 def caveats(reports: Sequence[Document], names: Sequence[str]) -> list[str]:
-    pairs = zip(names, reports, strict=True)
-    return [f"{name}: {caveat}" for name, report in pairs for caveat in document.caveats(report)]
+    return [
+        f"{name}: {caveat}"
+        for name, report in zip(names, reports, strict=True)
+        for caveat in (*document.caveats(report), *document.gaps(report))
+    ]
 
 
 def troubled_clauses(reports: Sequence[Document]) -> list[list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,10 @@ def to_json(report: Document) -> str:
 
 
 def load(path: Path) -> Document:
-    import jsonschema  # Slow to import, and a run does not need it.
+    try:
+        import jsonschema  # Slow to import, and a run does not need it.
+    except ImportError:
+        raise UsageError("reading a report needs the package jsonschema; install it, or read it elsewhere") from None
 
     try:
         report = json.loads(path.read_bytes())
@@ -67,6 +70,14 @@ def _contradiction(report: Document) -> str | None:
     declined = {case["id"] for case in report["cases"] if case["outcome"] == "not-run" and "reason" in case}
     if unexplained := set(report.get("out_of_reach", ())) - declined:
         return f"{min(unexplained)} is out of reach, but ran or does not say why"
+    if part := report.get("part"):
+        judged = {case["id"] for case in report["cases"] if case["outcome"] != "not-run"}
+        if part["index"] > part["count"]:
+            return f"there is no part {part['index']}/{part['count']}"
+        if foreign := judged.difference(part["cases"]):
+            return f"{min(foreign)} has a result, but belongs to another part"
+        if not report["incomplete_because"]:
+            return "it is one part, but claims to be a full run"
     verdict = evidence(report, report["incomplete_because"]).verdict().value
     return None if verdict == report["verdict"] else f"it says {report['verdict']}, but its cases say {verdict}"
 
@@ -88,6 +99,10 @@ def by_clause(report: Document) -> list[tuple[Document, list[Document]]]:
         cases[case["clause"]].append(case)
     clauses = sorted(report["clauses"], key=lambda clause: id_order(clause["id"]))
     return [(clause, cases[clause["id"]]) for clause in clauses]
+
+
+def clauses_of(report: Document, case_ids: Collection[str]) -> list[str]:
+    return sorted({case["clause"] for case in report["cases"] if case["id"] in case_ids}, key=id_order)
 
 
 def counts(cases: Iterable[Document]) -> dict[str, int]:
@@ -113,14 +128,20 @@ def caveats(report: Document) -> list[str]:
     if "simulation" in report:
         said.append(f"{SIMULATED}: {report['simulation']['description']}")
     if listed := set(_beyond_simulation(report)):
-        clauses = sorted({case["clause"] for case in report["cases"] if case["id"] in listed}, key=id_order)
-        said.append(f"the simulation cannot run {len(listed)} cases, in {', '.join(clauses)}")
+        said.append(f"the simulation cannot run {len(listed)} cases, in {', '.join(clauses_of(report, listed))}")
+    if sharing := report.get("sharing"):
+        said.append(f"ranks shared a device: up to {sharing['ranks_per_device']} on one")
     out_of_reach = set(report.get("out_of_reach", ()))
     by_reason: dict[str, list[str]] = {}
     for case in report["cases"]:
         if case["id"] in out_of_reach:
             by_reason.setdefault(case["reason"], []).append(case["id"])
     return said + [f"out of reach of this hardware: {', '.join(ids)}: {reason}" for reason, ids in by_reason.items()]
+
+
+def gaps(report: Document) -> list[str]:
+    """Why it was no full run, but for what the caveats say already."""
+    return [f"not a full run: {reason}" for reason in report["incomplete_because"] if reason != SIMULATED]
 
 
 def is_refusal(case: Document) -> bool:

@@ -67,10 +67,16 @@ def _facts(report: Document) -> dict[str, str]:
         "Hosts": ", ".join(f"{host['name']} ({host['ranks']} ranks)" for host in environment.get("hosts", [])),
         "Started": environment.get("started"),
         "Claims": ", ".join(["core", *report["capabilities"]]),
-        "Variables": " ".join(f"{name}={value}" for name, value in environment.get("variables", {}).items()),
+        "Variables": _assignments(environment.get("variables", {})),
+        "Set for sharing": _assignments(report.get("sharing", {}).get("variables", {})),
+        "Merged from": f"{environment['parts']} parts" if "parts" in environment else None,
         "Command": report["command"],
     }
     return {name: str(value) for name, value in facts.items() if value}
+
+
+def _assignments(variables: dict[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in variables.items())
 
 
 def _matrix(report: Document) -> tuple[list[str], dict[str, dict[str, Cell]]]:

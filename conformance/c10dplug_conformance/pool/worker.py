@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import importlib
+import os
 import pkgutil
 import resource
 import signal
@@ -36,6 +37,8 @@ class Worker:
                     self._survey(message)
                 case "seat":
                     target = Target.from_json(message["target"])
+                    for name, value in target.variables.items():
+                        os.environ[name] = value.replace("{rank}", str(message["index"]))
                     self._seat = Seat(target, message["index"], message["local_index"], message["address"])
                 case "prepare" | "join" | "case":
                     self._run(message)
@@ -51,11 +54,12 @@ class Worker:
         except (ImportError, RuntimeError) as error:
             self._channel.send("survey", usage_error=str(error))
             return
-        facts = (
-            {}
-            if described and described["unavailable"]
-            else survey(backend, described["device"] if described else device)
-        )
+        facts: Message = {}
+        if not (described and described["unavailable"]):
+            facts = survey(backend, described["device"] if described else device) | {"sharing_variables": {}}
+        if facts.get("units") and message["sharer"]:
+            sharer = pkgutil.resolve_name(message["sharer"])
+            facts["sharing_variables"] = sharer(backend, facts["device"], message["one_host"])
         self._channel.send("survey", described=described, **facts)
 
     def _run(self, job: Message) -> None:

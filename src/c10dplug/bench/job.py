@@ -14,6 +14,7 @@ class Job:
     plan: Plan
     device: str | None
     imports: tuple[str, ...]
+    share_device: bool
     timeout: float
     json: Path | None
     plot: Path | None

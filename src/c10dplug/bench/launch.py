@@ -24,6 +24,7 @@ def launch(main: RankMain, size: int) -> list[int | None]:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does.
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(prefix="c10dplug-bench-") as folder:
         url = f"file://{Path(folder, 'store')}"
         ranks = [context.Process(target=_rank, args=(main, url, rank, size)) for rank in range(size)]

@@ -11,7 +11,7 @@ from importlib import metadata
 _COMMANDS = {
     "list": ("listing", "show each backend, what it can do and whether it can run here"),
     "conform": ("conform", "judge a backend against the specification"),
-    "report": ("report", "show or compare conformance reports"),
+    "report": ("report", "show, compare or merge conformance reports"),
     "bench": ("bench", "time collectives, and compare backends in one run"),
     "new": ("new", "write a new plugin's repository"),
 }

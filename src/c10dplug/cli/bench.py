@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_at_least(1), default=9, metavar="N", help="turns of each backend per size (default: 9)")
     add("--world-size", type=_at_least(1), metavar="N", help="ranks to start on this host (default: 2)")
     add("--device", type=str.lower, help="the device type to put tensors on (default: the first backend's own)")
+    add("--share-device", action="store_true", help="if accelerators are too few, let several ranks use one")
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
     add("--timeout", type=_at_least(1), default=120, metavar="SECONDS", help="limit for one call (default: 120)")
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
@@ -83,10 +84,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _be_rank(job: Job, url: str, rank: int, size: int) -> ExitStatus:
-    from c10dplug.bench.rank import run_rank  # It imports torch, which the launcher does not need.
+    from c10dplug.bench.rank import run_rank  # They import torch, which the launcher does not need.
+    from c10dplug.cli.sharing import sharing_variables
 
     try:
-        rows = run_rank(job, url, rank, size, files.write)
+        rows = run_rank(job, url, rank, size, files.write, sharing_variables)
     except (BenchError, PluginError, UsageError) as error:
         if rank == 0 or torchrun.is_launcher():
             _complain(error)
@@ -122,6 +124,7 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         plan=plan,
         device=options.device,
         imports=tuple(options.imports),
+        share_device=options.share_device,
         timeout=options.timeout,
         json=options.json,
         plot=options.plot,

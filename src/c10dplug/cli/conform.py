@@ -9,18 +9,19 @@ import sys
 from pathlib import Path
 
 from c10dplug_conformance.errors import CannotRunError, UsageError
-from c10dplug_conformance.formats import files
+from c10dplug_conformance.formats import document, files
 from c10dplug_conformance.pool.cluster import Cluster
 from c10dplug_conformance.pool.launcher import Launcher
 from c10dplug_conformance.pool.local import LocalLauncher
 from c10dplug_conformance.pool.torchrun import Placement
 from c10dplug_conformance.profile import Profile, load_profile
-from c10dplug_conformance.report import Report
+from c10dplug_conformance.report import Part, Report
 from c10dplug_conformance.simulation import current_simulation
 from c10dplug_conformance.status import ExitStatus
 from c10dplug_conformance.target import Request
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_MOST_PARTS = 1000
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "one HTML page"}
 
 
@@ -30,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("backend", nargs="?", metavar="NAME", help="any name that init_process_group takes")
     add("--world-size", type=_positive_integer, metavar="N", help="ranks (default: 4, or one per accelerator up to 4)")
     add("--device", type=_device_type, help="the device type to put tensors on (default: the backend's own)")
+    add("--share-device", action="store_true", help="if accelerators are too few, let several ranks use one")
+    add("--part", type=_part, metavar="I/N", help="run one of N parts, for `c10dplug report --merge` to put together")
     add("--quick", action="store_true", help="run a sample of the cases; this cannot end as conformant")
     add("-k", dest="keyword", metavar="EXPR", help="run the cases whose ids match, as in pytest: 'REG and not gather'")
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
@@ -57,6 +60,7 @@ def run(options: argparse.Namespace) -> int:
         if placement is None:
             with contextlib.closing(LocalLauncher()) as launcher:
                 return _drive(options, launcher)
+        options.world_size = placement.size  # For the commands that repeat a case.
         return Cluster.run(placement, options.time_scale, lambda cluster: _drive(options, cluster))
     except UsageError as error:
         print(f"c10dplug conform: error: {error}", file=sys.stderr)
@@ -75,8 +79,9 @@ def _drive(options: argparse.Namespace, launcher: Launcher) -> int:
     try:
         return _judge(options, profile, launcher).exit_status(options.only_new_failures)
     except KeyboardInterrupt:
-        report = Report(options.backend, [], shortfalls=["the run was interrupted"])
+        report = Report(options.backend, [], part=Part(*options.part) if options.part else None)
         report.simulation = simulation.description if simulation else None
+        report.stop("the run was interrupted")
         files.write_reports(report.to_json(), _report_paths(options))
         raise
 
@@ -88,7 +93,8 @@ def _report_paths(options: argparse.Namespace) -> dict[str, Path]:
 def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) -> Report:
     # These import torch, which the launcher's server is doing at the same time.
     from c10dplug_conformance.probing import draft_profile
-    from c10dplug_conformance.session import Session, UnknownBackendError
+    from c10dplug_conformance.session import Session
+    from c10dplug_conformance.settling import UnknownBackendError
     from c10dplug_conformance.terminal import Terminal
 
     from . import backends
@@ -100,12 +106,14 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
             known = ", ".join(sorted({*error.known, *backends.known_names()}))
             raise UsageError(f"{error}; known backends: {known}. --import MODULE can register another") from None
     _ignore_stop_signals()
+    stored = report.to_json()
     try:
-        files.write_reports(report.to_json(), _report_paths(options))
+        files.write_reports(stored, _report_paths(options))
         if options.draft_profile and report.world_size:
-            files.write(options.draft_profile, draft_profile(report).encode())
+            caveats = "".join(f"# {document.printable(' '.join(line.split()))}\n" for line in document.caveats(stored))
+            files.write(options.draft_profile, (caveats + draft_profile(report)).encode())
     finally:
-        terminal.summarise(report)
+        terminal.summarise(stored)
     return report
 
 
@@ -116,10 +124,13 @@ def _request(options: argparse.Namespace) -> Request:
         world_size=options.world_size,
         imports=tuple(options.imports),
         describer=f"{__package__}.backends:describe",
+        share_device=options.share_device,
+        sharer=f"{__package__}.sharing:sharing_variables",
         preload=(f"{__package__}.preload",),
         probe=options.draft_profile is not None,
         quick=options.quick,
         keyword=options.keyword,
+        part=options.part,
         time_scale=options.time_scale,
         command=_command(options),
     )
@@ -134,12 +145,14 @@ def _command(options: argparse.Namespace) -> tuple[str, ...]:
         ("--time-scale", options.time_scale if options.time_scale != 1 else None),
     ]
     words = (str(word) for flag in flags if flag[1] is not None for word in flag)
-    return ("c10dplug", "conform", options.backend, *words)
+    return ("c10dplug", "conform", options.backend, *words, *(["--share-device"] if options.share_device else []))
 
 
 def _profile(options: argparse.Namespace) -> Profile:
     if options.draft_profile and options.profile:
         raise UsageError("--draft-profile starts from nothing, so it takes no --profile")
+    if options.draft_profile and options.part:
+        raise UsageError("--draft-profile needs every failure in one run, so it takes no --part")
     if options.draft_profile and options.draft_profile.is_file():
         raise UsageError(f"--draft-profile would overwrite {options.draft_profile}, which may hold your reasons")
     if options.profile is None:
@@ -166,6 +179,13 @@ def _positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _part(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= _MOST_PARTS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N, such as 2/4, with 1 <= I <= N <= {_MOST_PARTS}")
+    return int(index), int(count)
 
 
 def _time_scale(text: str) -> float:

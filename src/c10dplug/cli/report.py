@@ -1,4 +1,4 @@
-"""``c10dplug report``: show, convert and compare the JSON reports of ``c10dplug conform``."""
+"""``c10dplug report``: show, convert, compare and merge the JSON reports of ``c10dplug conform``."""
 
 from __future__ import annotations
 
@@ -12,17 +12,24 @@ from rich.console import Console
 from rich.table import Table
 
 from c10dplug_conformance.errors import UsageError
-from c10dplug_conformance.formats import comparison, document, files
+from c10dplug_conformance.formats import comparison, document, files, merging
 from c10dplug_conformance.status import ExitStatus
+from c10dplug_conformance.terminal import Terminal
 
 _SHOWN = 3  # Cases of one clause.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0, or 1 if a case is worse than in the first report, or 2 for a usage error."
+    parser.epilog = (
+        "Exit status: 0, or 1 if a case is worse than in the first report, or 2 for a usage error. "
+        "With --merge it is that of `c10dplug conform`."
+    )
     add = parser.add_argument
     add("files", nargs="*", type=Path, metavar="FILE", help="JSON reports; the others are compared with the first")
+    add("--merge", action="store_true", help="put the reports of `conform --part` together, and give one verdict")
+    add("--only-new-failures", action="store_true", help="with --merge, do not exit 1 for known deviations")
     add("--markdown", action="store_true", help="print the tables as Markdown")
+    add("--json", type=Path, metavar="FILE", help="write the merged report as JSON")
     add("--html", type=Path, metavar="FILE", help="write one report as an HTML page")
     add("--junit", type=Path, metavar="FILE", help="write one report as JUnit XML")
     add("--schema", action="store_true", help="print the JSON schema of a report")
@@ -37,30 +44,48 @@ def run(options: argparse.Namespace) -> int:
     except UsageError as error:
         print(f"c10dplug report: error: {document.printable(str(error))}", file=sys.stderr)
         return ExitStatus.USAGE_ERROR
+    return _judge(reports[0], options) if options.merge else _compare(reports, options)
+
+
+def _load_and_convert(options: argparse.Namespace) -> list[document.Document]:
+    outputs = {name: path for name in ("json", "html", "junit") if (path := getattr(options, name))}
+    if not options.files:
+        raise UsageError("name a report that `c10dplug conform --json` wrote")
+    if not options.merge and (options.json or options.only_new_failures):
+        raise UsageError("--json and --only-new-failures go with --merge")
+    if not options.merge and outputs and len(options.files) > 1:
+        raise UsageError("--html and --junit take one report, or --merge")
+    reports = [document.load(path) for path in options.files]
+    if options.merge:
+        reports = [merging.merge(reports, [str(path) for path in options.files])]
+    inputs = {f"the report {path}": path for path in options.files}
+    files.check_destinations({f"--{name}": path for name, path in outputs.items()}, inputs)
+    files.write_reports(reports[0], outputs)
+    return reports
+
+
+def _judge(report: document.Document, options: argparse.Namespace) -> ExitStatus:
+    if options.markdown:
+        print(comparison.to_markdown([report], [report["backend"]]), end="")
+    else:
+        Terminal().summarise(report)
+    evidence = document.evidence(report, report["incomplete_because"])
+    return evidence.exit_status(bool(report["stale_deviations"]), options.only_new_failures)
+
+
+def _compare(reports: Sequence[document.Document], options: argparse.Namespace) -> ExitStatus:
     names = comparison.labels(reports, [str(path) for path in options.files])
     changes = [comparison.changes(reports[0], other) for other in reports[1:]]
     if options.markdown:
         print(comparison.to_markdown(reports, names), end="")
     else:
         _print_table(["", *names], comparison.overview(reports))
-        for caveat in comparison.caveats(reports, names):
-            print(document.printable(caveat), end="\n\n")
+        if caveats := comparison.caveats(reports, names):
+            print(document.printable("\n".join(caveats)), end="\n\n")
         _print_table(["clause", "level", *names, "rule"], comparison.troubled_clauses(reports))
         for name, found in zip(names[1:], changes, strict=True):
             _print_changes(f"{names[0]} -> {name}", found)
     return ExitStatus.FAILED if any(found.regressions for found in changes) else ExitStatus.OK
-
-
-def _load_and_convert(options: argparse.Namespace) -> list[document.Document]:
-    outputs = {name: path for name in ("html", "junit") if (path := getattr(options, name))}
-    if not options.files:
-        raise UsageError("name a report that `c10dplug conform --json` wrote")
-    if outputs and len(options.files) > 1:
-        raise UsageError("--html and --junit take one report")
-    reports = [document.load(path) for path in options.files]
-    files.check_destinations({f"--{name}": path for name, path in outputs.items()}, {"the report": options.files[0]})
-    files.write_reports(reports[0], outputs)
-    return reports
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
