@@ -12,10 +12,11 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from c10dplug.devices import on_device
 from c10dplug.hookspec import GroupContext, ReduceOp, hookimpl
 from c10dplug.kits.library_description import LibraryDescription
 from c10dplug.kits.library_handle import ABORT, DESTROY, GuardedHandle
-from c10dplug.kits.library_memory import LibraryAllocator, on_device
+from c10dplug.kits.library_memory import LibraryAllocator
 from c10dplug.kits.library_placement import connected_devices, current_device, ranks_trust_current_devices
 
 _NO_COLOR = -1

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import weakref
-from typing import Any
 
 import torch
 
+from c10dplug.devices import on_device
 from c10dplug.kits.binding import Binding
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Make the device current. Libraries work on the current one, and each thread has its own."""
-    guard = getattr(torch.get_device_module(device.type), "device", None)
-    return contextlib.nullcontext() if guard is None or device.index is None else guard(device.index)
 
 
 class LibraryAllocator:
