@@ -55,8 +55,10 @@ def merge(tmp_path, capsys):
 
 
 def without_times(report):
+    """Nor the order in which the ranks happened to report their failures."""
+    cases = [case | {"seconds": 0, "failures": sorted(map(str, case.get("failures", [])))} for case in report["cases"]]
     environment = {name: value for name, value in report["environment"].items() if name not in ("started", "parts")}
-    return report | {"seconds": 0, "environment": environment, "cases": [c | {"seconds": 0} for c in report["cases"]]}
+    return report | {"seconds": 0, "environment": environment, "cases": cases}
 
 
 @pytest.mark.parametrize("count", [2, 3, 7])
