@@ -25,6 +25,8 @@ from c10dplug.runtime.threads import naps, pool
 _ABORT_SECONDS = 1.0
 _LEAST_GRACE_SECONDS = 0.2  # To see the messages end that have arrived, when other groups have used up the grace.
 _LONGEST_NAP_SECONDS = 0.02
+# After an error, NCCL's watchdog imports much of torch to print a stack, and aborts the process if Python ends first.
+_AFTERMATH_SECONDS = 20.0
 
 _log = logging.getLogger("c10dplug")
 
@@ -189,5 +191,7 @@ class Closing:
                 self._executor.check()
                 time.sleep(next(pauses))
         self._close_within(watchdog.GRACE_SECONDS)
+        if self._info.streams and self._aborted.is_set() and self._ledger.is_empty():
+            self._closed.wait(_AFTERMATH_SECONDS)
         watchdog.forget(self)
         return bool(self._ledger.pending) and not self._info.interruptible
