@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import c10dplug_sim
+from c10dplug_faults.model import around
 from c10dplug_faults.stream_model import streams
 from c10dplug_sim.device import kernels, memory, module
 
@@ -28,6 +29,8 @@ def install() -> None:
     vars(kernels).update(_run_on_host=_kernel, _copy=_copy)
     vars(memory).update(storage_over=_storage)
     vars(torch.futures).update(Future=streams.Future)
+    around(torch._C.Future, "wait")(streams.wait_for_future)
+    around(torch._C.Future, "then")(streams.chain_future)
     c10dplug_sim.register_device()
 
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 #: A watchdog polls every operation. It counts as waiting only after this long, so that it cannot hide a missing wait.
 _WATCHDOG_PATIENCE = 1.0
@@ -145,23 +147,42 @@ class Future(torch.futures.Future[T]):
 
     def __init__(self, *, devices: object = None) -> None:
         super().__init__()
-        self._on_device, self._event = bool(devices), None
+        self._on_device = bool(devices)
 
     def set_result(self, result: Any) -> None:
-        self._event = Event().record() if self._on_device else None  # type: ignore[assignment]
+        if self._on_device:
+            _produced.update(dict.fromkeys(_tensors_in(result), Event().record()))
         super().set_result(result)
 
-    def wait(self) -> Any:
-        value = super().wait()
-        if self._event is not None:
-            current_stream().wait_event(self._event)
-        return value
 
-    def then(self, callback: Callable[[Any], Any]) -> Any:
-        if self._event is None:
-            return super().then(callback)
-        chained: Future[Any] = Future(devices=True)
-        with stream(Stream()):
-            self.wait()
-            chained.set_result(callback(self))
-        return chained
+# The event goes with the tensors, because a future that has passed through torch's C++ comes back as another object.
+_produced = WeakIdKeyDictionary()
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _events_of(future: Any) -> list[Event]:
+    try:
+        value = future.value() if future.done() else None
+    except RuntimeError:
+        return []
+    return [_produced[tensor] for tensor in _tensors_in(value) if tensor in _produced]
+
+
+def wait_for_future(stock: Any, future: Any) -> Any:
+    value = stock(future)
+    for event in _events_of(future):
+        current_stream().wait_event(event)
+    return value
+
+
+def chain_future(stock: Any, future: Any, callback: Callable[[Any], Any]) -> Any:
+    if not _events_of(future):
+        return stock(future, callback)
+    chained: Future[Any] = Future(devices=True)
+    with stream(Stream()):
+        future.wait()
+        chained.set_result(callback(future))
+    return chained
