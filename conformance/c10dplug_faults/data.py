@@ -57,6 +57,14 @@ def gather_in_reverse_order() -> None:
     around(Requests, "gather")(lambda good, self, outputs, *args: good(self, outputs[::-1], *args))
 
 
+@fault("VAL-3[broadcast]")
+def one_call_spoils_the_rest() -> None:
+    """After a broadcast from rank 0, every broadcast of the process gives wrong data."""
+    roots: set[int] = set()
+    around(Requests, "broadcast")(lambda good, self, tensor, root: roots.add(root) or good(self, tensor, root))
+    _spoil_last_element("broadcast", lambda self, output: 0 in roots)
+
+
 @fault("DTENSOR-2[rows]", "CKPT-1[first]")
 def scatter_in_reverse_order() -> None:
     """scatter hands out its inputs from the last rank down."""

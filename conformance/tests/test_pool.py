@@ -1,0 +1,18 @@
+"""Ranks serve many cases, and no case pays for what an earlier one did."""
+
+import pytest
+
+from c10dplug_conformance.profile import Deviation, Profile
+from judging import judge, outcomes
+
+SPOILING, LATER = "VAL-3[broadcast]", "VAL-6[broadcast]"
+
+
+@pytest.mark.parametrize(
+    ("deviations", "outcome"), [((), "failed"), ((Deviation((SPOILING,), "known"),), "known-deviation")]
+)
+def test_a_mismatch_does_not_make_later_cases_fail(deviations, outcome, launcher):
+    fault = "c10dplug_faults.seeded.one_call_spoils_the_rest"
+    keyword, profile = f"{SPOILING} or {LATER}", Profile(deviations=deviations)
+    report = judge(launcher, "plug-gloo", keyword, profile, world_size=2, imports=(fault,))
+    assert outcomes(report) == {SPOILING: outcome, LATER: "passed"}
