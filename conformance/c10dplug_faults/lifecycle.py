@@ -81,6 +81,29 @@ def messages_have_no_timeout() -> None:
         good(self, operation, *args, **more)
 
 
+def _time_first_operations(seconds: float) -> None:
+    used: set[Ledger] = set()
+
+    @around(Ledger, "admit")
+    def admit(good: Any, self: Ledger, operation: Any, *args: Any, **more: Any) -> None:
+        if self not in used:
+            operation.timeout = seconds
+        used.add(self)
+        good(self, operation, *args, **more)
+
+
+@fault("ERR-9[all_reduce]")
+def connecting_has_no_timeout() -> None:
+    """A group's first operation waits for ever."""
+    _time_first_operations(1e9)
+
+
+@fault("GRP-9[all_reduce-blocking-last]")
+def connecting_gives_up_early() -> None:
+    """A group's first operation has a short deadline of its own."""
+    _time_first_operations(0.01)
+
+
 @fault("ERR-2[barrier-blocking]")
 def set_timeout_ignored() -> None:
     """A group keeps the timeout that it was created with."""

@@ -178,6 +178,17 @@ def subgroup_divides_by_the_world() -> None:
         tensor.mul_(1 + torch.distributed.get_world_size() - self.size)
 
 
+@fault("GRP-8[last]", since=(2, 9))
+def split_needs_every_rank() -> None:
+    """The members of a split meet in a barrier of its parent."""
+
+    @around(Group, "split")
+    def split(good: Any, self: Group, ranks: Any, context: Any) -> Any:
+        if context is not None:
+            torch.distributed.barrier()
+        return good(self, ranks, context)
+
+
 @fault("HOOK-1")
 def completion_hook_fires_twice() -> None:
     """The completion hook is called twice for each work."""

@@ -20,6 +20,7 @@ TIME_SCALE = 0.5  # Hangs end sooner. The control below shows that a good backen
 
 def can_be_made(fault):
     has_device = fault.backend != "stream-model" or importlib.util.find_spec("c10dplug_sim")
+    has_device = has_device and fault.backend != "plug-nccl"
     return fault.releases[0] <= RELEASE < fault.releases[1] and has_device
 
 

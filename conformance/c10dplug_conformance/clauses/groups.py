@@ -181,8 +181,27 @@ def device_mesh(rank: Rank, dimensions: str) -> None:
 )
 def split(rank: Rank, parts: str) -> None:
     everyone = list(range(rank.size))
-    splits = [everyone] if parts == "whole" else [everyone[::2], everyone[1::2]]
-    mine = next(members for members in splits if rank.index in members)
+    _verify_split(rank, [everyone] if parts == "whole" else [everyone[::2], everyone[1::2]])
+
+
+@clause(
+    "GRP-8",
+    MUST,
+    rule="A split may leave a rank out. That rank gets no group, and the new group and its parent work.",
+    why="A library's split involves every rank of the parent. If the ranks make it unequally often, the job hangs.",
+    fix="Split the communicator exactly once on every rank, on one that is left out with no colour.",
+    needs=["split"],
+    ranks=2,
+    cases=grid(left_out=("first", "last")),
+    bare=True,
+)
+def split_without_one(rank: Rank, left_out: str) -> None:
+    everyone = list(range(rank.size))
+    _verify_split(rank, [everyone[1:] if left_out == "first" else everyone[:-1]])
+
+
+def _verify_split(rank: Rank, splits: list[list[int]]) -> None:
+    mine = next((members for members in splits if rank.index in members), splits[0])
     # torch lets a program split only a group that is bound to an accelerator; elsewhere it is reached from below.
     if rank.device.type == "cpu":
         rank.init_process_group()
@@ -190,9 +209,12 @@ def split(rank: Rank, parts: str) -> None:
     else:
         rank.init_process_group(device_id=rank.device)
         group = dist.split_group(split_ranks=splits)
-    rank.expect_equal("rank and size", (group.rank(), group.size()), (mine.index(rank.index), len(mine)))
-    tensor = torch.full((3,), 2**rank.index, device=rank.device)
-    group.allreduce([tensor]).wait()
-    rank.expect_tensor("the sum over the split", tensor, torch.full((3,), sum(2**member for member in mine)))
+    if rank.index in mine:
+        rank.expect_equal("rank and size", (group.rank(), group.size()), (mine.index(rank.index), len(mine)))
+        tensor = torch.full((3,), 2**rank.index, device=rank.device)
+        group.allreduce([tensor]).wait()
+        rank.expect_tensor("the sum over the split", tensor, torch.full((3,), sum(2**member for member in mine)))
+    else:
+        rank.expect(not isinstance(group, dist.ProcessGroup), "what a rank that is left out gets", "no group", group)
     expect_usable(rank)
     rank.meet()

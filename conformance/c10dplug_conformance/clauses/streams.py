@@ -2,40 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
-from collections.abc import Iterator
 
 import torch
 
-from ..kit import internals
 from ..kit.call import Call
 from ..kit.operations import BASIC_OPS, OPERATIONS
 from ..kit.rank import Rank
+from ..kit.streams import on_new_stream, produce_late
 from ..kit.waiting import can_wait, complete, complete_with_late_peer, others, stay_away, warm_up
 from ..model import MUST, clause, grid
 
 _WAYS = ("blocking", "wait", "wait_tensor", "future", "callback")
-
-
-@contextlib.contextmanager
-def _on_new_stream(rank: Rank) -> Iterator[None]:
-    """Unlike the default stream, it is ordered with no other by accident."""
-    module = torch.get_device_module(rank.device)
-    with module.stream(module.Stream(rank.device)):
-        yield
-
-
-def _produce_late(call: Call) -> None:
-    """Blank the call's tensors, and queue their real values behind a long kernel."""
-    tensors = [buffer.tensor for buffer in call.inputs + call.outputs]
-    values = [tensor.clone() for tensor in tensors]
-    for tensor in tensors:
-        tensor.zero_()
-    torch.get_device_module(call.rank.device).synchronize()
-    internals.keep_busy(call.rank.device)
-    for tensor, value in zip(tensors, values, strict=True):
-        tensor.copy_(value)
 
 
 @clause(
@@ -49,10 +27,10 @@ def _produce_late(call: Call) -> None:
     cases=grid(can_wait, op=(*BASIC_OPS, "functional.all_reduce"), way=_WAYS),
 )
 def ordered(rank: Rank, op: str, way: str) -> None:
-    with _on_new_stream(rank):
+    with on_new_stream(rank):
         call = Call(rank, op)
         warm_up(call)
-        _produce_late(call)
+        produce_late(call)
         call.check(complete_with_late_peer(call, way))
 
 
@@ -69,13 +47,13 @@ def ordered(rank: Rank, op: str, way: str) -> None:
 def waits_elsewhere(rank: Rank, op: str) -> None:
     call = Call(rank, op)
     warm_up(call)
-    _produce_late(call)
+    produce_late(call)
     if call.me == call.awaited:
         stay_away(call, "issued")
     works = call.start()
     rank.post("issued")
     for _ in range(2):
-        with _on_new_stream(rank):
+        with on_new_stream(rank):
             call.wait(works)
             if works:
                 call.check(call.snapshot())
@@ -115,7 +93,7 @@ def host_runs_ahead(rank: Rank, op: str, way: str) -> None:
 def freed_inputs(rank: Rank, op: str) -> None:
     call = Call(rank, op)
     warm_up(call)
-    _produce_late(call)
+    produce_late(call)
     if call.me == call.awaited:
         stay_away(call, "reused")
     works, sizes = call.start(), [buffer.tensor.untyped_storage().nbytes() for buffer in call.inputs]

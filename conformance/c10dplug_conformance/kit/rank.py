@@ -70,6 +70,7 @@ class Rank:
     def __init__(self, seat: Seat, channel: Channel, case_id: str) -> None:
         self.index, self.size, self.device = seat.index, seat.target.world_size, seat.device
         self.backend, self.capabilities = seat.target.backend, seat.target.capabilities
+        self.shares_device = seat.target.shares_device
         #: The same on every rank and in every run, and different for every case.
         self.seed = zlib.crc32(case_id.encode())
         self.failures: list[Failure] = []
@@ -147,12 +148,13 @@ class Rank:
             pause = min(pause * 1.5, 0.05)
         return condition()
 
-    def in_thread(self, action: Callable[[], T]) -> concurrent.futures.Future[T]:
+    def in_thread(self, action: Callable[[], T], select_device: bool = True) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def work() -> None:
             try:
-                self._seat.select_device()
+                if select_device:
+                    self._seat.select_device()
                 future.set_result(action())
             except BaseException as error:
                 future.set_exception(error)
