@@ -74,7 +74,8 @@ class TorchContestant:
         raise BenchError(f"unknown collective {case.collective!r}")
 
     def barrier(self) -> None:
-        dist.barrier(self.group)
+        # NCCL would guess the device from the global rank, which is wrong if hosts have different numbers of ranks.
+        dist.barrier(self.group, device_ids=None if self.device.type == "cpu" else [self.device.index])
 
     def drain(self) -> None:
         if self.device.type != "cpu" and hasattr(module := torch.get_device_module(self.device), "synchronize"):
