@@ -20,6 +20,15 @@ PICKY = ["picky", "--import", "one_device"]
 SHARED = {"ranks_per_device": 2, "variables": {"PICKY_HOST": "host-{rank}"}}
 NCCL = {"NCCL_HOSTID": "c10dplug-rank-{rank}"}
 LOOPBACK = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+NEEDS_TWO_DEVICES = f"""
+from c10dplug_conformance.catalog import all_cases
+
+def check(rank, **params):
+    if rank.is_last:
+        rank.notes["not_run"] = "needs two devices"
+
+vars(all_cases()[{CASE!r}].clause)["check"] = check
+"""
 
 
 @pytest.fixture
@@ -44,12 +53,14 @@ def test_variables_come_from_plugins(backend, device, one_host, expected):
     assert sharing_variables(backend, device, one_host) == expected
 
 
-def test_ranks_share_only_when_asked_and_short_of_devices(one_device):
+def test_ranks_share_only_when_asked_and_short_of_devices(one_device, tmp_path, monkeypatch):
+    (tmp_path / "two_devices.py").write_text(NEEDS_TWO_DEVICES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with contextlib.closing(LocalLauncher()) as launcher:
 
-        def run(backend="picky", **choices):
+        def run(backend="picky", imports=("one_device",), **choices):
             sharer = "c10dplug.cli.sharing:sharing_variables"
-            return judge(launcher, backend, CASE, imports=("one_device",), sharer=sharer, **choices)
+            return judge(launcher, backend, CASE, imports=imports, sharer=sharer, **choices)
 
         alone = run()
         assert (alone.world_size, alone.sharing) == (1, None)
@@ -59,6 +70,9 @@ def test_ranks_share_only_when_asked_and_short_of_devices(one_device):
             assert (shared.world_size, outcomes(shared)) == (size, {CASE: "passed"}), shared.shortfalls
             assert shared.to_json()["sharing"] == SHARED | {"ranks_per_device": size}
         assert run(share_device=True, world_size=1).sharing is None
+        declined = run(imports=("one_device", "two_devices"), share_device=True)
+        assert (outcomes(declined), declined.out_of_reach()) == ({}, [CASE])
+        assert f"out of reach of this hardware: {CASE}: needs two devices" in document.caveats(declined.to_json())
         on_cpu = run("gloo", share_device=True)
         assert (on_cpu.world_size, on_cpu.sharing) == (4, None)
 
