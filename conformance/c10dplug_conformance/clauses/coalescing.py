@@ -63,7 +63,7 @@ def managed(rank: Rank, op: str, mode: str) -> None:
         return  # The odd rank out.
     with internals.coalescing_manager(rank.world, rank.device, mode == "async") as manager:
         for call in calls:
-            call.start()
+            call.join_batch()
     if mode == "async":
         manager.wait()
     for call in calls:
@@ -100,7 +100,7 @@ def one_work(rank: Rank) -> None:
 def exception_inside(rank: Rank, device: str) -> None:
     chosen = rank.device if device == "given" else None
     with contextlib.suppress(ZeroDivisionError), internals.coalescing_manager(rank.world, chosen, False):
-        Call(rank, "all_reduce").start()
+        Call(rank, "all_reduce").join_batch()
         raise ZeroDivisionError
     with rank.promptly("operations after the exception"):
         expect_usable(rank)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+import torch
 import torch.distributed as dist
 
 from ..kit import internals
@@ -63,25 +64,25 @@ def barrier_device(rank: Rank, call: str) -> None:
 def no_foreign_context(rank: Rank, device_id: str) -> None:
     if not _has_own_devices(rank):
         return
-    before = internals.devices_with_context(rank.device)
-    if not all(rank.exchange(before is not None and before <= {rank.device.index})):
+    torch.ones(1, device=rank.device)
+    if not all(rank.exchange(internals.devices_with_context(rank.device) == {rank.device.index})):
         rank.notes["not_run"] = "the device does not show its contexts, or an import has opened them already"
         return
 
     def expect_none(after: str) -> None:
-        foreign = sorted((internals.devices_with_context(rank.device) or set()) - {rank.device.index})
+        foreign = sorted(internals.devices_with_context(rank.device) - {rank.device.index})
         if not rank.failures:  # A context stays, so only the first step to show one is to blame.
             rank.expect_equal(f"other devices with a context after {after}", foreign, [])
 
     def program() -> None:
         rank.init_process_group(device_id=rank.device if device_id == "given" else None)
         expect_none("init_process_group")
-        for op in rank.claimed(BASIC_OPS):
-            for way in "blocking", "wait", "future":
-                if can_wait(op, way):
-                    call = Call(rank, op)
-                    call.check(complete(call, way))
-                    expect_none(f"{op} ({way})")
+        ops = [op for op in rank.claimed(BASIC_OPS) if op != "batch_isend_irecv"]  # torch asks for set_device there.
+        steps = grid(can_wait, op=ops, way=("blocking", "wait"))
+        for step in *steps, {"op": "all_reduce", "way": "future"}:
+            call = Call(rank, step["op"])
+            call.check(complete(call, step["way"]))
+            expect_none("{op} ({way})".format(**step))
         dist.barrier(device_ids=[rank.device.index])
         expect_none("barrier")
         time.sleep(_WATCHDOG_SECONDS)

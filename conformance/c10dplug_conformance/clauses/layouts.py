@@ -8,7 +8,7 @@ import torch
 
 from ..kit import oracle
 from ..kit.buffers import STRIDED_LAYOUTS
-from ..kit.call import Call
+from ..kit.call import Call, expect_usable
 from ..kit.operations import BASIC_OPS, DATA_OPS, OPERATIONS
 from ..kit.rank import Rank
 from ..kit.waiting import complete_with_late_peer
@@ -43,8 +43,9 @@ def _call(rank: Rank, op: str, side: str, layout: str, special: bool) -> Call:
 
 
 def _right_or_refused(rank: Rank, op: str, side: str, layout: str, on: str = "all_ranks") -> None:
-    if layout == "conjugate" and not _call(rank, op, side, layout, special=False).attempt():
-        return  # No complex numbers at all.
+    if layout == "conjugate" and not all(rank.exchange(_call(rank, op, side, layout, special=False).attempt())):
+        expect_usable(rank)  # No complex numbers at all. If the refusal did harm, the next case must not pay for it.
+        return
     plain = _call(rank, op, side, layout, special=False)
     # The one rank is the root, or for send and receive the one that has such a tensor.
     chosen = plain.root - 1 if (op, side) == ("send_recv", "output") else plain.root

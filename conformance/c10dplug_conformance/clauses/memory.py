@@ -14,6 +14,23 @@ from ..kit.rank import Rank
 from ..model import MUST, clause, grid
 
 
+def _connected_backend(rank: Rank, group: dist.ProcessGroup) -> Any:
+    """NCCL registers its memory with a communicator, and makes that in the first call."""
+    expect_usable(rank, group)
+    return internals.backend_of(group, rank.device)
+
+
+def _can_allocate(rank: Rank, backend: Any) -> bool:
+    """An accelerator may lack what the allocator needs, as NCCL's needs multicast. The backend has to say so."""
+    if rank.has_streams and not backend.supports_tensor_alloc(rank.device):
+        try:
+            backend.mem_allocator  # noqa: B018
+        except RuntimeError as error:
+            why = str(error).partition("\n")[0]
+            rank.notes["not_run"] = f"the backend has no allocator for this device: {why}"
+    return all(rank.exchange("not_run" not in rank.notes))
+
+
 def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype, pooled: bool = False) -> torch.Tensor:
     """With ``pooled``, from a memory pool over ``mem_allocator`` if the device has pools."""
     module = torch.get_device_module(rank.device)
@@ -34,7 +51,9 @@ def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype, pooled: 
     cases=grid(dtype=("float32", "int64"), size=(5, 300_001), on=("all_ranks", "first_rank")),
 )
 def allocated_tensors(rank: Rank, dtype: str, size: int, on: str) -> None:
-    call, backend = Call(rank, "barrier", dtype=dtype, shape=(size,)), internals.backend_of(rank.world, rank.device)
+    call, backend = Call(rank, "barrier", dtype=dtype, shape=(size,)), _connected_backend(rank, rank.world)
+    if not _can_allocate(rank, backend):
+        return
 
     def allocate(numel: int, pooled: bool = False) -> torch.Tensor:
         if on == "first_rank" and rank.index:
@@ -68,7 +87,9 @@ def allocated_tensors(rank: Rank, dtype: str, size: int, on: str) -> None:
 )
 def freed(rank: Rank) -> None:
     group = rank.new_world()
-    backend = internals.backend_of(group, rank.device)
+    backend = _connected_backend(rank, group)
+    if not _can_allocate(rank, backend):
+        return
     live_bytes = getattr(backend.mem_allocator, "live_bytes", None)
     before = live_bytes() if live_bytes else 0
     tensor = _allocate(rank, backend, 1024, torch.float32).fill_(1)
@@ -93,7 +114,7 @@ def freed(rank: Rank) -> None:
     fix="Leave getMemAllocator and allocateTensor to the base class, which raises.",
 )
 def unclaimed(rank: Rank) -> None:
-    backend = internals.backend_of(rank.world, rank.device)
+    backend = _connected_backend(rank, rank.world)
     asks = {
         "mem_allocator": lambda: backend.mem_allocator,
         "allocate_tensor": lambda: backend.allocate_tensor(4, dtype=torch.float32, device=rank.device),

@@ -74,6 +74,10 @@ class Call(Operands):
             raise TypeError(f"{self.name} returned None with async_op=True")
         return handles
 
+    def join_batch(self) -> None:
+        """Issue it inside an open batch. The work is the batch's, so the call need not return one."""
+        self._issue(True)
+
     def wait(self, handles: list[Any]) -> None:
         for tensor in self.returned:
             internals.wait_tensor(tensor)

@@ -136,10 +136,10 @@ def operations_served(backend: Any) -> int:
     return backend._get_sequence_number_for_group()
 
 
-def devices_with_context(device: torch.device) -> set[int] | None:
-    """Those of its type on which this process has a context. None if torch cannot tell."""
-    has_context = getattr(torch._C, f"_{device.type}_hasPrimaryContext", None)
-    return has_context and set(filter(has_context, range(torch.get_device_module(device).device_count())))
+def devices_with_context(device: torch.device) -> set[int]:
+    """Those of its type on which this process has a context. Empty if torch cannot tell."""
+    has_context = getattr(torch._C, f"_{device.type}_hasPrimaryContext", lambda index: False)
+    return set(filter(has_context, range(torch.get_device_module(device).device_count())))
 
 
 def keep_busy(device: torch.device) -> None:
