@@ -1,0 +1,187 @@
+"""The kit for C libraries over the stand-in's NCCL: which device it connects for, and when it aborts."""
+
+import dataclasses
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from c10dplug import backend_of, register_plugin
+from c10dplug.bridge.version import SPLITS_PYTHON_GROUPS
+from c10dplug.kits import LibraryCommunicator
+from ranks import await_post, init_method, post
+from simulated import needs_stand_in, run_simulated
+
+pytestmark = [needs_stand_in, pytest.mark.filterwarnings("ignore:barrier.*using the device under current context")]
+
+
+def start(rank, size, **options):
+    import nccl_library  # noqa: F401
+
+    import cuda_stand_in
+
+    dist.init_process_group("nccl-library", init_method(), timedelta(seconds=60), size, rank, **options)
+    return cuda_stand_in
+
+
+def connections(nccl):
+    """The device of each new communicator. A group has two, one of them for derived operations."""
+    devices = [call.device for call in nccl.calls("ncclCommInitRank")]
+    nccl.forget_calls()
+    return devices
+
+
+def total(device, group=None):
+    dist.all_reduce(tensor := torch.ones(1, device=device), group=group)
+    return tensor.item()
+
+
+def expect_refusal(ours, other, group=None):
+    with pytest.raises(dist.DistBackendError, match=f"connected for {ours}, so it cannot take a tensor on {other}"):
+        total(other, group)
+
+
+def _without_set_device(rank):
+    nccl = start(rank, 3)
+    index = (rank + 1) % 3  # Not what a guess from the rank would give.
+    device = torch.device("cuda", index)
+    sent, received = backend_of().allocate_tensor(2, dtype=torch.float32, device=device).fill_(rank).chunk(2)
+    assert connections(nccl) == []
+
+    ring = [dist.P2POp(dist.isend, sent, (rank + 1) % 3), dist.P2POp(dist.irecv, received, (rank - 1) % 3)]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    assert (received.item(), connections(nccl)) == ((rank - 1) % 3, [index, index])
+
+    splits = [int(rank + peer == 1) for peer in range(3)]  # The first derived operation has nothing for rank 2 to do.
+    dist.all_to_all_single(received[: sum(splits)], sent[: sum(splits)], splits, splits)
+    assert received.item() == [1, 0, 1][rank]
+    assert nccl.open_contexts() == [index]
+
+    group = dist.new_group()
+    dist.barrier(group, device_ids=[index])
+    assert (total(device, group), connections(nccl)) == (3, [index, index])
+
+    for dtype, op in (torch.bfloat16, "avg"), (torch.int32, "sum"):
+        dist.all_reduce(tensor := torch.full((1,), 2 * rank, dtype=dtype, device=device), dist.ReduceOp.AVG)
+        assert (tensor.item(), nccl.calls("ncclAllReduce")[-1].op) == (2, op)
+    dist.destroy_process_group(dist.new_group())
+    assert connections(nccl) == []
+    dist.barrier()
+
+    alone = dist.new_group([rank], use_local_synchronization=True)
+    assert total(device, alone) == 1
+    expect_refusal(device, f"cuda:{rank}", alone)
+    dist.destroy_process_group()
+    assert (nccl.communicators_alive(), nccl.violations()) == (0, [])
+
+
+def test_it_connects_for_the_first_tensor():
+    run_simulated(_without_set_device, size=3, backend=None)
+
+
+class NeedsBoth(LibraryCommunicator):
+    def __init__(self, context, handle=None):
+        super().__init__(context, handle)
+        assert self.handle
+        assert self.device == torch.device("cuda", 0)
+
+
+def _with_set_device(rank):
+    torch.cuda.set_device(rank)
+    nccl = start(rank, 3)
+    assert connections(nccl) == [rank, rank]
+    if rank < 2:  # A first message needs no third rank.
+        (dist.recv if rank else dist.send)(tensor := torch.full((1,), rank + 7.0, device="cuda"), 1 - rank)
+        assert tensor.item() == 7
+        post(f"done {rank}")
+    await_post("done 1")
+
+    # Rank 0's device is no longer in doubt, although no other rank of this group vouches for it.
+    alone = dist.new_group([rank], use_local_synchronization=True)
+    assert connections(nccl) == [rank, rank]
+    expect_refusal(f"cuda:{rank}", f"cuda:{(rank + 1) % 3}", alone)
+
+    dist.barrier()  # The first one blocks the host in any case, to connect.
+    if rank:
+        time.sleep(0.2)  # Only so that a barrier that does not wait is caught.
+        post(f"entered {rank}")
+    dist.barrier(device_ids=[(rank + 1) % 3])
+    assert dist.distributed_c10d._get_default_store().check(["entered 1", "entered 2"])
+    assert nccl.violations() == []
+
+
+def test_it_connects_at_once_where_devices_were_chosen():
+    run_simulated(_with_set_device, size=3, backend=None)
+
+
+def _unable_to_wait(rank):
+    import nccl_library
+
+    import cuda_stand_in as nccl
+
+    fields = {"communicator": NeedsBoth} if rank else {"connects_lazily": False}
+    register_plugin("eager", dataclasses.replace(nccl_library.plugin, **fields))
+    dist.init_process_group("eager", store=dist.HashStore(), rank=0, world_size=1)
+    assert connections(nccl) == [0, 0]
+    expect_refusal("cuda:0", "cuda:1")
+
+
+def test_a_plugin_that_cannot_wait_connects_for_the_current_device():
+    run_simulated(_unable_to_wait, backend=None)
+
+
+def wait_until(condition):
+    while not condition():  # The ranks have a deadline.
+        time.sleep(0.01)
+
+
+def abort_during(nccl, function, device):
+    def abort():
+        wait_until(lambda: nccl.calls(function))
+        backend_of().abort()
+
+    nccl.forget_calls()
+    with ThreadPoolExecutor(1) as thread:
+        aborting = thread.submit(abort)
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            total(device)
+        aborting.result()
+
+
+def _late_peer(rank):
+    device = torch.device("cuda", rank)
+    nccl = start(rank, 2, device_id=device)
+    if SPLITS_PYTHON_GROUPS:
+        part = dist.split_group(split_ranks=[[0, 1]])
+        assert (total(device, part), len(nccl.calls("ncclCommSplit"))) == (2, 1)
+        dist.destroy_process_group(part)
+    if rank == 0:
+        abort_during(nccl, "ncclAllReduce", device)
+        (stuck,) = nccl.calls("ncclAllReduce")
+        assert stuck.comm not in [call.comm for call in nccl.calls("ncclCommAbort")]
+        post("aborted")
+    else:
+        await_post("aborted")
+        backend_of().abort()  # Its connections close, which ends the call of rank 0.
+    wait_until(lambda: not nccl.communicators_alive())
+    assert nccl.violations() == []
+
+
+def test_a_call_that_waits_for_a_peer_is_aborted_when_it_returns():
+    run_simulated(_late_peer, backend=None, env={"NCCL_SOCKET_RETRY_CNT": "1"})  # Or it redials for a minute.
+
+
+def _slow_connection(rank):
+    nccl = start(rank, 1)
+    nccl.set_connect_delay(0.5)
+    abort_during(nccl, "ncclCommInitRank", "cuda:1")
+    wait_until(lambda: nccl.calls("ncclCommAbort") and not nccl.communicators_alive())
+    assert nccl.violations() == []
+
+
+def test_a_handle_that_comes_after_the_abort_is_aborted():
+    run_simulated(_slow_connection, size=1, gpus=2, backend=None)
