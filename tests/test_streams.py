@@ -33,26 +33,22 @@ def test_stream_clauses_pass(launcher):
     assert {f"STREAM-{number}" for number in range(1, 5)} <= {case.partition("[")[0] for case in results}
 
 
-def _no_host_waits(rank, captured):
+def _no_host_waits(rank):
     streams = importlib.import_module(MODEL).streams
     strided, gathered = torch.ones(4, 2, device="sim")[:, 0], [torch.zeros(4, device="sim") for _ in range(2)]
-    dist.all_reduce(strided, async_op=True).wait()  # An eager operation, whose event a capture must not touch.
-    streams.capturing, before = captured, streams.host_waits
+    dist.all_reduce(strided, async_op=True).wait()
+    before = streams.host_waits
     for _ in range(2):
-        with streams.stream(streams.Stream()) if captured else streams.stream(streams.current_stream()):
-            work = dist.all_reduce(strided, async_op=True)
-            dist.all_gather(gathered, strided)
-            work.wait()
-            dist.all_reduce(strided, dist.ReduceOp.AVG, async_op=True).wait()
-    streams.capturing = False
+        work = dist.all_reduce(strided, async_op=True)
+        dist.all_gather(gathered, strided)
+        work.wait()
+        dist.all_reduce(strided, dist.ReduceOp.AVG, async_op=True).wait()
     assert streams.host_waits == before
-    if not captured:
-        assert [tensor.tolist() for tensor in (strided, *gathered)] == [[8] * 4] * 3
+    assert [tensor.tolist() for tensor in (strided, *gathered)] == [[8] * 4] * 3
 
 
-@pytest.mark.parametrize("captured", [False, True])
-def test_the_framework_never_waits_for_the_device(captured):
-    run_ranks(_no_host_waits, captured, backend="stream-model")
+def test_the_framework_never_waits_for_the_device():
+    run_ranks(_no_host_waits, backend="stream-model")
 
 
 def _abort(rank):

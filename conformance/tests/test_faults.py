@@ -4,52 +4,87 @@ import importlib.util
 
 import pytest
 
+import commands
 from c10dplug.bridge.version import RELEASE
 from c10dplug_conformance.catalog import all_cases, all_clauses
+from c10dplug_conformance.formats import document
 from c10dplug_conformance.model import MUST
 from c10dplug_faults.model import all_faults
-from judging import judge, outcomes
+from judging import judge
+from simulated import STAND_IN, needs_stand_in
 
 SAMPLE = {
     *("strides_ignored", "avg_divided_twice", "one_dtype_at_one_size", "tags_dropped", "future_completes_early"),
     *("callback_keeps_the_work", "one_op_never_unregisters", "abort_kills_the_process"),
     *("batch_deadlocks_above_1024_floats", "allocations_leak", "inputs_released_when_queued"),
+    "event_outlives_its_graph",
 }
 TIME_SCALE = 0.5  # Hangs end sooner. The control below shows that a good backend needs no more.
+ON_STAND_IN = "plug-nccl"
 
 
 def can_be_made(fault):
     has_device = fault.backend != "stream-model" or importlib.util.find_spec("c10dplug_sim")
-    has_device = has_device and fault.backend != "plug-nccl"
     return fault.releases[0] <= RELEASE < fault.releases[1] and has_device
+
+
+def marks_for(backend):
+    return [needs_stand_in] if backend == ON_STAND_IN else []
+
+
+@pytest.fixture
+def run_cases(launcher, tmp_path):
+    """Gives the JSON report of some cases."""
+
+    def run(backend, cases, imports):
+        keyword = " or ".join(cases)
+        if backend != ON_STAND_IN:
+            return judge(launcher, backend, keyword, imports=imports, time_scale=TIME_SCALE).to_json()
+        flags = ["--world-size=2", f"--time-scale={TIME_SCALE}", *(f"--import={module}" for module in imports)]
+        command = *STAND_IN, *commands.C10DPLUG, "conform", backend, "-k", keyword, *flags
+        commands.run(*command, "--json", tmp_path / "report.json", status=1 if imports else 3)
+        return document.load(tmp_path / "report.json")
+
+    return run
+
+
+def outcomes(report):
+    return {
+        case["id"]: case["outcome"] for case in report["cases"] if case["outcome"] not in ("not-run", "not-claimed")
+    }
 
 
 @pytest.mark.faults
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in all_faults()]
+    "name",
+    [
+        pytest.param(name, marks=marks_for(fault.backend) + ([] if name in SAMPLE else [pytest.mark.slow]))
+        for name, fault in all_faults().items()
+    ],
 )
-def test_fault_is_caught(name, launcher):
+def test_fault_is_caught(name, run_cases):
     fault = all_faults()[name]
     if not can_be_made(fault):
         pytest.skip("this fault cannot be made on this torch, or without c10dplug-sim")
-    imports = (f"c10dplug_faults.seeded.{name}",)
-    report = judge(launcher, fault.backend, " or ".join(fault.caught_by), imports=imports, time_scale=TIME_SCALE)
-    assert outcomes(report) == dict.fromkeys(fault.caught_by, "failed"), report.shortfalls
-    assert report.verdict.value == "nonconformant"
+    report = run_cases(fault.backend, fault.caught_by, (f"c10dplug_faults.seeded.{name}",))
+    assert outcomes(report) == dict.fromkeys(fault.caught_by, "failed"), report["incomplete_because"]
+    assert report["verdict"] == "nonconformant"
 
 
 @pytest.mark.faults
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", sorted({fault.backend for fault in all_faults().values()}))
-def test_same_cases_pass_without_the_faults(backend, launcher):
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param(name, marks=marks_for(name)) for name in sorted({fault.backend for fault in all_faults().values()})],
+)
+def test_same_cases_pass_without_the_faults(backend, run_cases):
     faults = [fault for fault in all_faults().values() if fault.backend == backend and can_be_made(fault)]
     if not faults:
         pytest.skip("no fault of this backend can be made here")
     cases = {case for fault in faults for case in fault.caught_by}
-    imports = ("c10dplug_faults.stream_model",) if backend == "stream-model" else ()
-    report = judge(launcher, backend, " or ".join(cases), imports=imports, time_scale=TIME_SCALE)
+    report = run_cases(backend, cases, ("c10dplug_faults.stream_model",) if backend == "stream-model" else ())
     assert outcomes(report) == dict.fromkeys(cases, "passed"), [
-        result.failures for result in report.results if result.failures
+        case["failures"] for case in report["cases"] if "failures" in case
     ]
 
 

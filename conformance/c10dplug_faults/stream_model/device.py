@@ -25,7 +25,7 @@ def install() -> None:
         raise RuntimeError("import the stream model before the device 'sim' is registered")
     for name in "Stream", "Event", "current_stream", "stream", "synchronize":
         setattr(module, name, getattr(streams, name))
-    vars(module).update(_sleep=lambda cycles: None, is_current_stream_capturing=lambda: streams.capturing)
+    vars(module).update(_sleep=lambda cycles: None)
     vars(kernels).update(_run_on_host=_kernel, _copy=_copy)
     vars(memory).update(storage_over=_storage)
     vars(torch.futures).update(Future=streams.Future)

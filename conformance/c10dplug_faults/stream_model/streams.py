@@ -21,7 +21,6 @@ _WATCHDOG = "c10dplug-worker"
 
 T = TypeVar("T")
 
-capturing = False
 host_waits = 0
 
 
@@ -53,8 +52,6 @@ class Stream:
             self.end += 1
 
     def wait_event(self, event: Event) -> None:
-        if event.captured != capturing:
-            raise RuntimeError("an event crosses the edge of a captured graph")
         self.enqueue(Task(lambda: None, after=(event.stream, event.position)))
         for stream, position in event.follows.items():
             self.follows[stream] = max(position, self.follows.get(stream, 0))
@@ -65,8 +62,6 @@ class Stream:
     def synchronize(self) -> None:
         global host_waits
         host_waits += 1
-        if capturing:
-            raise RuntimeError("the host waits for a stream while a graph is captured")
         self.run_until(self.end)
 
     def run_until(self, position: int) -> None:
@@ -87,14 +82,12 @@ class Stream:
 class Event:
     def record(self, stream: Stream | None = None) -> Event:
         self.stream = stream or current_stream()
-        self.position, self.captured = self.stream.end, capturing
+        self.position = self.stream.end
         self.follows = self.stream.follows | {self.stream: self.position}
         self._recorded, self._awaited = time.monotonic(), False
         return self
 
     def query(self) -> bool:
-        if self.captured:
-            raise RuntimeError("a captured event is queried")
         patient = (
             threading.current_thread().name == _WATCHDOG and time.monotonic() - self._recorded < _WATCHDOG_PATIENCE
         )
