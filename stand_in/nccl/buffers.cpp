@@ -58,7 +58,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t handle, void* buffer, size_t byte
     const auto communicator = Communicator::of(handle, "ncclCommWindowRegister");
     communicator->require_ready();
     *window = static_cast<ncclWindow_t>(add_registration(*communicator, buffer));
-    add_task({communicator}, [communicator] { communicator->gather({Note::kWindow}); });
+    add_task(communicator, [communicator] { communicator->gather({Note::kWindow}); });
   });
 }
 

@@ -65,9 +65,9 @@ CommunicatorPointer Communicator::of(ncclComm_t handle, const char* function) {
   throw NcclError{ncclInvalidArgument, text};
 }
 
-bool Communicator::free_handle() {
+void Communicator::free_handle() {
   std::lock_guard lock(handles_mutex);
-  return alive.erase(id);
+  alive.erase(id);
 }
 
 void Communicator::on_host(const Job& waits_for_peers) {
@@ -117,6 +117,17 @@ void Communicator::connect(const std::set<Route>& routes) {
     for (const auto& [peer, topic] : fresh) wire.post(peer, {topic});
     for (const auto& [peer, topic] : fresh) wire.take(peer, answer_to(topic));
   });
+}
+
+void Communicator::interrupt() {
+  std::lock_guard lock(mutex_);
+  wire.interrupt();
+  if (const auto child = child_being_made_.lock()) child->wire.interrupt();
+}
+
+void Communicator::adopt(const CommunicatorPointer& child) {
+  std::lock_guard lock(mutex_);
+  child_being_made_ = child;
 }
 
 void Communicator::require_ready() const {
@@ -182,7 +193,7 @@ void Communicator::wait_for_graphs() {
 
 void Communicator::enter() {
   std::lock_guard lock(mutex_);
-  ++calls_;
+  if (calls_++ && blocking) record_violation("two threads use communicator " + std::to_string(id) + " at once");
 }
 
 void Communicator::leave() {
@@ -191,7 +202,7 @@ void Communicator::leave() {
   changed_.notify_all();
 }
 
-bool Communicator::is_entered() {
+int Communicator::calls_inside() {
   std::lock_guard lock(mutex_);
   return calls_;
 }
@@ -206,6 +217,13 @@ void Communicator::wait_until_left() {
 extern "C" int stand_in_communicators_alive() {
   std::lock_guard lock(stand_in::handles_mutex);
   return stand_in::alive.size();
+}
+
+extern "C" int stand_in_calls_in_progress() {
+  std::lock_guard lock(stand_in::handles_mutex);
+  int calls = 0;
+  for (const auto& [id, communicator] : stand_in::alive) calls += communicator->calls_inside();
+  return calls;
 }
 
 extern "C" void stand_in_set_connect_delay(int milliseconds) {

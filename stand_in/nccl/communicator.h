@@ -22,8 +22,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Throws for a handle that is null, freed or unknown.
   static CommunicatorPointer of(ncclComm_t handle, const char* function);
   ncclComm_t handle() const { return reinterpret_cast<ncclComm_t>(id); }
-  // False if it had been freed before.
-  bool free_handle();
+  void free_handle();
   void require_handle(const char* function) const { of(handle(), function); }
 
   Communicator(intptr_t id, int device, bool blocking) : id(id), device(device), blocking(blocking) {}
@@ -34,6 +33,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // For what has not been connected yet. A route is a peer, and what this rank wants of it.
   using Route = std::pair<int, Note::Topic>;
   void connect(const std::set<Route>& routes);
+
+  // Releases its kernels and its calls, with the communicator that one of them may be making.
+  void interrupt();
+  void adopt(const CommunicatorPointer& child);
 
   // Throws what a call on this communicator would return at once.
   void require_ready() const;
@@ -48,7 +51,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Calls that are at work on this communicator, in the program's threads or, if it does not block, in others.
   void enter();
   void leave();
-  bool is_entered();
+  int calls_inside();
   void wait_until_left();
 
   const intptr_t id;
@@ -73,6 +76,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::condition_variable changed_;
   std::set<Route> connected_;
   Position last_kernel_;
+  std::weak_ptr<Communicator> child_being_made_;
   int calls_ = 0, graphs_ = 0;
 };
 

@@ -31,13 +31,10 @@ thread_local Group open_group;
 
 void involve(const CommunicatorPointer& communicator) {
   auto& involved = open_group.communicators;
-  if (std::ranges::find(involved, communicator) == involved.end()) involved.push_back(communicator);
-}
-
-void choose_blocking(const Communicator& communicator) {
-  check(open_group.communicators.empty() || open_group.blocking == communicator.blocking, ncclInvalidArgument,
+  check(involved.empty() || open_group.blocking == communicator->blocking, ncclInvalidArgument,
         "Blocking and nonblocking communicators are not allowed in the same group.");
-  open_group.blocking = communicator.blocking;
+  open_group.blocking = communicator->blocking;
+  if (std::ranges::find(involved, communicator) == involved.end()) involved.push_back(communicator);
 }
 
 void run_together(const std::vector<Job>& jobs) {
@@ -123,7 +120,6 @@ ncclResult_t grouped_call(const std::function<void()>& body) {
 }
 
 void add_operation(const CommunicatorPointer& communicator, Operation operation) {
-  choose_blocking(*communicator);
   involve(communicator);
   auto& batches = open_group.batches;
   auto batch = std::ranges::find(batches, communicator, &Batch::communicator);
@@ -142,9 +138,8 @@ void add_operation(const CommunicatorPointer& communicator, Operation operation)
   }
 }
 
-void add_task(std::vector<CommunicatorPointer> communicators, Job task) {
-  choose_blocking(*communicators[0]);
-  for (const auto& communicator : communicators) involve(communicator);
+void add_task(const CommunicatorPointer& communicator, Job task) {
+  involve(communicator);
   open_group.tasks.push_back(std::move(task));
 }
 

@@ -15,8 +15,8 @@ struct Operation {
 ncclResult_t grouped_call(const std::function<void()>& body);
 
 void add_operation(const CommunicatorPointer& communicator, Operation operation);
-// Work for the host on these communicators. The first says whether it blocks the caller.
-void add_task(std::vector<CommunicatorPointer> communicators, Job task);
+// Work for the host. It blocks the caller if the communicator does.
+void add_task(const CommunicatorPointer& communicator, Job task);
 // Ending a communicator always blocks.
 void add_ending(Job ending);
 

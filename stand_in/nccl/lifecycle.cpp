@@ -12,29 +12,11 @@ using namespace stand_in;
 
 namespace {
 
-bool blocks(const ncclConfig_t* config, bool otherwise) {
-  const bool configured = config && config->blocking != NCCL_CONFIG_UNDEF_INT;
-  return setting("NCCL_COMM_BLOCKING", configured ? config->blocking : !config ? otherwise : true);
+bool blocks(const ncclConfig_t* config, bool without_config) {
+  return setting("NCCL_COMM_BLOCKING", config ? config->blocking : without_config) != 0;
 }
 
-// The handle of a communicator that does not block is given at once, so that the program can ask and abort.
-void start_joining(const CommunicatorPointer& parent, const CommunicatorPointer& child, ncclComm_t* handle, Job join) {
-  const bool blocking = (parent ? parent : child)->blocking;
-  *handle = blocking && parent ? nullptr : child->handle();
-  add_task({parent ? parent : child, child}, [=] {
-    try {
-      join();
-    } catch (const NcclError&) {
-      if (blocking) {
-        *handle = nullptr;
-        child->free_handle();
-      }
-      throw;
-    }
-    if (blocking) *handle = child->handle();
-  });
-}
-
+// The handle is given at once, so that the program can ask about a communicator that does not block, and abort it.
 ncclResult_t init_rank(const char* function, ncclComm_t* handle, int size, const ncclUniqueId& id, int rank,
                        const ncclConfig_t* config) {
   return grouped_call([&] {
@@ -42,11 +24,40 @@ ncclResult_t init_rank(const char* function, ncclComm_t* handle, int size, const
     check(rank >= 0 && rank < size, ncclInvalidArgument,
           "Invalid rank requested : " + std::to_string(rank) + "/" + std::to_string(size));
     initialise();
-    const auto made = Communicator::create(open_context(), blocks(config, true));
+    const int device = open_context();
+    const auto made = Communicator::create(device, blocks(config, true));
     record_call(function,
-                {{"comm", made->id}, {"size", size}, {"rank", rank}, {"device", made->device}, {"blocking", made->blocking}});
-    const std::string name(id.internal, sizeof id.internal);
-    start_joining(nullptr, made, handle, [=] { made->join(name, rank, size); });
+                {{"comm", made->id}, {"size", size}, {"rank", rank}, {"device", device}, {"blocking", made->blocking}});
+    *handle = made->handle();
+    add_task(made, [=, name = std::string(id.internal, sizeof id.internal)] {
+      try {
+        made->join(name, rank, size);
+      } catch (const NcclError&) {
+        if (made->blocking) {
+          *handle = nullptr;
+          made->free_handle();
+        }
+        throw;
+      }
+    });
+  });
+}
+
+// A child's handle is given only when it is connected.
+void make_child(const CommunicatorPointer& parent, ncclComm_t* handle, const ncclConfig_t* config,
+                std::function<void(Communicator&)> join) {
+  *handle = nullptr;
+  add_task(parent, [=, blocking = blocks(config, parent->blocking)] {
+    const auto child = Communicator::create(parent->device, blocking);
+    parent->adopt(child);
+    try {
+      join(*child);
+    } catch (const NcclError&) {
+      child->free_handle();
+      throw;
+    }
+    parent->adopt(nullptr);
+    std::atomic_ref<ncclComm_t>{*handle}.store(child->handle());
   });
 }
 
@@ -77,17 +88,17 @@ ncclResult_t end(const char* function, ncclComm_t handle, bool aborts) {
   if (!handle) return ncclSuccess;
   return grouped_call([&] {
     const auto communicator = Communicator::of(handle, function);
-    if (communicator->blocking && communicator->is_entered()) {
+    if (communicator->blocking && communicator->calls_inside()) {
       record_violation(std::string(function) + " on communicator " + std::to_string(communicator->id) +
                        " while another thread is inside a blocking call on it");
     }
-    if (aborts) communicator->wire.interrupt();  // At once: a group may end communicators that wait for each other.
+    if (aborts) communicator->interrupt();  // At once: a group may end communicators that wait for each other.
     communicator->require_ready();
     add_ending([communicator] {
       communicator->wait_until_left();
       wait_until_unused(*communicator);
-      communicator->wire.interrupt();
-      if (communicator->free_handle()) communicator->wire.close();
+      communicator->free_handle();
+      communicator->wire.close();
     });
   });
 }
@@ -129,11 +140,11 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int colour, int key, ncclComm_t* c
     const std::string name = parent->name + "/split " + std::to_string(++parent->splits) + "/" + std::to_string(colour);
     if (colour == NCCL_SPLIT_NOCOLOR) {
       *child_handle = nullptr;
-      add_task({parent}, [=] { parent->gather({Note::kSplit, colour, key}); });
+      add_task(parent, [=] { parent->gather({Note::kSplit, colour, key}); });
       return;
     }
-    const auto child = Communicator::create(parent->device, blocks(config, parent->blocking));
-    start_joining(parent, child, child_handle, [=] { join_colour(*parent, *child, name, colour, key); });
+    make_child(parent, child_handle, config,
+               [=](Communicator& child) { join_colour(*parent, child, name, colour, key); });
   });
 }
 
@@ -152,8 +163,7 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* excluded_ranks, int excluded
     for (int rank : excluded) name += " " + std::to_string(rank);
     const int rank = parent->rank - std::distance(excluded.begin(), excluded.lower_bound(parent->rank));
     const int size = parent->size - excluded.size();
-    const auto child = Communicator::create(parent->device, blocks(config, parent->blocking));
-    start_joining(parent, child, child_handle, [=] { child->join(name, rank, size); });
+    make_child(parent, child_handle, config, [=](Communicator& child) { child.join(name, rank, size); });
   });
 }
 
@@ -163,7 +173,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   return grouped_call([&] {
     const auto communicator = ready(handle, "ncclCommFinalize");
     check(!communicator->finalized.exchange(true), ncclInvalidArgument, "the communicator is finalized already");
-    add_task({communicator}, [communicator] { wait_until_unused(*communicator); });
+    add_task(communicator, [communicator] { wait_until_unused(*communicator); });
   });
 }
 
@@ -174,8 +184,8 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags) {
     const auto communicator = Communicator::of(handle, "ncclCommRevoke");
     check(!flags && !communicator->finalized.exchange(true), ncclInvalidArgument, "the communicator cannot be revoked");
     communicator->revoked = true;
-    communicator->wire.interrupt();
-    add_task({communicator}, [communicator] { communicator->wait_for_kernels(); });
+    communicator->interrupt();
+    add_task(communicator, [communicator] { communicator->wait_for_kernels(); });
   });
 }
 

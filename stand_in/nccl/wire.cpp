@@ -49,7 +49,8 @@ pollfd readiness(int socket, bool outgoing) { return {socket, static_cast<short>
 bool move_some(int socket, int peer, bool outgoing, void* data, size_t bytes, size_t& moved) {
   while (moved < bytes) {
     char* rest = static_cast<char*>(data) + moved;
-    const ssize_t count = outgoing ? send(socket, rest, bytes - moved, MSG_NOSIGNAL) : recv(socket, rest, bytes - moved, 0);
+    const size_t left = bytes - moved;
+    const ssize_t count = outgoing ? send(socket, rest, left, MSG_NOSIGNAL) : recv(socket, rest, left, 0);
     if (count < 0 && errno == EAGAIN) return false;
     if (count <= 0) throw PeerGone{peer};
     moved += count;
@@ -146,7 +147,12 @@ Descriptor Wire::dial(const std::string& name, int peer) {
   }
 }
 
-void Wire::close() { peers_.clear(); }
+void Wire::close() {
+  interrupt();
+  for (const Peer& peer : peers_) {
+    for (const Descriptor& socket : peer.sockets) shutdown(socket, SHUT_RDWR);
+  }
+}
 
 void Wire::post(int peer, Note note) { move_all(peers_[peer].sockets[kNotes], peer, true, &note, sizeof note); }
 

@@ -59,6 +59,7 @@ class Wire {
 
   // Returns when every rank has called it with this name.
   void connect(const std::string& name, int rank, int size);
+  // Peers see the end at once, even if a forked child still has the sockets.
   void close();
 
   void post(int peer, Note note);

@@ -18,9 +18,9 @@ class Call(SimpleNamespace):
     """A call of NCCL: its ``name``, and an attribute for each argument.
 
     ``comm`` numbers this process's communicators from 1. ``op`` and ``dtype`` are names, such as "avg" and "bfloat16".
-    The rest are integers: ``count``, ``root``, ``peer``, ``input``, ``output`` and ``stream`` of an operation, ``color``
-    and ``key`` of a split, ``buffer`` and ``bytes`` of an allocation or a registration, and ``size``, ``rank``,
-    ``device`` and ``blocking`` of an initialisation.
+    The rest are integers: ``count``, ``root``, ``peer``, ``input``, ``output`` and ``stream`` of an operation,
+    ``color`` and ``key`` of a split, ``buffer`` and ``bytes`` of an allocation or a registration, and ``size``,
+    ``rank``, ``device`` and ``blocking`` of an initialisation.
     """
 
     name: str
@@ -43,6 +43,11 @@ def violations() -> list[str]:
 
 def communicators_alive() -> int:
     return _library().stand_in_communicators_alive()
+
+
+def calls_in_progress() -> int:
+    """How many calls of NCCL are at work on the host, such as those that wait for a peer to connect."""
+    return _library().stand_in_calls_in_progress()
 
 
 def open_contexts() -> list[int]:
