@@ -17,23 +17,33 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return _UNCHANGED if guard is None or device.index is None else guard(device.index)
 
 
-def likely_device(device_type: str, global_rank: int) -> torch.device:
-    """Return the device that the program has made current or, if it has made none, the one that torch would guess."""
+def chosen_device(device_type: str) -> torch.device | None:
+    """Return the current device, unless that is only the one on which every thread starts."""
     module: Any = torch.get_device_module(device_type)
-    index = module.current_device() if _is_initialised(module) else 0
-    if index == 0:  # That is also where every thread starts.
-        local_rank = os.environ.get("LOCAL_RANK", "")
-        if local_rank.isdecimal():
-            index = int(local_rank) % module.device_count()
-        elif not _first_is_open(device_type, module):
-            index = global_rank % module.device_count()
-    return torch.device(device_type, index)
+    if not _is_initialised(module):
+        return None
+    index = module.current_device()
+    return torch.device(device_type, index) if index or _is_open(device_type, 0) else None
 
 
-def _first_is_open(device_type: str, module: Any) -> bool:
-    has_context = getattr(torch._C, f"_{device_type}_hasPrimaryContext", lambda index: True)
-    return _is_initialised(module) and has_context(0)
+def likely_device(device_type: str, global_rank: int) -> torch.device:
+    """Return the device that the program has made current or has used or, failing that, the one torch would guess."""
+    module: Any = torch.get_device_module(device_type)
+    local_rank, count = os.environ.get("LOCAL_RANK", ""), module.device_count()
+    guess = (int(local_rank) if local_rank.isdecimal() else global_rank) % count
+    if not _is_initialised(module):
+        return torch.device(device_type, guess)
+    if index := module.current_device():
+        return torch.device(device_type, index)
+    used = [index for index in range(count) if _is_open(device_type, index)]
+    return torch.device(device_type, guess if guess in used or not used else used[-1])
 
 
 def _is_initialised(module: Any) -> bool:
     return getattr(module, "is_initialized", lambda: True)()
+
+
+def _is_open(device_type: str, index: int) -> bool:
+    """Where torch cannot tell, only the first device counts as open."""
+    has_context = getattr(torch._C, f"_{device_type}_hasPrimaryContext", None)
+    return index == 0 if has_context is None else has_context(index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import logging
 import os
 import sys
@@ -84,8 +85,11 @@ class Closing:
         if failure.kind is not Kind.REMOTE_ERROR:  # First, so that peers who see their connections close can tell why.
             self._connection.seat.publish(failure)
         self._connection.leave_store()
-        for link in self._connection.links:
-            link.abort()
+        # Side by side, since a device's library may wait for the kernels that the other communicator has stuck.
+        first, *others = self._connection.links
+        calls = [pool.submit(link.abort, surely=True) for link in others]
+        first.abort()
+        concurrent.futures.wait(calls)
         self._aborted.set()
         self._runner.library_aborted()
         self._close_when_empty()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.derive.collectives import Collectives
-from c10dplug.devices import on_device
+from c10dplug.devices import chosen_device, on_device
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.operations import COLLECTIVES
@@ -119,15 +119,15 @@ def _as_on_this_thread(function: Callable[[], T], device: torch.device) -> Calla
     """Libraries bind to the current device, which is a property of the thread."""
     module: Any = getattr(torch, device.type, None)
     has_current = device.type != "cpu" and hasattr(module, "set_device")
-    index = module.current_device() if has_current and getattr(module, "is_initialized", lambda: True)() else None
+    chosen = chosen_device(device.type) if has_current else None
     variables = contextvars.copy_context()
 
     def call() -> T:
-        if index is None:
+        if chosen is None:
             return variables.run(function)
         if not hasattr(module, "device"):
-            module.set_device(index)
-        with on_device(torch.device(device.type, index)):
+            module.set_device(chosen.index)
+        with on_device(chosen):
             return variables.run(function)
 
     return call

@@ -36,11 +36,9 @@ class NcclCommunicator(NativeStreamCommunicator):
         self.waits_for_members = _is_second_implementation()
 
     def _construct(self, context: GroupContext, options: Any) -> Any:
+        device = [self.device_for(context)] if _is_second_implementation() else []  # It connects at once.
         with errors_spare_the_process():
-            backend = _nccl()(context.store, context.rank, context.size, options)
-        if _is_second_implementation():  # It has one communicator for everything, which all ranks make together.
-            backend.eager_connect_single_device(self.device_for(context))
-        return backend
+            return _nccl()(context.store, context.rank, context.size, options, *device)
 
     @hookimpl
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> NcclCommunicator | None:
