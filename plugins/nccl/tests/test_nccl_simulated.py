@@ -1,0 +1,260 @@
+"""plug-nccl over torch's real ProcessGroupNCCL, on the stand-in for CUDA and NCCL. No GPU is involved."""
+
+import gc
+import os
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import cuda_stand_in as stand_in
+from c10dplug import UnsupportedError, backend_of
+from c10dplug.runtime import first_calls
+from ranks import await_post, init_method, post
+from recording import eventually
+from simulated import needs_stand_in, run_simulated
+
+pytestmark = [
+    needs_stand_in,
+    pytest.mark.filterwarnings("ignore:.*all_reduce_coalesced. will be deprecated:FutureWarning"),
+    pytest.mark.filterwarnings("ignore:barrier... using the device under current context"),
+]
+
+
+def ones(device="cuda"):
+    return torch.ones(4, device=device)
+
+
+def total(group=None, device="cuda"):
+    dist.all_reduce(tensor := ones(device), group=group)
+    return tensor[0].item()
+
+
+def _average_of_floats_is_nccls_own(rank):
+    for dtype in torch.float16, torch.bfloat16:
+        input, output = (torch.full((n,), 6e4, dtype=dtype, device="cuda") for n in (8192, 4096))
+        expected, before = output.cpu(), torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        dist.reduce_scatter_tensor(output, input, dist.ReduceOp.AVG)
+        assert torch.cuda.max_memory_allocated() == before
+        assert stand_in.calls("ncclReduceScatter")[-1].op == "avg"
+        assert torch.equal(output.cpu(), expected)
+    dist.all_reduce(small := torch.full((3,), 100, dtype=torch.int8, device="cuda"), dist.ReduceOp.AVG)
+    assert small.tolist() == [100] * 3  # NCCL's own would wrap.
+
+
+def _memory_is_refused_without_multicast(rank):
+    backend, device = backend_of(), torch.device("cuda", rank)
+    assert not backend.supports_tensor_alloc(device)
+    with pytest.raises(UnsupportedError, match="allocate_tensor"):
+        backend.allocate_tensor(4, dtype=torch.float32, device=device)
+
+
+def _memory(rank):
+    backend, device = backend_of(), torch.device("cuda", rank)
+    assert backend.supports_tensor_alloc(device)
+    tensor = backend.allocate_tensor(4, dtype=torch.float32, device=device).fill_(1)
+    assert any(0 <= tensor.data_ptr() - call.buffer < call.bytes for call in stand_in.calls("ncclCommRegister"))
+    dist.all_reduce(tensor)
+    dist.destroy_process_group()
+    assert tensor.tolist() == [2] * 4 and stand_in.violations() == []
+
+
+def test_memory_is_registered_with_nccl():
+    run_simulated(_memory, multicast=True)
+
+
+def _a_split_connects_once_and_leaves_nothing(rank):
+    for members in [0, 1], [0]:
+        stand_in.forget_calls()
+        if rank == 0:
+            await_post(f"ticked {members}")
+        else:  # While this rank waits for the other, its threads have to run.
+            threading.Timer(0.2, post, [f"ticked {members}"]).start()
+        group = dist.split_group(split_ranks=[members])
+        assert len(stand_in.calls("ncclCommSplit")) == 1
+        if rank in members:
+            assert total(group) == len(members)
+            dist.destroy_process_group(group)
+        eventually(lambda: stand_in.communicators_alive() == 1)
+    assert total() == 2
+
+
+def _mixed(rank, other):
+    for members in [0, 1], [0]:
+        group = dist.new_group(members, backend=other)
+        assert rank not in members or total(group) == len(members)
+    assert total() == 2
+
+
+@pytest.mark.parametrize(("world", "other"), [("plug-nccl", "nccl"), ("nccl", "plug-nccl")])
+def test_subgroup_of_the_other_backend_under_a_bound_world(world, other):
+    run_simulated(_mixed, other, backend=world)
+
+
+def _a_batch_lets_go_of_its_tensors(rank):
+    before = torch.cuda.memory_allocated()
+    dist.all_reduce_coalesced([ones(), ones(), ones()])
+    torch.cuda.synchronize()
+    gc.collect()
+    eventually(lambda: torch.cuda.memory_allocated() == before)
+
+
+def _without_set_device(rank):
+    dist.init_process_group("plug-nccl", init_method(), timedelta(seconds=60), 2, rank)
+    device = torch.device("cuda", rank)
+    work = dist.all_reduce(tensor := ones(device), async_op=True)
+    eventually(work.is_completed)
+    work.get_future().wait()
+    assert total(dist.new_group(), device) == 2 == tensor[0].item()
+    dist.destroy_process_group()
+    return stand_in.open_contexts()
+
+
+def test_a_rank_that_never_sets_its_device_opens_no_other():
+    assert [outcome.result for outcome in run_simulated(_without_set_device, backend=None)] == [[0], [1]]
+
+
+def _barrier_before_set_device(rank):
+    dist.init_process_group("plug-nccl", init_method(), timedelta(seconds=60), 2, rank)
+    dist.barrier()
+    torch.cuda.set_device(rank)
+    assert total() == 2 and stand_in.communicators_alive() == 1
+    with pytest.raises((ValueError, RuntimeError), match=r"names device 7|invalid device ordinal"):
+        dist.barrier(device_ids=[7])
+    dist.barrier()
+
+
+def test_a_barrier_before_set_device_takes_the_ranks_own():
+    run_simulated(_barrier_before_set_device, backend=None)
+
+
+def _reversed(rank):
+    torch.cuda.set_device(1 - rank)
+    os.environ["LOCAL_RANK"] = str(rank)
+    dist.init_process_group("plug-nccl", init_method(), timedelta(seconds=60), 2, rank)
+    dist.barrier()
+    assert total() == 2 and stand_in.open_contexts() == [1 - rank]
+
+
+def test_the_device_that_was_set_is_kept():
+    run_simulated(_reversed, backend=None)
+
+
+def _slow_connection(rank):
+    dist.barrier(dist.new_group(backend="gloo"))
+    backend_of().set_timeout(timedelta(seconds=2))
+    stand_in.set_connect_delay(3)
+    assert total() == 2
+
+
+def test_connecting_may_take_longer_than_the_timeout():
+    run_simulated(_slow_connection)
+
+
+def _endless_connection(rank):
+    first_calls.CONNECT_SECONDS = 0.1
+    dist.barrier(dist.new_group(backend="gloo"))
+    backend_of().set_timeout(timedelta(seconds=2))
+    stand_in.set_connect_delay(600)
+    with pytest.raises(dist.DistBackendError, match=r"timed out after 2.1 s of connecting"):
+        total()
+    time.sleep(0.5)  # The peer may be asking who has arrived.
+    os._exit(0)
+
+
+def test_connecting_has_a_deadline_of_its_own():
+    run_simulated(_endless_connection)
+
+
+def _absent_at_first_call(rank, call):
+    if rank == 1:
+        return await_post("failed")
+    backend_of().set_timeout(timedelta(seconds=0.2))
+    with pytest.raises(dist.DistBackendError, match=r"timed out after 0.2 s, waiting for rank 1 to connect"):
+        dist.send(ones(), 1) if call == "send" else dist.all_reduce(ones())
+    post("failed")
+
+
+@pytest.mark.parametrize(("call", "bound"), [("all_reduce", False), ("send", True)])
+def test_a_first_call_names_the_rank_that_is_absent(call, bound):
+    run_simulated(_absent_at_first_call, call, bound=bound)
+
+
+def _network_error(rank):
+    group = dist.new_group()
+    assert total(group) == 2
+    if rank == 1:
+        await_post("reduced")
+        os._exit(0)
+    post("reduced")
+    with pytest.raises(dist.DistBackendError, match=r"COMM_ERROR|network error"):
+        while True:
+            total(group)
+    dist.destroy_process_group(group)
+    time.sleep(4)  # torch's monitor would end the process after two heartbeats.
+    return "alive"
+
+
+def test_a_network_error_is_raised_and_the_process_lives():
+    # With torch's own settings the call would stall for a minute, and so outlast this timeout.
+    survivor, _ = run_simulated(_network_error, timeout=30, env={"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "1"})
+    assert survivor.result == "alive"
+
+
+def _times_out_in_its_last_call(rank):
+    assert total() == 2
+    if rank == 1:
+        return await_post("failed")
+    backend_of().set_timeout(timedelta(seconds=0.2))
+    total()
+    post("failed")
+    raise SystemExit
+
+
+def test_unreduced_data_does_not_end_with_status_0():
+    late, _ = run_simulated(_times_out_in_its_last_call, silent_peers=True, exit_codes={0: 1})
+    assert "timed out after 0.2 s" in late.output and "results may be wrong" in late.output
+
+
+def _graphs_keep_the_order_and_share_no_event(rank):
+    tensor = ones()
+    total()
+
+    def chained():
+        future = dist.all_reduce(tensor, async_op=True).get_future()
+        dist.all_reduce(tensor)  # It comes after the first, for which nothing has waited yet.
+        future.wait()
+
+    for call, factor in (chained, 4), (lambda: dist.all_reduce(tensor), 2):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            call()
+        tensor.fill_(1)
+        graph.replay()
+        assert tensor.tolist() == [factor] * 4
+        del graph
+    assert stand_in.violations() == []
+
+
+def _features_are_answered_for(rank):
+    backend = backend_of()
+    flags = [name for name in dir(backend) if name.lstrip("_").startswith("supports_") and "alloc" not in name]
+    assert {name for name in flags if getattr(backend, name)} == {"supports_coalescing", "supports_splitting"}
+    assert backend._comm_ptr() != 0
+
+
+def _healthy(rank):
+    _features_are_answered_for(rank)
+    _average_of_floats_is_nccls_own(rank)
+    _a_split_connects_once_and_leaves_nothing(rank)
+    _a_batch_lets_go_of_its_tensors(rank)
+    _graphs_keep_the_order_and_share_no_event(rank)
+    _memory_is_refused_without_multicast(rank)
+
+
+def test_a_healthy_group():
+    """These share their processes, which take seconds to end."""
+    run_simulated(_healthy)
