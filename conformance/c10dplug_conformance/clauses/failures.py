@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ..kit import internals
 from ..kit.call import Call
-from ..kit.failing import BLOCKING_OPS, OPS_AND_WAYS, expect_failure, is_witness, needing_last_rank
+from ..kit.failing import BLOCKING_OPS, OPS_AND_WAYS, await_failure, expect_failure, is_witness, needing_last_rank
 from ..kit.operations import OPERATIONS
 from ..kit.rank import Rank
 from ..model import MUST, SHOULD, clause, grid
@@ -64,8 +64,7 @@ def group_timeout(rank: Rank) -> None:
 
 def _block_on(call: Call, handles: list[dist.Work]) -> None:
     call.wait(handles)
-    if "streams" in call.rank.capabilities:
-        Call(call.rank, "barrier", group=call.group).run()
+    await_failure(call.rank, call.group)
 
 
 @clause(
@@ -225,8 +224,7 @@ def killed_in_backward(rank: Rank) -> None:
 
     def step() -> None:
         loss.backward()
-        if "streams" in rank.capabilities:
-            dist.barrier()
+        await_failure(rank, rank.world)
 
     with rank.promptly("backward() while a peer is killed", seconds=2):
         rank.expect_error("backward() while a peer is killed", step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from ..model import Params, grid
@@ -27,6 +28,8 @@ def needing_last_rank(rank: Rank, op: str, group: dist.ProcessGroup | None = Non
     """A call on a connected group, by default the world, whose awaited member is the last rank."""
     root = rank.size - 2 if OPERATIONS[op].flow == "to_root" else rank.size - 1
     call = Call(rank, op, group=group, root=root)
+    if "streams" in rank.capabilities:  # For await_failure. Messages may have connections of their own.
+        Call(rank, "barrier", group=group).run()
     warm_up(call)
     return call
 
@@ -36,6 +39,13 @@ def is_witness(call: Call) -> bool:
     return call.me == (call.size - 2 if call.operation.flow in ("to_root", "pairs") else 0)
 
 
+def await_failure(rank: Rank, group: dist.ProcessGroup) -> None:
+    """After a wait that only orders a stream, the error may come with the first call once the stream has run."""
+    if "streams" in rank.capabilities:
+        torch.get_device_module(rank.device).current_stream(rank.device).synchronize()
+        Call(rank, "barrier", group=group).run()
+
+
 def expect_failure(
     call: Call, way: str, why: str, seconds: float, issued: Callable[[], object] = lambda: None
 ) -> Exception | None:
@@ -43,10 +53,8 @@ def expect_failure(
     rank = call.rank
 
     def wait() -> None:
-        results = complete(call, way, issued)
-        if "streams" in rank.capabilities:  # Such a wait only orders the stream, so the error may come one call later.
-            [result.cpu() for result in results]
-            Call(rank, "barrier", group=call.group).run()
+        complete(call, way, issued)
+        await_failure(rank, call.group)
 
     with rank.promptly(f"{call.name} {why}", seconds):
         return rank.expect_error(f"{call.name} {why}", wait)
