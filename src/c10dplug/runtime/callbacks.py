@@ -51,6 +51,7 @@ class _Promise:
 
 class _Running(threading.local):
     turn: Turn | None = None
+    adopted: list[Job] | None = None  # Set on a helper that is about to be idle, and can run one future's callbacks.
 
 
 running = _Running()
@@ -135,7 +136,11 @@ class Callbacks:
         return max((turn.stalled_for(now) for turn in list(self._turns) if turn.gates), default=0.0)
 
     def _begin_next(self) -> None:
-        if (begun := self._next()) is not None:
+        if (begun := self._next()) is None:
+            return
+        if running.adopted == []:
+            running.adopted.append(lambda: self._serve(*begun))
+        else:
             pool.run_surely(lambda: self._serve(*begun))
 
     def _next(self) -> tuple[Turn, _Promise] | None:

@@ -8,13 +8,14 @@ import time
 import torch
 
 from c10dplug.loading.plugin import Variant
+from c10dplug.runtime.callbacks import running
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.link import LONGEST_NAP_SECONDS
 from c10dplug.runtime.operation import ENDED, RUNNING, Operation
 from c10dplug.runtime.runner import Runner
 from c10dplug.runtime.signals import held
-from c10dplug.runtime.threads import NoThread, naps, pool
+from c10dplug.runtime.threads import Job, NoThread, naps, pool
 from c10dplug.runtime.unattended import Poller, Sweepers
 
 
@@ -88,7 +89,8 @@ class HostExecutor:
             return False  # A helper has been woken for it anyway, and Ctrl-C can then end the wait at once.
         if not self._claim(operation):
             return False
-        self._drive(operation, to_the_end=True)
+        if self._blocking or operation.started or self._start(operation, may_block=True, wanted=True):
+            self._finish(operation)
         if self._due:
             self._wake()
         return True
@@ -138,11 +140,6 @@ class HostExecutor:
             if operation.started:
                 self._parked.remove(operation)
             return True
-
-    def _drive(self, operation: Operation, *, to_the_end: bool) -> None:
-        is_started = self._blocking or operation.started
-        if is_started or self._start(operation, may_block=True, wanted=to_the_end):
-            self._finish(operation)
 
     def _start(self, operation: Operation, *, may_block: bool, wanted: bool = False) -> bool:
         """Call the first hook. Return True if this thread has to finish the operation too."""
@@ -215,9 +212,25 @@ class HostExecutor:
             self._serving = False
             if self._due:
                 self._wake()
-            self._drive(operation, to_the_end=False)
+            if self._blocking or operation.started or self._start(operation, may_block=True):
+                self._finish_with_callbacks(operation)
             if not self._take_up_serving():
                 return
+
+    def _finish_with_callbacks(self, operation: Operation) -> None:
+        """Also run the callbacks of its future, unless operations are due. That spares a thread hop."""
+        self._runner.run(operation)
+        adopted: list[Job] = []
+        running.adopted = None if operation.registered else adopted  # `release_work` may take any time.
+        try:
+            self._runner.end(operation)
+        finally:
+            running.adopted = None
+            for job in adopted:
+                if self._due:
+                    pool.run_surely(job)
+                else:
+                    job()
 
     def _claim_next(self) -> Operation | None:
         with self._lock:
