@@ -87,18 +87,16 @@ class Calls:
     def _on_root(self, op: str, role: str, tensors: Any, root: int) -> Tensors:
         return self._per_rank(op, role, tensors) if root == self._group.context.rank else ()
 
-    def _pairs(self, op: str, outputs: Sequence[Any], inputs: Tensors) -> Any:
+    def _check_pairs(self, op: str, outputs: Sequence[Any], inputs: Tensors) -> None:
         if len(outputs) != len(inputs):
             raise self._group.requests.check.error(op, f"got {len(inputs)} inputs and {len(outputs)} outputs")
-        return zip(outputs, inputs, strict=True)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, *, op: Any = None) -> Any:
         how = _reduction(opts if op is None else op)
         return self._call(self._group.requests.all_reduce(self._one("all_reduce", tensors), how), opts, timeout)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
-        how = _reduction(opts)
-        members = [self._group.requests.all_reduce(tensor, how) for tensor in tensors]
+        members = self._group.fusion.all_reduce(list(tensors), _reduction(opts))
         return self._call(coalesce("all_reduce_coalesced", members), opts)
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, *, root: int | None = None) -> Any:
@@ -122,18 +120,17 @@ class Calls:
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Any:
         """`outputs[rank][i]` receives that rank's `inputs[i]`."""
-        requests = self._group.requests
-        requests.check.per_rank("all_gather_coalesced", "list of output lists", outputs)
+        self._group.requests.check.per_rank("all_gather_coalesced", "list of output lists", outputs)
         for row in outputs:
-            self._pairs("all_gather_coalesced", row, inputs)
-        members = [requests.all_gather([row[i] for row in outputs], input) for i, input in enumerate(inputs)]
+            self._check_pairs("all_gather_coalesced", row, inputs)
+        members = self._group.fusion.all_gather(list(zip(*outputs, strict=True)), list(inputs))
         operation = coalesce("all_gather_coalesced", members)
         operation.outputs = [tensor for row in outputs for tensor in row]
         return self._call(operation, opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
-        pairs = self._pairs("all_gather_coalesced", outputs, inputs)
-        members = [self._group.requests.all_gather([output], input) for output, input in pairs]
+        self._check_pairs("all_gather_coalesced", outputs, inputs)
+        members = self._group.fusion.all_gather([[output] for output in outputs], list(inputs))
         return self._call(coalesce("all_gather_coalesced", members), opts)
 
     def reduce_scatter(
@@ -147,8 +144,8 @@ class Calls:
         return self._call(self._group.requests.reduce_scatter(output, [input], _reduction(opts)), opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
-        how, pairs = _reduction(opts), self._pairs("reduce_scatter_coalesced", outputs, inputs)
-        members = [self._group.requests.reduce_scatter(output, [input], how) for output, input in pairs]
+        self._check_pairs("reduce_scatter_coalesced", outputs, inputs)
+        members = self._group.fusion.reduce_scatter(list(outputs), list(inputs), _reduction(opts))
         return self._call(coalesce("reduce_scatter_coalesced", members), opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:

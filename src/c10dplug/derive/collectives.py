@@ -28,7 +28,8 @@ class Collectives:
         if info.spec_version >= 2:
             self._native -= {(dtype, ReduceOp.AVG) for dtype in info.dtypes if not dtype.is_floating_point}
         self._try_hook, self._then, self._then_call = library.try_hook, library.then, library.then_call
-        self._derived = OverAllGather(self) if wire is None else OverP2P(wire)
+        self._has_hook, self._over_p2p = library.has, None if wire is None else OverP2P(wire)
+        self._derived = self._over_p2p or OverAllGather(self)
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
@@ -118,6 +119,25 @@ class Collectives:
     def barrier(self) -> None:
         if not self._try_hook("barrier"):
             self._then_call(lambda: self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device)))
+
+    # Messages can go straight to and from the tensors of a list, which a hook would need joined.
+
+    def takes_blocks(self, name: str, block: torch.Tensor, op: ReduceOp = ReduceOp.MAX) -> bool:
+        """Say whether the same messages would be sent for blocks like this one, were they joined."""
+        if self._over_p2p is None or self._has_hook(name) or not self._over_p2p.goes_by_blocks(block):
+            return False
+        return name == "all_gather" or recode(block.dtype, op, self.size) is None
+
+    def all_gather_blocks(self, blocks: Sequence[torch.Tensor]) -> None:
+        """This rank's block is filled already."""
+        over_p2p, movable = self._over_p2p, [self._movable(block) for block in blocks]
+        assert over_p2p is not None
+        self._then_call(lambda: over_p2p.spread(movable))
+
+    def reduce_scatter_blocks(self, output: torch.Tensor, blocks: Sequence[torch.Tensor], op: ReduceOp) -> None:
+        over_p2p = self._over_p2p
+        assert over_p2p is not None
+        self._then_call(lambda: over_p2p.reduce_scatter_blocks(output, blocks, op))
 
     def _in_pieces(self, recoding: Recoding, tensor: torch.Tensor, blocks: int, run: Callable[[slice], None]) -> None:
         def one_after_another() -> None:

@@ -34,13 +34,13 @@ class OverP2P:
         for segment in self._segments(tensor, self._size):
             blocks = segment.tensor_split(self._size)
             self._ring_reduce(blocks, blocks[self._rank], COMBINE[op])
-            self._spread(blocks)
+            self.spread(blocks)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         if tensor.nbytes > self._small_bytes and not self._few:
             blocks = tensor.tensor_split(self._size)
             self._fan_out(blocks, blocks[self._rank], root)
-            self._spread(blocks, skip=root)
+            self.spread(blocks, skip=root)
         elif self._few:
             self._fan_out([tensor] * self._size, tensor, root)
         else:
@@ -67,7 +67,7 @@ class OverP2P:
         blocks = output.chunk(self._size)
         if blocks[self._rank].data_ptr() != input.data_ptr():
             blocks[self._rank].copy_(input)
-        self._spread(blocks)
+        self.spread(blocks)
 
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
         if input.nbytes <= self._small_bytes and self._size > 2:
@@ -75,8 +75,14 @@ class OverP2P:
             self._recursive_doubling(total, COMBINE[op])
             output.copy_(total.view(self._size, -1)[self._rank])
             return
-        blocks = [self._segments(block) for block in input.chunk(self._size)]
-        for result, *segments in zip(self._segments(output), *blocks, strict=True):
+        self.reduce_scatter_blocks(output, input.chunk(self._size), op)
+
+    def goes_by_blocks(self, block: torch.Tensor) -> bool:
+        """Say whether all-gather and reduce-scatter send such blocks one by one, as they do when they are large."""
+        return block.nbytes * self._size > self._small_bytes
+
+    def reduce_scatter_blocks(self, output: torch.Tensor, blocks: Sequence[torch.Tensor], op: ReduceOp) -> None:
+        for result, *segments in zip(self._segments(output), *map(self._segments, blocks), strict=True):
             self._ring_reduce(segments, result, COMBINE[op])
 
     def all_to_all(
@@ -162,7 +168,7 @@ class OverP2P:
             partial = result if step == self._size - 2 else received
             combine(received, block, out=partial)
 
-    def _spread(self, blocks: Sequence[torch.Tensor], skip: int | None = None) -> None:
+    def spread(self, blocks: Sequence[torch.Tensor], skip: int | None = None) -> None:
         """Give every rank every rank's block. The rank `skip` has them all already."""
         if self._few and skip is None:
             peers = [(self._rank + shift) % self._size for shift in range(1, self._size)]

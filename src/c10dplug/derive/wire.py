@@ -29,6 +29,9 @@ class Wire(Protocol):
 class Library(Protocol):
     """The native hooks of a communicator."""
 
+    def has(self, hook: str) -> bool:
+        """Say whether the plugin implements a hook."""
+
     def try_hook(self, name: str, *args: Any) -> bool:
         """Call a collective hook. Return False if it is missing or declines."""
 

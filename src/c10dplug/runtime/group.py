@@ -12,6 +12,7 @@ from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.completions import Completions
 from c10dplug.runtime.connection import Connection, Create
 from c10dplug.runtime.executor import Executor
+from c10dplug.runtime.fusion import Fusion
 from c10dplug.runtime.gate import Gate
 from c10dplug.runtime.health import Health, Phase
 from c10dplug.runtime.host import HostExecutor
@@ -53,6 +54,8 @@ class Group:
         self.link = connection.links[0]
         check = Validator(self.variant, context.device, context.size)
         self.requests = Requests(check, collectives, self.link, context.rank, context.size)
+        fuses = not self.link.coalesces and not self._observers  # Observers compare the user's own sizes.
+        self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
         self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds())
         self._runner = runner = Runner(info, context, self.link, ledger, health)
         self.executor: Executor = (

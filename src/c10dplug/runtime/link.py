@@ -190,7 +190,7 @@ class Link:
     # The other hooks
 
     def has(self, hook: str) -> bool:
-        return bool(getattr(self._hook, hook).get_hookimpls())
+        return hook in self._hooks if hook in OPERATIONS else bool(getattr(self._hook, hook).get_hookimpls())
 
     def call(self, hook: str, **arguments: Any) -> Any:
         return getattr(self._hook, hook)(**arguments)

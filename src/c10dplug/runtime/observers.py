@@ -32,6 +32,10 @@ class Observed:
         for name in COLLECTIVES:
             setattr(self, name, _through_wrappers(link, name))
 
+    def takes_blocks(self, *args: object) -> bool:
+        """Wrappers get flat tensors."""
+        return False
+
 
 def _through_wrappers(link: Link, name: str) -> Any:
     hook = link.manager.subset_hook_caller(name, [link.communicator])  # `Collectives` calls the communicator itself.

@@ -15,7 +15,7 @@ from c10dplug.derive.wire import Library, Message
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.sparse import sparse_all_reduce
-from c10dplug.runtime.staging import alias, deliver, read, room, source
+from c10dplug.runtime.staging import alias, aliases, deliver, join, overlap, read, room, source
 from c10dplug.runtime.validation import Validator
 
 Tensors = Sequence[torch.Tensor]
@@ -121,19 +121,31 @@ class Requests:
         self.check.blocks("all_gather", "output", outputs, input.numel())
 
         def run() -> None:
+            if len(outputs) > 1 and self._gathers_into_blocks(outputs, input):
+                return
             flat = room(outputs)
             self._run.all_gather(flat, source(inputs, flat, self._rank * input.numel()))
             deliver(flat, outputs, self._then)
 
         return Operation("all_gather", inputs, outputs, (run,))
 
+    def _gathers_into_blocks(self, outputs: Tensors, input: torch.Tensor) -> bool:
+        if not self._run.takes_blocks("all_gather", input) or (blocks := aliases(outputs)) is None:
+            return False
+        mine = blocks[self._rank]
+        if (values := source([input], mine, 0)).data_ptr() != mine.data_ptr():
+            mine.copy_(values)
+        self._run.all_gather_blocks(blocks)
+        return True
+
     def _uneven_all_gather(self, outputs: Tensors, input: torch.Tensor) -> Operation:
         self.check.numel("all_gather", "input", input, outputs[self._rank].numel())
 
         def run() -> None:
             flat = room(outputs)
-            blocks = flat.split_with_sizes([output.numel() for output in outputs])
-            blocks[self._rank].copy_(read(input))
+            counts = [output.numel() for output in outputs]
+            blocks = flat.split_with_sizes(counts)
+            blocks[self._rank].copy_(source([input], flat, sum(counts[: self._rank])))
             for root, block in enumerate(blocks):
                 self._run.broadcast(block, root)
             deliver(flat, outputs, self._then)
@@ -150,14 +162,22 @@ class Requests:
 
         def run() -> None:
             flat = room(outputs)
-            blocks = source(inputs, flat)
-            if how.factor is None:
-                self._run.reduce_scatter(flat, blocks, how.op)
-            else:
+            if how.factor is not None:
+                blocks = source(inputs, flat)
                 self._then_call(lambda: self._scaled_reduce_scatter(flat, blocks, how))
+            elif len(inputs) == 1 or not self._scatters_from_blocks(flat, inputs, how.op):
+                self._run.reduce_scatter(flat, source(inputs, flat), how.op)
             deliver(flat, outputs, self._then)
 
         return Operation("reduce_scatter", inputs, outputs, (run,))
+
+    def _scatters_from_blocks(self, output: torch.Tensor, inputs: Tensors, op: ReduceOp) -> bool:
+        if not self._run.takes_blocks("reduce_scatter", output, op) or (blocks := aliases(inputs)) is None:
+            return False
+        self._run.reduce_scatter_blocks(
+            output, [each.clone() if overlap(each, output) else each for each in blocks], op
+        )
+        return True
 
     def _scaled_reduce_scatter(self, flat: torch.Tensor, blocks: torch.Tensor, how: Reduction) -> None:
         for piece in pieces(flat.numel(), self._size):
@@ -167,7 +187,7 @@ class Requests:
         self.check.numel("reduce_scatter", "output", output, inputs[self._rank].numel())
 
         def run() -> None:
-            blocks = how.scale(source(inputs, None)).split_with_sizes([input.numel() for input in inputs])
+            blocks = how.scale(join(inputs)).split_with_sizes([input.numel() for input in inputs])
             for root, block in enumerate(blocks):
                 self._run.reduce(block, how.op, root)
             deliver(blocks[self._rank], [output], self._then)
