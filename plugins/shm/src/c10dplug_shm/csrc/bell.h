@@ -1,0 +1,35 @@
+/* How ranks wake each other. Each has a bell in the table.
+ *
+ * Whoever publishes something that a rank may be waiting for rings its bell afterwards. A thread reads the bell before
+ * it looks for work, and sleeps only while the bell still reads the same. So no news is missed.
+ */
+#pragma once
+
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { LINE = 128 }; /* A cache line on some Arm cores, and the pair that x86 fetches together. */
+
+/* What a ring is about. It wakes the group's own thread only if that listens for the topic. */
+enum { QUIETLY = 0, ROUNDS = 1, MESSAGES = 2 };
+
+struct bell {
+    alignas(LINE) _Atomic uint32_t rings; /* Twice their number, plus 1 if a thread sleeps on it. */
+    _Atomic uint32_t topics;
+    _Atomic uint32_t knocks;   /* The group's own thread sleeps on this. */
+    _Atomic uint32_t has_left; /* In good order, unlike a rank that died or failed. */
+};
+
+int64_t nanoseconds_now(void);
+
+uint32_t bell_read(struct bell *bell);
+void bell_ring(struct bell *bell, uint32_t topic);
+/* Returns whether it rang before the deadline. */
+bool bell_spin(struct bell *bell, uint32_t seen, int64_t deadline);
+/* May return early. */
+void bell_sleep(struct bell *bell, uint32_t seen, int64_t deadline);
+
+void bell_knock(struct bell *bell);
+void bell_await_knock(struct bell *bell, uint32_t knocks);
