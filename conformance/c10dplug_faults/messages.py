@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ def tags_dropped() -> None:
 @fault("P2P-4", backend="plug-shm")
 def tags_ignored_and_not_refused() -> None:
     """A library without tags accepts them."""
+    disable(importlib.import_module("c10dplug_shm.library"), "is_built", result=False)  # Its sockets have no tags.
     _drop_tags()
 
 

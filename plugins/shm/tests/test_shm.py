@@ -1,7 +1,10 @@
+import contextlib
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -15,9 +18,9 @@ from ranks import run_ranks
 
 
 def segments():
-    """The status of each file in /dev/shm that this process has open, by inode."""
+    """The status of each file in /dev/shm that this process has open, by one of its descriptors."""
     links = [link for link in Path("/proc/self/fd").iterdir() if os.path.realpath(link).startswith("/dev/shm/#")]
-    return {link.stat().st_ino: link.stat() for link in links}
+    return {link: link.stat() for link in {link.stat().st_ino: link for link in links}.values()}
 
 
 def _footprint(rank):
@@ -37,15 +40,14 @@ def test_memory_is_bounded_private_nameless_and_released():
 
 
 def _in_place(rank):
-    from c10dplug_shm import communicator
-
     allocator = backend_of().mem_allocator
     tensor = allocator.allocate(100_001, torch.int64).copy_(torch.arange(100_001) + rank)
     assert allocator.owns(tensor[5:])
     assert not allocator.owns(torch.ones(1))
-    communicator.ShmCommunicator._reduce_everywhere = communicator.ShmCommunicator._reduce_scatter = None
     dist.all_reduce(tensor)
     assert torch.equal(tensor, 3 * torch.arange(100_001) + 3)
+    table = min(segments().items(), key=lambda item: item[1].st_size)[0]
+    assert table.read_bytes().count(0) > table.stat().st_size - 1000  # No data has passed through it.
     if (child := os.fork()) == 0:
         del tensor
         os._exit(0)
@@ -56,6 +58,7 @@ def _in_place(rank):
     dist.barrier()
     del tensor
     assert allocator.live_bytes() == 0
+    dist.barrier()
     assert sum(status.st_blocks for status in segments().values()) * 512 < 5 << 20
 
 
@@ -79,6 +82,65 @@ def _dies_with_a_child(rank):
 
 def test_dead_peer_is_named():
     run_ranks(_dies_with_a_child, backend="plug-shm", exit_codes={1: -signal.SIGKILL})
+
+
+def _child_calls(rank):
+    from c10dplug import GroupContext
+    from c10dplug_shm.communicator import ShmCommunicator
+
+    place = {"rank": 0, "size": 1, "global_ranks": (0,), "name": "", "device": torch.device("cpu")}
+    communicator = ShmCommunicator(GroupContext(store=dist.HashStore(), timeout=timedelta(seconds=20), **place))
+    if (child := os.fork()) == 0:
+        try:
+            communicator.barrier(False)
+        except RuntimeError as error:
+            communicator.shutdown()  # It has no thread to wait for.
+            os._exit("forked child" not in str(error))
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    communicator.barrier(False).wait()
+    communicator.shutdown()
+    with pytest.raises(ConnectionError):
+        communicator.barrier(False)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_forked_child_and_closed_group_are_refused():
+    run_ranks(_child_calls, size=1, backend=None)
+
+
+def _without_the_gil(rank, flag):
+    tensor, message = torch.ones(1 << 20), torch.full((1 << 20,), rank)
+    works = [dist.all_reduce(tensor, async_op=True), (dist.irecv if rank else dist.isend)(message, 1 - rank)]
+    if rank == 0:
+        for work in works:
+            work.wait()
+        Path(flag).write_bytes(b"")
+    else:
+        ctypes.PyDLL(None).close(ctypes.PyDLL(None).open(flag.encode(), os.O_RDONLY))  # Blocks, and keeps the GIL.
+    assert all(work.wait() for work in works)
+    assert tensor.eq(2).all() and message.eq(0).all()
+
+
+def test_operations_progress_while_python_stands_still(tmp_path):
+    os.mkfifo(flag := tmp_path / "flag")
+    run_ranks(_without_the_gil, str(flag), backend="plug-shm", timeout=20)
+
+
+def _unequal_lengths(rank):
+    for count in (3, 300_000):
+        group, tensor = dist.new_group(), torch.ones(count + rank, dtype=torch.uint8)
+        if rank == 0:
+            with contextlib.suppress(dist.DistBackendError):
+                dist.send(tensor * 2, 1, group)
+        else:
+            with pytest.raises(dist.DistBackendError, match=f"sent {count} bytes, and this rank expects {count + 1}"):
+                dist.recv(tensor, 0, group)
+            assert tensor.eq(1).all()
+
+
+def test_message_of_another_length_is_refused():
+    run_ranks(_unequal_lengths, backend="plug-shm", timeout=20)
 
 
 INIT = """

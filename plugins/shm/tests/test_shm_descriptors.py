@@ -39,8 +39,10 @@ def only_spare(count):
 
 def _create(rank, size):
     from c10dplug import GroupContext
+    from c10dplug_shm import library
     from c10dplug_shm.communicator import ShmCommunicator
 
+    library.load()  # As asking whether the plugin can run does.
     gc.disable()
     store = dist.FileStore(init_method().removeprefix("file://"), -1)  # Each of its requests takes a descriptor too.
     before = count_descriptors()
@@ -64,7 +66,7 @@ def _create(rank, size):
                     assert rank == short or f"on rank {short}" in str(caught.value)
             if spare == 2 * size + 2:
                 assert count_descriptors() == before + 2 * size + 1
-                communicator.barrier()
+                communicator.barrier(False).wait()
                 communicator.shutdown()
             assert count_descriptors() == before, (short, spare)
 
@@ -89,24 +91,16 @@ def test_descriptors_in_flight_count_too():
 
 
 def _map_late(rank):
-    from c10dplug_shm.segments import Segment
-
     before, allocator = count_descriptors(), backend_of().mem_allocator
     with only_spare(0), pytest.raises(OSError, match="Too many open files"):
         allocator.allocate(100_000, torch.int32)
     assert allocator.live_bytes() == os.fstat(allocator.segment.descriptor).st_blocks == 0
     assert count_descriptors() == before
-    tensor, view = allocator.allocate(100_000, torch.int32), Segment.view
-
-    def view_without_descriptors(*args):
-        with only_spare(0):
-            return view(*args)
-
-    if rank == 1:
-        Segment.view = view_without_descriptors
-    with pytest.raises(dist.DistBackendError, match="Too many open files"):
-        dist.all_reduce(tensor)
+    tensor = allocator.allocate(100_000, torch.int32).fill_(1)
+    dist.all_reduce(tensor)
+    assert tensor.eq(2).all()
+    assert count_descriptors() == before + 1
 
 
-def test_mapping_an_arena_says_so():
+def test_only_a_ranks_own_arena_takes_another():
     run_ranks(_map_late, backend="plug-shm", timeout=20)

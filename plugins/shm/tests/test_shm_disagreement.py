@@ -128,12 +128,14 @@ def _late(rank):
     communicator = ShmCommunicator(c10dplug.GroupContext(store=store, timeout=timedelta(seconds=20), **place))
     allocator = communicator.mem_allocator()
     tensor = allocator.allocate(LARGE, torch.int32).fill_(1)
-    if rank == 0:
-        communicator.abort()  # It still posts its offset, and then gives up waiting.
-    else:
+    if rank == 1:
         store.wait(["reallocated"])
+    handle = communicator.all_reduce(tensor, c10dplug.ReduceOp.SUM, True)
+    if rank == 0:
+        communicator.abort()  # It has posted its offset.
     with pytest.raises(ConnectionError):
-        communicator.all_reduce(tensor, c10dplug.ReduceOp.SUM)
+        handle.wait()
+    assert rank == 0 or tensor[-1] == 2  # Rank 1 has done its share.
     del tensor
     assert allocator.live_bytes() == 0
     successor = allocator.allocate(LARGE, torch.int32).fill_(7)

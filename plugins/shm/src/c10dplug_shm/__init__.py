@@ -6,21 +6,36 @@ import os
 import sys
 
 from c10dplug import BackendInfo, hookimpl
-from c10dplug_shm.communicator import COMBINE, ShmCommunicator
+from c10dplug_shm import calls, library
+from c10dplug_shm.communicator import ShmCommunicator
 from c10dplug_shm.segments import FOLDER
+from c10dplug_shm.sockets import SocketCommunicator
 
 
 @hookimpl
 def describe_backend() -> BackendInfo:
+    if not library.is_built():
+        return BackendInfo(
+            spec_version=2,
+            device="cpu",
+            communicator=SocketCommunicator,
+            blocking=True,
+            concurrent_p2p=True,
+            thread_safe=True,
+            interruptible=True,
+        )
     return BackendInfo(
         spec_version=2,
         device="cpu",
         communicator=ShmCommunicator,
-        blocking=True,
-        reduce_ops=tuple(COMBINE),
+        blocking=False,
+        dtypes=tuple(calls.DTYPES),
+        reduce_ops=tuple(calls.OPS),
+        tags=True,
+        any_source=True,
         concurrent_p2p=True,
-        thread_safe=True,
         interruptible=True,
+        collectives_in_flight=256,
     )
 
 
@@ -28,4 +43,9 @@ def describe_backend() -> BackendInfo:
 def unavailable_reason() -> str | None:
     if sys.platform != "linux":
         return "it needs Linux"
+    if library.is_built():
+        try:
+            library.load()
+        except library.UnusableCore as error:
+            return str(error)
     return None if os.access(FOLDER, os.W_OK) else f"{FOLDER} is missing or not writable"

@@ -59,7 +59,7 @@ class Arena:
     def __init__(self) -> None:
         status, memory = os.statvfs(FOLDER), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         self.segment = Segment.create(min(memory, status.f_blocks * status.f_frsize or memory))
-        self.lent = -1  # An offset that peers may be using. After a failed call that holds for good.
+        self.lent: list[int] = []  # Offsets that peers may be using. After a failed call that holds for good.
         self._lengths: dict[int, int] = {}  # Of the live tensors, by start.
         self._freed: deque[tuple[int, int]] = deque()  # Finalisers run at any time, so they must not wait for the lock.
         self._lock = threading.Lock()  # For the next two.
@@ -127,7 +127,7 @@ class Arena:
                 self._lock.release()
 
     def _is_lent(self, start: int, length: int) -> bool:
-        return start <= self.lent < start + length
+        return any(start <= offset < start + length for offset in self.lent.copy())
 
 
 def _whole_pages(length: int) -> int:

@@ -1,4 +1,4 @@
-"""A Unix socket between every two ranks. It passes segments, carries sends, and closes when a rank dies."""
+"""A Unix socket between every two ranks. It passes segments, and closes when a rank dies."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import errno
 import json
 import os
 import secrets
-import select
 import socket
 import struct
 import weakref
@@ -16,11 +15,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from c10dplug import GroupContext
-from c10dplug.kits import bytes_of
 from c10dplug_shm.segments import Segment
 
 _NUMBER, _CREDENTIALS = struct.Struct("Q"), struct.Struct("iII")
@@ -29,8 +26,10 @@ _open: weakref.WeakSet[Peers] = weakref.WeakSet()
 
 
 class Peers:
-    def __init__(self, context: GroupContext) -> None:
-        self._rank, self._names, self._sockets = context.rank, context.global_ranks, dict[int, socket.socket]()
+    def __init__(self, context: GroupContext, version: str | None) -> None:
+        """`version` is that of this rank's core, if it has one."""
+        self._version = version
+        self._rank, self._names, self.sockets = context.rank, context.global_ranks, dict[int, socket.socket]()
         self.cores = 0
         _open.add(self)
 
@@ -42,10 +41,10 @@ class Peers:
                 undo.callback(self.close)
                 self._connect(context, listener)
                 yield undo
-                for connection in self._sockets.values():
+                for connection in self.sockets.values():
                     connection.sendall(b".", socket.MSG_NOSIGNAL)
-                for peer, connection in self._sockets.items():
-                    self._fill(memoryview(bytearray(1)), peer)
+                for peer, connection in self.sockets.items():
+                    self.fill(memoryview(bytearray(1)), peer)
                     connection.settimeout(None)
                 undo.pop_all()
         except (OSError, dist.DistBackendError) as error:
@@ -59,24 +58,24 @@ class Peers:
         listener.settimeout(seconds)
         # A rank that has introduced itself calls every lower one whatever happens, since those wait in accept().
         for peer in lower:
-            self._sockets[peer] = socket.socket(socket.AF_UNIX)
-        cards = _introduce(context, name)
+            self.sockets[peer] = socket.socket(socket.AF_UNIX)
+        cards = _introduce(context, name, self._version)
         self.cores = len({core for card in cards for core in card["cores"]})
-        if refused := [peer for peer in lower if self._sockets[peer].connect_ex(cards[peer]["socket"])]:
+        if refused := [peer for peer in lower if self.sockets[peer].connect_ex(cards[peer]["socket"])]:
             raise self.gone(refused[0])
-        for peer, connection in self._sockets.items():
+        for peer, connection in self.sockets.items():
             if not _is_same_user(connection):
                 raise dist.DistBackendError(f"plug-shm: rank {self._names[peer]} belongs to another user")
             connection.settimeout(seconds)
             connection.sendall(_NUMBER.pack(context.rank), socket.MSG_NOSIGNAL)
-        while len(self._sockets) < context.size - 1:
+        while len(self.sockets) < context.size - 1:
             with contextlib.ExitStack() as undo:
                 connection = undo.enter_context(listener.accept()[0])
                 if _is_same_user(connection):  # An abstract name has no permissions.
                     connection.settimeout(seconds)
                     if not (number := connection.recv(_NUMBER.size, socket.MSG_WAITALL)):
                         raise ConnectionError("a rank has died or left the group")
-                    self._sockets[_NUMBER.unpack(number)[0]] = connection
+                    self.sockets[_NUMBER.unpack(number)[0]] = connection
                     undo.pop_all()
 
     def trade(self, mine: list[Segment], undo: contextlib.ExitStack) -> dict[int, list[Segment]]:
@@ -84,13 +83,13 @@ class Peers:
         rank, size, segments = self._rank, len(self._names), {self._rank: mine}
         for shift in range(1, size):  # One at a time, since a user's descriptors in flight count against the limit too.
             try:
-                socket.send_fds(self._sockets[(rank + shift) % size], [b"."], [each.descriptor for each in mine])
+                socket.send_fds(self.sockets[(rank + shift) % size], [b"."], [each.descriptor for each in mine])
             except OSError as error:
                 if error.errno == errno.ETOOMANYREFS:
                     raise _out_of_descriptors() from error
                 raise
             peer = (rank - shift) % size
-            _, descriptors, flags, _ = socket.recv_fds(self._sockets[peer], 1, 2)
+            _, descriptors, flags, _ = socket.recv_fds(self.sockets[peer], 1, 2)
             segments[peer] = [undo.enter_context(contextlib.closing(Segment(each))) for each in descriptors]
             if flags & socket.MSG_CTRUNC:  # The kernel drops those that do not fit, without an error.
                 raise _out_of_descriptors()
@@ -100,48 +99,33 @@ class Peers:
                 os.set_inheritable(descriptor, False)
         return segments
 
-    def send(self, tensor: torch.Tensor, peer: int) -> None:
-        self._sockets[peer].sendall(_NUMBER.pack(tensor.nbytes), socket.MSG_NOSIGNAL)
-        self._sockets[peer].sendall(bytes_of(tensor), socket.MSG_NOSIGNAL)
-
-    def recv(self, tensor: torch.Tensor, peer: int) -> None:
-        self._fill(memoryview(header := bytearray(_NUMBER.size)), peer)
-        if (length := _NUMBER.unpack(header)[0]) != tensor.nbytes:
-            raise ValueError(f"rank {self._names[peer]} sent {length} bytes, and this rank expects {tensor.nbytes}")
-        self._fill(bytes_of(tensor), peer)
-
-    def _fill(self, missing: memoryview, peer: int) -> None:
+    def fill(self, missing: memoryview, peer: int) -> None:
         while missing:
-            if not (count := self._sockets[peer].recv_into(missing)):
+            if not (count := self.sockets[peer].recv_into(missing)):
                 raise self.gone(peer)
             missing = missing[count:]
-
-    def has_hung_up(self, peer: int) -> bool:
-        """Also true after `interrupt`."""
-        poller = select.poll()
-        poller.register(self._sockets[peer], select.POLLRDHUP)
-        return bool(poller.poll(0))
 
     def gone(self, peer: int) -> Exception:
         return ConnectionError(f"rank {self._names[peer]} has died or left the group")
 
     def interrupt(self) -> None:
-        for connection in self._sockets.values():
+        for connection in self.sockets.values():
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        for connection in self._sockets.values():
+        for connection in self.sockets.values():
             connection.close()
 
 
-def _introduce(context: GroupContext, name: str) -> list[dict[str, Any]]:
+def _introduce(context: GroupContext, name: str, version: str | None) -> list[dict[str, Any]]:
     # This read also shows that a descriptor is left for a file store.
     kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     card = {
         "socket": name,
         "host": socket.gethostname(),
         "place": [kernel, os.readlink("/proc/self/ns/net")],
+        "version": version,
         "cores": sorted(os.sched_getaffinity(0)),
     }
     texts = context.store.multi_get(_post(context, "card", json.dumps(card), context.timeout))
@@ -153,6 +137,11 @@ def _introduce(context: GroupContext, name: str) -> list[dict[str, Any]]:
             raise dist.DistBackendError(
                 f"plug-shm needs all ranks on one host and in one network namespace, and rank {rank} "
                 f"({theirs['host']}) is not with rank {context.global_ranks[0]} ({cards[0]['host']}). Use plug-gloo"
+            )
+        if (own := theirs.get("version")) != (first := cards[0].get("version")):
+            raise dist.DistBackendError(
+                f"plug-shm needs the same native core on all ranks, and rank {rank} has {own or 'none'} "
+                f"where rank {context.global_ranks[0]} has {first or 'none'}. Install c10dplug in one way for all"
             )
     return cards
 

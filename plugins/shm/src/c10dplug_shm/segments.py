@@ -7,7 +7,6 @@ import mmap
 import os
 import weakref
 
-import torch
 import torch.distributed as dist
 
 FOLDER = "/dev/shm"
@@ -49,9 +48,6 @@ class Segment:
     @property
     def address(self) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(self.map))
-
-    def view(self, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.frombuffer(self.map, dtype=dtype, count=count, offset=start)
 
 
 def out_of_space(length: int, cause: str) -> Exception:

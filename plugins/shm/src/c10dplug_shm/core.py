@@ -1,0 +1,109 @@
+"""A group in the native core, with the memory and the descriptors that it uses, and the handles of its operations."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import closing
+
+from c10dplug import GroupContext
+from c10dplug_shm import calls, library
+from c10dplug_shm.arena import Arena
+from c10dplug_shm.calls import FAILED, NOT_LENT, PENDING
+from c10dplug_shm.peers import Peers
+from c10dplug_shm.segments import Segment
+
+_SLICE_MICROSECONDS = 50_000  # After this long a wait looks whether its peers are alive, and lets Python see signals.
+
+
+class Core:
+    def __init__(self, context: GroupContext) -> None:
+        rank, size = context.rank, context.size
+        self._library, self._names = library.load().waiting, context.global_ranks
+        self.group = ctypes.c_void_p()  # NULL once it is closed, which the library takes for aborted.
+        self._closing = threading.Lock()
+        self._peers = peers = Peers(context, library.version(library.load()))
+        with peers.joining(context) as undo:
+            self.arena = Arena()
+            mine = [undo.enter_context(closing(self.arena.segment))]
+            if rank == 0:
+                table = Segment.create(self._library.plugshm_table_bytes(size))
+                mine.append(undo.enter_context(closing(table)))
+                table.reserve(0, table.size)
+            segments = peers.trade(mine, undo)
+            table = segments[0][1]
+            sockets = [-1 if peer == rank else peers.sockets[peer].fileno() for peer in range(size)]
+            members = b"".join(calls.MEMBER.pack(sockets[peer], segments[peer][0].descriptor) for peer in range(size))
+            spins = _ranks_on_this_host(context) <= peers.cores
+            if error := self._library.plugshm_open(
+                ctypes.byref(self.group), rank, size, table.address, table.size, members, spins
+            ):
+                raise OSError(error, os.strerror(error))
+            # The finaliser holds the segments, so that they outlive the core's thread.
+            self._close = weakref.finalize(self, _close, self.group, peers, segments)
+            self._close.atexit = False
+            undo.callback(self._close)
+
+    def error(self) -> Exception:
+        failure = ctypes.create_string_buffer(calls.FAILURE.size)
+        differing = ctypes.create_string_buffer(calls.CALL.size * len(self._names))
+        self._library.plugshm_explain(self.group, failure, differing)
+        return calls.error_for(failure.raw, differing.raw, self._names)
+
+    def abort(self) -> None:
+        with self._closing:
+            self._library.plugshm_abort(self.group)
+            self._peers.interrupt()
+
+    def close(self) -> None:
+        with self._closing:
+            self._close()
+            vars(self).pop("arena", None)  # Handles refer to this object, and may live on.
+
+
+def _close(group: ctypes.c_void_p, peers: Peers, segments: object) -> None:
+    address, group.value = group.value, None
+    library.load().waiting.plugshm_close(address)
+    peers.close()
+
+
+def _ranks_on_this_host(context: GroupContext) -> int:
+    launched = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(context.size, int(launched) if launched.isdecimal() else max(context.global_ranks) + 1)
+
+
+class Transfer:
+    """The handle of one operation. Whoever waits for it advances all of the group's."""
+
+    __slots__ = "_core", "_result", "_ticket", "_wait", "lent"
+
+    def __init__(self, core: Core, wait: Callable[..., int], ticket: int, lent: int = NOT_LENT) -> None:
+        self._core, self._wait, self._ticket, self.lent, self._result = core, wait, ticket, lent, PENDING
+
+    def wait(self) -> int:
+        core = self._core
+        while self._result == PENDING:
+            self._result = self._wait(core.group, self._ticket, _SLICE_MICROSECONDS)
+        if self._result == FAILED:
+            raise core.error()
+        if self.lent != NOT_LENT:
+            core.arena.lent.remove(self.lent)
+            self.lent = NOT_LENT
+        return self._result
+
+
+class Transfers:
+    """The handle of a batch. An empty one stands for an operation that has ended."""
+
+    def __init__(self) -> None:
+        self.members: list[Transfer] = []
+        self.last_collective: Transfer | None = None  # They end in order, so the others need no wait.
+
+    def wait(self) -> None:
+        if self.last_collective is not None:
+            self.last_collective.wait()
+        for member in self.members:
+            member.wait()

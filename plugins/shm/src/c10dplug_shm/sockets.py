@@ -1,0 +1,55 @@
+"""plug-shm without its core: messages over the sockets, from which c10dplug derives the collectives."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from contextlib import closing
+
+import torch
+
+from c10dplug import Allocator, GroupContext, hookimpl
+from c10dplug.kits import bytes_of
+from c10dplug_shm.arena import Arena
+from c10dplug_shm.library import BUILD_COMMAND
+from c10dplug_shm.peers import Peers
+
+_LENGTH = struct.Struct("Q")
+
+
+class SocketCommunicator:
+    listing_note = f"its native core is not built, so it runs slowly, over sockets. With a C compiler: {BUILD_COMMAND}"
+
+    def __init__(self, context: GroupContext) -> None:
+        self._peers, self._names = Peers(context, None), context.global_ranks
+        with self._peers.joining(context) as undo:
+            self._arena = Arena()  # It saves no copy here, but programs that ask for it keep working.
+            undo.enter_context(closing(self._arena.segment))
+
+    @hookimpl
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        try:
+            for data in _LENGTH.pack(tensor.nbytes), bytes_of(tensor):
+                self._peers.sockets[peer].sendall(data, socket.MSG_NOSIGNAL)
+        except ConnectionError as error:
+            raise self._peers.gone(peer) from error
+
+    @hookimpl
+    def recv(self, tensor: torch.Tensor, peer: int) -> None:
+        self._peers.fill(memoryview(header := bytearray(_LENGTH.size)), peer)
+        if (length := _LENGTH.unpack(header)[0]) != tensor.nbytes:
+            raise ValueError(f"rank {self._names[peer]} sent {length} bytes, and this rank expects {tensor.nbytes}")
+        self._peers.fill(bytes_of(tensor), peer)
+
+    @hookimpl
+    def mem_allocator(self) -> Allocator:
+        return self._arena
+
+    @hookimpl
+    def abort(self) -> None:
+        self._peers.interrupt()
+
+    @hookimpl
+    def shutdown(self) -> None:
+        self._peers.close()
+        del self._arena
