@@ -1,1 +1,1 @@
-"""Time collectives on any backends, interleaved in one run, and check their results."""
+"""Time collectives and the calls of training on any backends, interleaved in one run, and check their results."""

@@ -10,6 +10,7 @@ import torch
 from c10dplug.bench.plan import REDUCTIONS
 
 Allocate = Callable[[int, torch.dtype], torch.Tensor]
+Call = Callable[[], object]
 
 _PERIOD = 4099  # A prime, so that a block which lands at the wrong power-of-two offset is noticed.
 _POISON = 127  # No input or result has this value.

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from c10dplug import backend_of
-from c10dplug.bench.case import Case
+from c10dplug.bench.case import Call, Case
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, BenchError
-
-Call = Callable[[], object]
+from c10dplug.bench.workload import Workload
 
 
 class Contestant(Protocol):
@@ -23,6 +21,9 @@ class Contestant(Protocol):
 
     def bind(self, case: Case, output: torch.Tensor, input: torch.Tensor) -> Call:
         """Return a function that runs the collective once."""
+
+    def bind_workload(self, workload: Workload) -> Call:
+        """Return a function that makes the call once, or raise ``NotImplementedError``."""
 
     def barrier(self) -> None: ...
 
@@ -72,6 +73,9 @@ class TorchContestant:
             case "scatter":
                 return call("scatter", args=(output, list(input.split(case.count)) if is_root else None, case.root))
         raise BenchError(f"unknown collective {case.collective!r}")
+
+    def bind_workload(self, workload: Workload) -> Call:
+        return workload.bind(self.group)
 
     def barrier(self) -> None:
         # NCCL would guess the device from the global rank, which is wrong if hosts have different numbers of ranks.

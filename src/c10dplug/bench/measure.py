@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from c10dplug.bench.case import Case
-from c10dplug.bench.contestant import Call, Contestant
+from c10dplug.bench.case import Call, Case
+from c10dplug.bench.contestant import Contestant
 from c10dplug.bench.plan import REDUCTIONS, Plan
 from c10dplug.bench.results import Row, Timing
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter")
 REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
@@ -11,19 +12,43 @@ DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "uint8", "int32",
 ALLOCATOR_SUFFIX = "+allocator"
 
 
+class Shape(NamedTuple):
+    pattern: Literal["all_reduce", "round_trip", "exchange"]
+    size: int
+    """Bytes in each tensor."""
+
+    tensors: int = 1
+
+
+#: The calls that training makes, on float32.
+CALLS = {
+    "async": Shape("all_reduce", 4),
+    "future": Shape("all_reduce", 4),
+    "functional": Shape("all_reduce", 4),
+    "in_flight_100": Shape("all_reduce", 1 << 10, 100),
+    "coalesced_100": Shape("all_reduce", 1 << 10, 100),
+    "ping_pong_4B": Shape("round_trip", 4),
+    "ping_pong_1MiB": Shape("round_trip", 1 << 20),
+    "exchange_1MiB": Shape("exchange", 1 << 20),
+    "beside_kernels": Shape("all_reduce", 16 << 20),
+    "beside_python": Shape("all_reduce", 16 << 20),
+}
+
+
 class BenchError(Exception):
     """The run cannot start as it was asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    sizes: tuple[int, ...]
+    sizes: tuple[int, ...] = ()
     """Bytes in each collective's larger buffer."""
 
     collectives: tuple[str, ...] = ("all_reduce",)
     dtypes: tuple[str, ...] = ("float32",)
     ops: tuple[str, ...] = ("sum",)
     root: int = 0
+    calls: tuple[str, ...] = ()
     warmup: int = 5
     rounds: int = 9
 

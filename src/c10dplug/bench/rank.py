@@ -14,18 +14,19 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.bench import table
+from c10dplug.bench.calls import measure_calls
 from c10dplug.bench.contestant import TorchContestant
 from c10dplug.bench.devices import Sharer, Sharing, select_device, share
 from c10dplug.bench.job import Job
 from c10dplug.bench.measure import Peers, measure
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, BenchError
 from c10dplug.bench.plot import panels_of, plot
-from c10dplug.bench.results import SCHEMA, Row, environment
+from c10dplug.bench.results import SCHEMA, CallRow, Comparison, Row, environment
 
 
 def run_rank(
     job: Job, url: str, rank: int, size: int, write: Callable[[Path, bytes], None], sharer: Sharer
-) -> list[Row]:
+) -> list[Comparison]:
     for module in job.imports:
         try:
             importlib.import_module(module)
@@ -63,15 +64,21 @@ def run_rank(
             show(table.heading(row))
         show(table.lines(row))
         rows.append(row)
+    calls: list[CallRow] = []
+    for call in measure_calls(job.plan, contestants, peers):
+        if not calls:
+            show(table.call_heading(call))
+        show(table.call_lines(call))
+        calls.append(call)
     caveats = _caveats(job, sharing)
-    show(table.summary(rows, caveats))
+    show(table.summary([*rows, *calls], caveats))
     if rank == 0 and job.json:
-        write(job.json, _to_json(job, rows, device, sharing).encode())
+        write(job.json, _to_json(job, rows, calls, size, device, sharing).encode())
     if rank == 0 and job.plot:
         write(job.plot, plot(panels_of(rows), job.plot.suffix, caveats))
     contestants[0].barrier()  # The store's host must outlast its readers, and no rank may fail before the files exist.
     dist.destroy_process_group()
-    return rows
+    return [*rows, *calls]
 
 
 def _caveats(job: Job, sharing: Sharing | None) -> list[str]:
@@ -81,14 +88,17 @@ def _caveats(job: Job, sharing: Sharing | None) -> list[str]:
     return caveats
 
 
-def _to_json(job: Job, rows: Sequence[Row], device: torch.device, sharing: Sharing | None) -> str:
+def _to_json(
+    job: Job, rows: Sequence[Row], calls: Sequence[CallRow], size: int, device: torch.device, sharing: Sharing | None
+) -> str:
     document = {
         "schema": SCHEMA,
         "backends": job.backends,
-        "environment": environment() | {"device": device.type, "world_size": rows[0].ranks},
+        "environment": environment() | {"device": device.type, "world_size": size},
         **({"simulation": {"description": job.simulation}} if job.simulation else {}),
         **({"sharing": dataclasses.asdict(sharing)} if sharing else {}),
         "plan": dataclasses.asdict(job.plan),
         "rows": [row.as_json() for row in rows],
+        **({"calls": [call.as_json() for call in calls]} if calls else {}),
     }
     return json.dumps(document, indent=1) + "\n"

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 from c10dplug.bench.plan import bus_factor
 
@@ -36,14 +36,56 @@ class Timing:
     rounds: Sequence[float]
     wrong: int
 
+    unsupported: str | None = None
+    """Why the backend cannot make the call. There are no rounds then."""
+
     @property
     def seconds(self) -> float:
         return statistics.median(self.rounds)
 
+    def as_json(self, baseline: Timing) -> dict[str, Any]:
+        data: dict[str, Any] = {"backend": self.backend, "wrong": self.wrong}
+        if self.unsupported:
+            return data | {"unsupported": self.unsupported}
+        data["time_us"] = self.seconds * 1e6
+        if not baseline.unsupported:
+            data["ratio"] = vars(Ratio.of(self.rounds, baseline.rounds))
+        return data | {"rounds_us": [round(seconds * 1e6, 3) for seconds in self.rounds]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Timing:
+        rounds = [microseconds / 1e6 for microseconds in data.get("rounds_us", ())]
+        return cls(data["backend"], rounds, data["wrong"], data.get("unsupported"))
+
+
+class Comparison:
+    """One measurement, on every backend."""
+
+    timings: Sequence[Timing]
+
+    def has_ratio(self, index: int) -> bool:
+        return not (self.timings[0].unsupported or self.timings[index].unsupported)
+
+    def ratio(self, index: int) -> Ratio:
+        """Compare a backend's time with that of the first."""
+        return Ratio.of(self.timings[index].rounds, self.timings[0].rounds)
+
+    def as_json(self) -> dict[str, Any]:
+        backends = [timing.as_json(self.timings[0]) for timing in self.timings]
+        return {name: value for name, value in vars(self).items() if name != "timings"} | {"backends": backends}
+
+    @classmethod
+    def from_json(cls: type[_Row], data: dict[str, Any]) -> _Row:
+        fields = {name: value for name, value in data.items() if name != "backends"}
+        return cls(**fields | {"timings": [Timing.from_json(backend) for backend in data["backends"]]})
+
+
+_Row = TypeVar("_Row", bound=Comparison)
+
 
 @dataclass(frozen=True)
-class Row:
-    """One case, on every backend."""
+class Row(Comparison):
+    """A blocking collective at one size."""
 
     collective: str
     nominal_size: int
@@ -60,33 +102,30 @@ class Row:
     def busbw(self, timing: Timing) -> float:
         return self.algbw(timing) * bus_factor(self.collective, self.ranks)
 
-    def ratio(self, index: int) -> Ratio:
-        """Compare a backend's time with that of the first."""
-        return Ratio.of(self.timings[index].rounds, self.timings[0].rounds)
-
     def as_json(self) -> dict[str, Any]:
-        backends = [
-            {
-                "backend": timing.backend,
-                "time_us": timing.seconds * 1e6,
-                "algbw_gb_per_s": self.algbw(timing),
-                "busbw_gb_per_s": self.busbw(timing),
-                "wrong": timing.wrong,
-                "ratio": vars(self.ratio(index)),
-                "rounds_us": [round(seconds * 1e6, 3) for seconds in timing.rounds],
-            }
-            for index, timing in enumerate(self.timings)
-        ]
-        return {name: value for name, value in vars(self).items() if name != "timings"} | {"backends": backends}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Row:
-        timings = [Timing(b["backend"], [us / 1e6 for us in b["rounds_us"]], b["wrong"]) for b in data["backends"]]
-        return cls(**{name: value for name, value in data.items() if name != "backends"}, timings=timings)
+        data = super().as_json()
+        for backend, timing in zip(data["backends"], self.timings, strict=True):
+            backend |= {"algbw_gb_per_s": self.algbw(timing), "busbw_gb_per_s": self.busbw(timing)}
+        return data
 
 
-def mean_ratio(rows: Sequence[Row], index: int) -> float:
+@dataclass(frozen=True)
+class CallRow(Comparison):
+    """One of the calls that training makes, on `tensors` tensors of `size` bytes."""
+
+    call: str
+    size: int
+    tensors: int
+    ranks: int
+    timings: Sequence[Timing]
+
+
+def mean_ratio(rows: Sequence[Comparison], index: int) -> float:
     return statistics.geometric_mean(row.ratio(index).median for row in rows)
+
+
+def worst_row(rows: Sequence[_Row], index: int) -> _Row:
+    return max(rows, key=lambda row: row.ratio(index).median)
 
 
 def environment() -> dict[str, Any]:

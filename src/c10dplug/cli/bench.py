@@ -1,8 +1,9 @@
-"""``c10dplug bench``: time collectives, with the flags and columns of nccl-tests."""
+"""``c10dplug bench``: time collectives, with the flags and columns of nccl-tests, or the calls that training makes."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 import re
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from c10dplug.bench.job import Job
 from c10dplug.bench.launch import launch
-from c10dplug.bench.plan import ALLOCATOR_SUFFIX, COLLECTIVES, DTYPES, OPS, BenchError, Plan
+from c10dplug.bench.plan import ALLOCATOR_SUFFIX, CALLS, COLLECTIVES, DTYPES, OPS, BenchError, Plan
 from c10dplug.errors import PluginError
 from c10dplug_conformance.errors import UsageError
 from c10dplug_conformance.formats import files
@@ -48,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-d", "--datatype", type=_list_of(DTYPES), default="float32", metavar="LIST", help=_choices(DTYPES))
     add("-r", "--root", type=_at_least(0), default=0, metavar="RANK", help="root of rooted collectives (default: 0)")
     add("--collective", type=_list_of(COLLECTIVES), default="all_reduce", metavar="LIST", help=_choices(COLLECTIVES))
+    add(
+        "--calls",
+        type=_list_of(list(CALLS)),
+        default=(),
+        metavar="LIST",
+        help=f"time the calls that training makes, in place of blocking collectives: of {', '.join(CALLS)}",
+    )
     add("--rounds", type=_at_least(1), default=9, metavar="N", help="turns of each backend per size (default: 9)")
     add("--world-size", type=_at_least(1), metavar="N", help="ranks to start on this host (default: 2)")
     add("--device", type=str.lower, help="the device type to put tensors on (default: the first backend's own)")
@@ -118,6 +126,9 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         rounds=options.rounds,
         iterations=options.iters,
     )
+    if options.calls:
+        _refuse_flags_of_collectives(options)
+        plan = dataclasses.replace(plan, sizes=(), collectives=(), calls=options.calls)
     simulation = current_simulation()
     return Job(
         backends=tuple(options.backends),
@@ -130,6 +141,14 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         plot=options.plot,
         simulation=simulation.description if simulation else None,
     )
+
+
+def _refuse_flags_of_collectives(options: argparse.Namespace) -> None:
+    add_arguments(parser := argparse.ArgumentParser())
+    defaults = parser.parse_args(["NAME"])
+    for flag in "minbytes", "maxbytes", "stepfactor", "sizes", "op", "datatype", "root", "collective", "plot":
+        if getattr(options, flag) != getattr(defaults, flag):
+            raise UsageError(f"--{flag} does not go with --calls, each of which has one size, dtype and operation")
 
 
 def _check_outputs(job: Job) -> None:
@@ -163,8 +182,10 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _list_of(known: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
+    spellings = _NCCL_NAMES | {name.lower(): name for name in known}
+
     def parse(text: str) -> tuple[str, ...]:
-        names = known if text == "all" else [_NCCL_NAMES.get(name, name) for name in text.lower().split(",")]
+        names = known if text == "all" else [spellings.get(name, name) for name in text.lower().split(",")]
         for name in names:
             if name not in known:
                 raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(known)}")
