@@ -9,33 +9,63 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug import BackendInfo, hookimpl, register_plugin
+from c10dplug import BackendInfo, GroupContext, hookimpl, register_plugin
+from c10dplug.kits import NativeCommunicator
 from c10dplug_gloo.scheduling import threads_that_do_not_preempt
 
 
+class Plugin:
+    def __init__(self, communicator: type, **declared: Any) -> None:
+        self._info = BackendInfo(device="cpu", communicator=communicator, **declared)
+
+    @hookimpl
+    def describe_backend(self) -> BackendInfo:
+        return self._info
+
+
+class WrappedGloo(NativeCommunicator):
+    """Stock Gloo behind the kit. Its time over stock's is what the framework costs a backend in C++."""
+
+    def __init__(self, context: GroupContext) -> None:
+        super().__init__(context, dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout))
+
+
+class FinishedHandle:
+    def wait(self) -> None:
+        pass
+
+
 class Idle:
-    """The plugin ``idle`` does nothing, so a call costs what the framework costs."""
+    """Its hooks do nothing, so a call costs what the framework costs."""
 
-    def __init__(self, context: object) -> None:
+    outcome: FinishedHandle | None = None
+
+    def __init__(self, context: GroupContext) -> None:
         pass
 
     @hookimpl
-    def all_reduce(self, tensor: torch.Tensor, op: object) -> None:
-        pass
+    def all_reduce(self, tensor: torch.Tensor, op: object) -> FinishedHandle | None:
+        return self.outcome
 
     @hookimpl
-    def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
-        pass
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> FinishedHandle | None:
+        return self.outcome
+
+    @hookimpl
+    def send(self, tensor: torch.Tensor, peer: int) -> FinishedHandle | None:
+        return self.outcome
+
+    @hookimpl
+    def recv(self, tensor: torch.Tensor, peer: int) -> FinishedHandle | None:
+        return self.outcome
 
     @hookimpl
     def abort(self) -> None:
         pass
 
 
-class IdlePlugin:
-    @hookimpl
-    def describe_backend(self) -> BackendInfo:
-        return BackendInfo(spec_version=1, device="cpu", communicator=Idle, blocking=True, interruptible=True)
+class IdleWithHandles(Idle):
+    outcome = FinishedHandle()
 
 
 class FinishedWork(dist.Work):
@@ -50,6 +80,9 @@ class HandWritten(torch._C._distributed_c10d.Backend):
         return "hand-written"
 
     def allreduce(self, tensors: object, opts: object = None) -> dist.Work:
+        return FinishedWork()
+
+    def send(self, tensors: object, peer: int, tag: int) -> dist.Work:
         return FinishedWork()
 
     def barrier(self, opts: object = None) -> dist.Work:
@@ -70,6 +103,8 @@ class Mpich:
 
         self._world, self._in_place = MPI.COMM_WORLD, MPI.IN_PLACE
         self.barrier = self._world.Barrier
+        if self._world.Split_type(MPI.COMM_TYPE_SHARED).size != dist.get_world_size():
+            raise RuntimeError("MPICH does not see that the ranks share memory, so the comparison would be unfair")
 
     def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(numel, dtype=dtype)
@@ -77,11 +112,21 @@ class Mpich:
     def bind(self, case: object, output: torch.Tensor, input: torch.Tensor) -> Callable[[], object]:
         return functools.partial(self._world.Allreduce, self._in_place, output.numpy())
 
+    def bind_workload(self, workload: Any) -> Callable[[], object]:
+        if not workload.name.startswith("ping_pong"):
+            raise NotImplementedError("only round trips are compared with MPICH")
+        buffers = workload.inputs[0].numpy(), workload.outputs[0].numpy()
+        return workload.round_trip(self._world.Send, self._world.Recv, *buffers)
+
     def drain(self) -> None:
         pass
 
 
-register_plugin("idle", IdlePlugin())
+_LIKE_GLOO = {"blocking": False, "tags": True, "concurrent_p2p": True, "thread_safe": True}
+register_plugin("wrapped", Plugin(WrappedGloo, spec_version=1, **_LIKE_GLOO))
+register_plugin("wrapped-in-flight", Plugin(WrappedGloo, spec_version=2, collectives_in_flight=128, **_LIKE_GLOO))
+register_plugin("idle", Plugin(Idle, spec_version=1, blocking=True, interruptible=True))
+register_plugin("idle-handles", Plugin(IdleWithHandles, spec_version=2, blocking=False, interruptible=True))
 dist.Backend.register_backend(
     "hand-written", lambda store, rank, size, timeout: HandWritten(rank, size), devices=["cpu"]
 )

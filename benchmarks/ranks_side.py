@@ -1,4 +1,4 @@
-"""The measurements that `c10dplug bench` does not make. Each rank runs this under mpiexec, and rank 0 writes JSON."""
+"""The measurements that `c10dplug bench` does not make. Every rank runs one, and rank 0 writes its result as JSON."""
 
 from __future__ import annotations
 
@@ -6,43 +6,79 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from contestants import Mpich
-from mpi4py import MPI
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 
+from c10dplug.bench.calls import measure_calls
 from c10dplug.bench.contestant import TorchContestant
 from c10dplug.bench.measure import Peers, interleave, measure
-from c10dplug.bench.plan import Plan
+from c10dplug.bench.plan import ALLOCATOR_SUFFIX, Plan
 
-BACKENDS = "gloo", "plug-gloo", "plug-shm"
-CPU = torch.device("cpu")
+TIMEOUT = timedelta(minutes=5)
 
 
-def training_step(style: str, group: dist.ProcessGroup) -> Callable[[], None]:
-    """Four layers of 1024 by 1024, which is 16 MiB of gradients, on batches of 16."""
-    torch.manual_seed(0)
-    model: Any = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
-    if style == "DDP":
-        model = torch.nn.parallel.DistributedDataParallel(model, process_group=group, bucket_cap_mb=4)
-    else:
-        mesh = DeviceMesh.from_group(group, "cpu")
-        for module in *model, model:
-            fully_shard(module, mesh=mesh)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(16, 1024)
+def training(peers: Peers, rounds: int) -> dict[str, Any]:
+    import steps  # It takes seconds, which the other measurements need not pay.
 
-    def step() -> None:
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
+    backends = contestants("gloo", "plug-gloo", "plug-shm")
+    tensor = torch.ones(40 << 20)
+    large = [functools.partial(dist.all_reduce, tensor, group=each.group) for each in backends]
+    extra = [max(peers.exchange(extra_memory(call))) for call in large]  # On first use.
 
-    return step
+    seconds = {}
+    for name, make, iterations in (
+        ("DDP step", steps.ddp, 3),
+        ("FSDP2 step", steps.fsdp2, 2),
+        ("Two-stage pipeline step", steps.pipeline, 4),
+        ("Tensor-parallel decoding step", steps.decoding, 10),
+    ):
+        made = [make(each.name) for each in backends]
+        plan = Plan(warmup=2, iterations=iterations, rounds=rounds)  # A fixed count, so that all train equally far.
+        seconds[name] = interleave(plan, backends, [step.run for step in made], peers)
+        stock = made[0].result()
+        for backend, step in zip(backends, made, strict=True):
+            if not (step.result() - stock).norm() < 1e-4 * stock.norm():
+                raise SystemExit(f"{name}: the result on {backend.name} differs from stock Gloo's")
+    seconds["160 MiB all-reduce"] = interleave(Plan(warmup=0, iterations=1, rounds=rounds), backends, large, peers)
+    return {"seconds": seconds, "extra_kib": extra}
+
+
+def overhead(peers: Peers, rounds: int) -> dict[str, Any]:
+    backends = contestants("hand-written", "idle", "idle-handles")
+    tensor, peer = torch.ones(1), (peers.rank + 1) % peers.size
+    calls = {
+        "Blocking `all_reduce`": lambda group: dist.all_reduce(tensor, group=group),
+        "Asynchronous `all_reduce` and `wait`": lambda group: dist.all_reduce(
+            tensor, group=group, async_op=True
+        ).wait(),
+        "`send`": lambda group: dist.send(tensor, peer, group=group),
+    }
+    plan = Plan(warmup=300, rounds=rounds)
+    return {
+        name: interleave(plan, backends, [functools.partial(call, each.group) for each in backends], peers)
+        for name, call in calls.items()
+    }
+
+
+def mpich(peers: Peers, rounds: int) -> dict[str, Any]:
+    rivals = [*contestants("gloo", "plug-shm", "plug-shm+allocator"), Mpich()]
+    sizes = 4, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20
+    plan = Plan(sizes=sizes, calls=("ping_pong_1MiB",), rounds=rounds)
+    return {
+        "rows": [row.as_json() for row in measure(plan, rivals, peers)],
+        "calls": [row.as_json() for row in measure_calls(plan, rivals, peers)],
+    }
+
+
+def contestants(*names: str) -> Sequence[TorchContestant]:
+    groups = [dist.new_group(backend=name.removesuffix(ALLOCATOR_SUFFIX), timeout=TIMEOUT) for name in names]
+    return [TorchContestant(name, group, torch.device("cpu")) for name, group in zip(names, groups, strict=True)]
 
 
 def extra_memory(call: Callable[[], object]) -> int:
@@ -57,37 +93,19 @@ def extra_memory(call: Callable[[], object]) -> int:
     return kibibytes("VmHWM") - before
 
 
-def main(folder: Path) -> None:
-    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-    store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    peers = Peers(store, rank, size)
-
-    def contestants(*names: str) -> list[TorchContestant]:
-        return [TorchContestant(name, dist.new_group(backend=name.removesuffix("+allocator")), CPU) for name in names]
-
-    results: dict[str, Any] = {}
-    large, tensor = contestants(*BACKENDS), torch.ones(40 << 20)
-    calls = [functools.partial(dist.all_reduce, tensor, group=each.group) for each in large]
-    results["extra_kib"] = [max(peers.exchange(extra_memory(call))) for call in calls]  # On first use.
-    results["160 MiB all-reduce"] = interleave(Plan(sizes=(), warmup=1, iterations=2), large, calls, peers)
-
-    for style in "DDP", "FSDP2":
-        steps = [training_step(style, each.group) for each in large]
-        results[f"{style} step"] = interleave(Plan(sizes=(), warmup=3, iterations=4), large, steps, peers)
-
-    idle = contestants("hand-written", "idle")
-    calls = [functools.partial(dist.all_reduce, torch.ones(1), group=each.group) for each in idle]
-    results["idle"] = interleave(Plan(sizes=(), warmup=1000, rounds=41), idle, calls, peers)
-
-    rivals = [*contestants("gloo", "plug-shm", "plug-shm+allocator"), Mpich()]
-    plan = Plan(sizes=(4, 64 << 10, 1 << 20, 16 << 20), rounds=21)
-    results["shm"] = [row.as_json() for row in measure(plan, rivals, peers)]
+def main(name: str, rounds: int, results: Path, url: str, rank: int, size: int) -> int:
+    store, _, _ = next(dist.rendezvous(url, rank, size, timeout=TIMEOUT))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    found = {"training": training, "overhead": overhead, "mpich": mpich}[name](Peers(store, rank, size), rounds)
     if rank == 0:
-        (folder / "results.json").write_text(json.dumps(results))
+        results.write_text(json.dumps(found))
     dist.barrier()
     dist.destroy_process_group()
+    return 0
 
 
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+if __name__ == "__main__":  # Under mpiexec.
+    from mpi4py import MPI
+
+    name, rounds, results, url = sys.argv[1:]
+    main(name, int(rounds), Path(results), url, MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
