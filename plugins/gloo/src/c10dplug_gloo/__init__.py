@@ -21,6 +21,7 @@ def describe_backend() -> BackendInfo:
         concurrent_p2p=True,
         thread_safe=True,
         interruptible=True,
+        collectives_in_flight=128,
     )
 
 

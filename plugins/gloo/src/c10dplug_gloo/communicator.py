@@ -40,8 +40,11 @@ class GlooCommunicator(NativeCommunicator):
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Any:
-        # Gloo's ring adds one segment while the next is in flight, which the derived one does not.
-        return super().all_reduce(tensor, op, async_op) if tensor.nbytes > _SMALL_BYTES else NotImplemented
+        if tensor.nbytes > _SMALL_BYTES:  # Gloo's ring adds one segment while the next is in flight.
+            return super().all_reduce(tensor, op, async_op)
+        if self.context.size != 2:
+            return NotImplemented
+        return _PairReduction(self.backend, tensor, op, self.context.rank, self.operation_timeout)
 
     @hookimpl
     def all_to_all(
@@ -77,6 +80,28 @@ class GlooCommunicator(NativeCommunicator):
 
 
 _UNUSED_TAG = 2**31 - 2
+_COLLECTIVE_TAG = 2**31 - 1  # No user has it. Derived collectives do, and they take turns with the others.
+_COMBINE = {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torch.mul}
+
+
+class _PairReduction:
+    """Two ranks reduce in one exchange. Unlike a derived collective it is a handle, so it needs no helper thread."""
+
+    __slots__ = ("_combine", "_operands", "_tensor", "_timeout", "_works")
+
+    def __init__(self, backend: Any, tensor: torch.Tensor, op: ReduceOp, rank: int, timeout: timedelta) -> None:
+        theirs = torch.empty_like(tensor)
+        self._tensor, self._combine, self._timeout = tensor, _COMBINE[op], timeout
+        self._operands = (theirs, tensor) if rank else (tensor, theirs)  # One order gives both the same NaN.
+        self._works = (
+            backend.recv([theirs], 1 - rank, _COLLECTIVE_TAG),
+            backend.send([tensor], 1 - rank, _COLLECTIVE_TAG),
+        )
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait(self._timeout)
+        self._combine(*self._operands, out=self._tensor)
 
 
 class _Transfer:
