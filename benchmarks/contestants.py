@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug import BackendInfo, GroupContext, hookimpl, register_plugin
+from c10dplug import FINISHED, BackendInfo, GroupContext, Handle, hookimpl, register_plugin
 from c10dplug.kits import NativeCommunicator
 from c10dplug_gloo.scheduling import threads_that_do_not_preempt
 
@@ -30,7 +30,7 @@ class WrappedGloo(NativeCommunicator):
         super().__init__(context, dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout))
 
 
-class FinishedHandle:
+class IdleHandle:
     def wait(self) -> None:
         pass
 
@@ -38,25 +38,25 @@ class FinishedHandle:
 class Idle:
     """Its hooks do nothing, so a call costs what the framework costs."""
 
-    outcome: FinishedHandle | None = None
+    outcome: Handle | None = None
 
     def __init__(self, context: GroupContext) -> None:
         pass
 
     @hookimpl
-    def all_reduce(self, tensor: torch.Tensor, op: object) -> FinishedHandle | None:
+    def all_reduce(self, tensor: torch.Tensor, op: object) -> Handle | None:
         return self.outcome
 
     @hookimpl
-    def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> FinishedHandle | None:
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> Handle | None:
         return self.outcome
 
     @hookimpl
-    def send(self, tensor: torch.Tensor, peer: int) -> FinishedHandle | None:
+    def send(self, tensor: torch.Tensor, peer: int) -> Handle | None:
         return self.outcome
 
     @hookimpl
-    def recv(self, tensor: torch.Tensor, peer: int) -> FinishedHandle | None:
+    def recv(self, tensor: torch.Tensor, peer: int) -> Handle | None:
         return self.outcome
 
     @hookimpl
@@ -65,7 +65,11 @@ class Idle:
 
 
 class IdleWithHandles(Idle):
-    outcome = FinishedHandle()
+    outcome = IdleHandle()
+
+
+class IdleAndFinished(Idle):
+    outcome = FINISHED
 
 
 class FinishedWork(dist.Work):
@@ -127,6 +131,7 @@ register_plugin("wrapped", Plugin(WrappedGloo, spec_version=1, **_LIKE_GLOO))
 register_plugin("wrapped-in-flight", Plugin(WrappedGloo, spec_version=2, collectives_in_flight=128, **_LIKE_GLOO))
 register_plugin("idle", Plugin(Idle, spec_version=1, blocking=True, interruptible=True))
 register_plugin("idle-handles", Plugin(IdleWithHandles, spec_version=2, blocking=False, interruptible=True))
+register_plugin("idle-finished", Plugin(IdleAndFinished, spec_version=2, blocking=False, interruptible=True))
 dist.Backend.register_backend(
     "hand-written", lambda store, rank, size, timeout: HandWritten(rank, size), devices=["cpu"]
 )

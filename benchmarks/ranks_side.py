@@ -50,7 +50,7 @@ def training(peers: Peers, rounds: int) -> dict[str, Any]:
 
 
 def overhead(peers: Peers, rounds: int) -> dict[str, Any]:
-    backends = contestants("hand-written", "idle", "idle-handles")
+    backends = contestants("hand-written", "idle", "idle-handles", "idle-finished")
     tensor, peer = torch.ones(1), (peers.rank + 1) % peers.size
     calls = {
         "Blocking `all_reduce`": lambda group: dist.all_reduce(tensor, group=group),

@@ -112,7 +112,7 @@ def training(rounds: Rounds) -> None:
 
 
 def overhead(rounds: Rounds) -> None:
-    plugins = "Blocking hooks", "Hooks that return a finished handle"
+    plugins = "Blocking hooks", "Hooks that return a handle", "Hooks that return `FINISHED`"
     for ranks, count in rounds.items():
         cells = [
             [name, microseconds(hand), *(spread(Ratio.of(each, hand)) for each in others)]

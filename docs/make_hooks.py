@@ -21,7 +21,7 @@ The [guide](guide.md) shows these hooks in use. The types at the end are importe
 
 def render(source: str) -> str:
     module, lines = ast.parse(source), source.splitlines()
-    classes = {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
+    classes = {node.name: node for node in module.body if isinstance(node, ast.ClassDef) and node.name[0] != "_"}
     parts = [_HEADER, _doc(module)]
     for name, title in _HOOK_TITLES.items():
         parts += _hooks(title, classes.pop(name), lines)

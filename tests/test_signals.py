@@ -41,7 +41,7 @@ CALLS = {
 }
 
 
-BACKENDS = ["gloo", "plug-gloo", "plug-shm", "blocking", "polled"]
+BACKENDS = ["gloo", "plug-gloo", "plug-shm", "blocking", "polled", "patient"]
 
 
 @contextlib.contextmanager
@@ -269,11 +269,23 @@ def _stuck(rank, name, presses):
             CALLS[name](rank, torch.ones(4))
         post("out")
     await_post("out")
+    if presses == 1:  # The operation has gone on without its caller.
+        if rank == 1:
+            CALLS[name](rank, torch.ones(4))
+        assert summed() == 2
     dist.group.WORLD.abort()
 
 
 @pytest.mark.parametrize(
-    ("backend", "name", "presses"), [("plug-gloo", "wait", 1), ("plug-shm", "wait", 1), ("plug-shm", "blocking", 2)]
+    ("backend", "name", "presses"),
+    [
+        ("blocking", "wait", 1),
+        ("polled", "wait", 1),
+        ("plug-shm", "wait", 1),
+        ("plug-shm", "blocking", 1),
+        ("plug-shm", "recv", 1),
+        ("blocking-interruptible", "blocking", 2),
+    ],
 )
 def test_ctrl_c_ends_a_wait_for_a_peer_that_never_comes(backend, name, presses):
     run_ranks(_stuck, name, presses, backend=backend, timeout=LONG)

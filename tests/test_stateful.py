@@ -160,7 +160,8 @@ class Program(RuleBasedStateMachine):
         choices += ["handle"] * 2 * (not self.has("streams")) + ["register_work", "release_work"] * self.has("pinning")
         place = choices[place % len(choices)]
         # Version 2 promises that these return at once.
-        is_prompt = self.has("polling") or (place == "hook" and self.model.get("spec_version") == 2)
+        polls = self.has("polling") or self.has("patient")
+        is_prompt = polls or (place == "hook" and self.model.get("spec_version") == 2)
         sticks = sticks and not is_prompt and not self.has("streams")
         fault = place if place == "abort" else (place, sticks, countdown)
         self.tell("doom", [(fault if each == rank else None, 0.3 * sticks) for each in range(2)])

@@ -32,7 +32,7 @@ def _steady_peer(rank):
     assert [value[0].item() for value in torch.futures.wait_all(futures)] == [2, 1] * 16
 
 
-@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm", "blocking", "polled"])
+@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm", "blocking", "polled", "patient"])
 def test_queue_behind_a_steady_peer_does_not_time_out(backend):
     run_ranks(_steady_peer, backend=backend)
 

@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from c10dplug.bridge.access import GroupBackend, backend_of
     from c10dplug.discovery import install, register_plugin
     from c10dplug.errors import PluginError, UnsupportedError
-    from c10dplug.hookspec import Allocator, BackendInfo, GroupContext, Handle, ReduceOp, hookimpl
+    from c10dplug.hookspec import FINISHED, Allocator, BackendInfo, GroupContext, Handle, ReduceOp, hookimpl
 
 __all__ = [
+    "FINISHED",
     "Allocator",
     "BackendInfo",
     "GroupBackend",

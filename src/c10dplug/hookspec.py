@@ -10,9 +10,10 @@ just copy get one of ``dtypes``, or ``torch.uint8`` in place of any other.
 
 **Completion.** With ``blocking=True`` a data hook returns when it is finished, and the framework makes it
 asynchronous. Otherwise it starts the transfer and returns a ``Handle``; from version 2 it must do so without waiting
-for a peer, because the user's thread may call it. A blocking hook that returns a handle is an error.
-With ``streams=True``, "finished" means that
-later work on the current stream sees the result. An exception from a data hook or a handle fails the group.
+for a peer, because the user's thread may call it. If the transfer is over already it may return
+``c10dplug.FINISHED``, a handle that is neither polled nor waited for. A blocking hook that returns a handle is an
+error. With ``streams=True``, "finished" means that later work on the current stream sees the result. An exception
+from a data hook or a handle fails the group.
 
 **Declining.** A collective hook may return ``NotImplemented`` before it has sent anything, and the framework then
 derives that call from the other hooks. Every rank must decide alike.
@@ -20,8 +21,8 @@ derives that call from the other hooks. Every rank must decide alike.
 **Threads.** Any thread may call a hook, or construct a communicator. Collectives come one at a time, in the order
 issued, each after the one before has finished (in a batch, or with ``collectives_in_flight``: has been called). Unless
 the plugin is ``thread_safe``, no two data, coalescing or ``poll`` hooks of a communicator run at once. No signal
-handler runs inside a hook. ``abort``, ``get_error``, ``Handle.wait`` and the work and memory hooks are
-outside that rule: they can be called at any moment, also while a data hook is blocked.
+handler runs inside a hook. ``abort``, ``get_error``, ``Handle.wait``, a ``poll`` that takes ``seconds``, and the work
+and memory hooks are outside that rule: they can be called at any moment, also while a data hook is blocked.
 
 **Arguments.** A hook names the parameters of its specification, without defaults. ``async_op`` may be left out, as
 may ``tag`` without the ``tags`` capability. Later versions of the specification add only optional parameters.
@@ -181,6 +182,14 @@ class Handle(Protocol):
         """
 
 
+class _Finished:
+    def wait(self) -> None:
+        pass
+
+
+FINISHED: Handle = _Finished()
+
+
 @runtime_checkable
 class Allocator(Protocol):
     """What ``mem_allocator`` returns on a device that has no memory pools."""
@@ -308,13 +317,19 @@ class GroupHooks:
     # Progress
 
     @hookspec(firstresult=True)
-    def poll(self, handle: Handle) -> bool:
-        """Say, without blocking, whether a transfer has finished or failed. Added in version 2.
+    def poll(self, handle: Handle, seconds: float) -> bool:
+        """Say whether a transfer has finished or failed. Added in version 2.
 
-        With this hook, ``Handle.wait`` is called only after it has said so. One thread then serves all the transfers
-        of a group, and no thread can be stuck in the library. After an abort, the buffers of a transfer are kept until
-        this says that it has ended or, if the plugin is ``interruptible``, until ``shutdown`` has returned. It needs
-        ``blocking=False`` and no streams. Without it a handle is never polled, whatever methods it has.
+        With this hook, ``Handle.wait`` is called only after it has said so, and no thread can be stuck in the library.
+        It needs ``blocking=False`` and no streams. Without it a handle is never polled, whatever methods it has.
+
+        Leave out ``seconds`` if the library can only test. The hook must then return at once, and one thread polls
+        all the transfers of a group. After an abort, the buffers of a transfer are kept until this says that it has
+        ended or, if the plugin is ``interruptible``, until ``shutdown`` has returned.
+
+        Take ``seconds`` if the library moves data by itself and can wait with a limit. The hook then waits up to that
+        long, which is 0 for ``is_completed()``. It is called like ``Handle.wait``: on the thread that wants the
+        result, and beside other hooks. After an abort, the buffers are kept until it says that the transfer has ended.
         """
 
     # Coalescing

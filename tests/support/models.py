@@ -28,6 +28,8 @@ MODELS = {
     "in-flight-taking-turns": {**_VERSION_2, "collectives_in_flight": 3},
     "polled": {**_VERSION_2, **_CONCURRENT, "polling": True, "collectives_in_flight": 3},
     "polled-interruptible": {**_VERSION_2, **_CONCURRENT, "polling": True, "interruptible": True, "coalescing": True},
+    "patient": {**_VERSION_2, **_CONCURRENT, "patient": True, "collectives_in_flight": 3, "interruptible": True},
+    "patient-taking-turns": {**_VERSION_2, "patient": True, "coalescing": True},
 }
 
 communicators = []
@@ -69,7 +71,7 @@ class Handle:
         self.waited = self.polled_ready = False
 
     def wait(self):
-        if self.waited or (self.library.model.get("polling") and not self.polled_ready):
+        if self.waited or (hasattr(self.library, "poll") and not self.polled_ready):
             violations.append("a handle was waited for twice, or before it was ready")
         self.waited = True
         recording.note("wait")
@@ -206,6 +208,15 @@ class Polling:
             return handle.polled_ready
 
 
+class PatientPolling:
+    @hookimpl
+    def poll(self, seconds, handle):
+        if self not in communicators or not 0 <= seconds < 1:
+            violations.append(f"poll ran after shutdown, or was given {seconds} s")
+        handle.polled_ready = all(request.done.wait(seconds) for request in handle.requests)
+        return handle.polled_ready
+
+
 class Pinning:
     @hookimpl
     def register_work(self, work):
@@ -221,7 +232,7 @@ class Pinning:
 
 
 pins = set()
-_MIXINS = {"coalescing": Coalescing, "polling": Polling, "pinning": Pinning}
+_MIXINS = {"coalescing": Coalescing, "polling": Polling, "patient": PatientPolling, "pinning": Pinning}
 
 
 def register_plugins():

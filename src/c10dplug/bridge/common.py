@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
@@ -31,6 +34,8 @@ _OP_TYPES = {
     "all_to_all": "ALLTOALL",
     "batch": "COALESCED",
 }
+_OUR_PACKAGES = frozenset({__package__, held.__module__.rpartition(".")[0]})
+_SEND_AND_RECV = frozenset(inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,13 +74,15 @@ class Common(Calls):
             batch.members.append(operation)
             return batch.work if async_op else None
         work = Work(group, operation) if async_op else None
-        if operation.messages:
-            group.executor.watch_owner(operation, work)
+        if operation.messages and group.info.blocking:  # Only a call that waits anyway may run such a hook itself.
+            operation.waited_at_once = _is_inside_send_or_recv()
         if profiling():
             with torch.profiler.record_function(f"{group.name}:{operation.name}"):
                 group.issue(operation, async_op)
         else:
             group.issue(operation, async_op)
+        if operation.messages:  # It has none once it has ended.
+            group.executor.watch_owner(operation, work)
         return work
 
     def send(self, tensors: Sequence[torch.Tensor], dstRank: int, tag: int) -> Any:
@@ -251,6 +258,14 @@ def inside_functional_op() -> bool:
     while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     return frame.f_code.co_filename == torch._ops.__file__
+
+
+def _is_inside_send_or_recv() -> bool:
+    """Say whether torch's `send` or `recv` makes the call. Each calls `isend` or `irecv`, and then waits."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__package__") in _OUR_PACKAGES:
+        frame = frame.f_back
+    return frame is not None and frame.f_back is not None and frame.f_back.f_code in _SEND_AND_RECV
 
 
 def registry_tensors(operation: Operation) -> list[torch.Tensor]:

@@ -10,17 +10,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.hookspec import GroupContext, Handle, ReduceOp, hookimpl
+from c10dplug.hookspec import FINISHED, GroupContext, Handle, ReduceOp, hookimpl
 
 _OPS = {op: dist.ReduceOp(getattr(dist.ReduceOp, op.name)) for op in ReduceOp}
-
-
-class _Finished:
-    def wait(self) -> None:
-        """A native backend returns no work for what it has already put on the current stream."""
-
-
-FINISHED = _Finished()
 
 
 class NativeCommunicator:
@@ -47,7 +39,7 @@ class NativeCommunicator:
         return options
 
     def _handle(self, work: Any) -> Handle:
-        return work or FINISHED
+        return work or FINISHED  # A native backend returns no work for what it has put on the current stream.
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle:

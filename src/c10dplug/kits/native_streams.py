@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from c10dplug.devices import likely_device
-from c10dplug.hookspec import GroupContext, Handle, ReduceOp, hookimpl
-from c10dplug.kits.native import FINISHED, NativeCommunicator
+from c10dplug.hookspec import FINISHED, GroupContext, Handle, ReduceOp, hookimpl
+from c10dplug.kits.native import NativeCommunicator
 
 
 class NativeStreamCommunicator(NativeCommunicator):

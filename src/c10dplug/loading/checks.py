@@ -127,7 +127,7 @@ def _check_later_fields(label: str, info: BackendInfo) -> None:
 
 def _check_data_hooks(label: str, info: BackendInfo, hooks: dict[str, inspect.Signature]) -> None:
     optional = {"async_op"} if info.tags else {"async_op", "tag"}
-    if "poll" in hooks and not hooks["poll"].parameters:
+    if "poll" in hooks and "handle" not in hooks["poll"].parameters:
         raise PluginError(f"{label}: hook poll leaves out handle, which it cannot ignore")
     for name in hooks.keys() & OPERATIONS.keys():
         missing = [p for p in OPERATIONS[name].parameters if p not in hooks[name].parameters and p not in optional]

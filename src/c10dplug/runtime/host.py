@@ -11,10 +11,10 @@ from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.callbacks import running
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.ledger import Ledger
-from c10dplug.runtime.link import LONGEST_NAP_SECONDS
+from c10dplug.runtime.link import LONGEST_NAP_SECONDS, SLICE_SECONDS
 from c10dplug.runtime.operation import ENDED, RUNNING, Operation
 from c10dplug.runtime.runner import Runner
-from c10dplug.runtime.signals import held
+from c10dplug.runtime.signals import give_way_to_ctrl_c, held
 from c10dplug.runtime.threads import Job, NoThread, naps, pool
 from c10dplug.runtime.unattended import Poller, Sweepers
 
@@ -34,14 +34,18 @@ class HostExecutor:
         self._blocking, self._polls = info.blocking, runner.polls
         self._interruptible, self._abort_ends_messages = info.interruptible, variant.abort_ends_messages
         self._concurrent, self._is_version_1 = info.concurrent_p2p, info.spec_version == 1
-        self._parked = Poller(self._lock, self._poll) if runner.polls else Sweepers(self._lock, self._sweep)
+        self._patient = runner.polls_patiently
+        self._has_poller = runner.polls and not self._patient
+        self._parked = Poller(self._lock, self._poll) if self._has_poller else Sweepers(self._lock, self._sweep)
         self._serving = False
         self._checked_ticket = 0
 
     # The program's threads
 
     def submit(self, operation: Operation) -> None:
-        here = self._can_get_out(operation) and not (operation.is_async and self._hook_may_wait(operation))
+        # A patient poll lets the caller wait between calls of the plugin, which is where Ctrl-C can get it out.
+        to_the_end = operation.waited_at_once or not (operation.is_async or self._patient)
+        here = self._can_get_out(operation) and (to_the_end or not self._hook_may_wait(operation))
         with self._lock:
             self._ledger.admit(operation)
             if operation.blockers:
@@ -50,7 +54,10 @@ class HostExecutor:
                 operation.driver, operation.state = threading.get_ident(), RUNNING
             else:
                 self._due.append(operation)
-        if here and (not operation.is_async or self._start(operation, may_block=False)):
+        if here and operation.waited_at_once:
+            self._runner.run_message(operation)
+            self._runner.end(operation)
+        elif here and (to_the_end or self._start(operation, may_block=not operation.is_async)):
             self._finish(operation)
         if self._due:
             self._wake()
@@ -59,9 +66,12 @@ class HostExecutor:
         """Say whether a failure of the group would end every call of the plugin for this operation."""
         if operation.registered:  # Nothing ends `release_work`.
             return False
-        if not operation.messages:
-            return self._interruptible or self._polls
-        return self._polls or (self._abort_ends_messages and all(each.peer is not None for each in operation.messages))
+        if self._polls:
+            return True
+        for message in operation.messages:
+            if message.peer is None or not self._abort_ends_messages:
+                return False
+        return self._interruptible
 
     def _hook_may_wait(self, operation: Operation) -> bool:
         """Version 1 lets a hook wait for peers before it returns its handle, unless messages are concurrent."""
@@ -72,6 +82,8 @@ class HostExecutor:
         try:
             if not operation.is_collective:
                 awaited[key] = operation, seconds or 0.0
+            if self._patient:
+                return self._wait_in_slices(operation, seconds)
             if self._polls:  # Polling lets signals in, and a helper runs what cannot be polled.
                 return self._poll_until_ended(operation, seconds)
             if seconds is None and self._take_over(operation):
@@ -103,13 +115,30 @@ class HostExecutor:
             operation.await_end(next(pauses))
         return True
 
+    def _wait_in_slices(self, operation: Operation, seconds: float | None) -> bool:
+        left = float("inf") if seconds is None else seconds
+        deadline = time.monotonic() + left
+        while True:
+            if not self._look(operation, min(left, SLICE_SECONDS)):
+                operation.await_end(min(left, SLICE_SECONDS))
+            if operation.state is ENDED:
+                return True
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            if not operation.is_async:
+                give_way_to_ctrl_c()
+
     def has_finished(self, operation: Operation) -> bool:
-        if self._polls:
-            if not operation.registered and not _has_modes():
-                self._poll(operation)
-        elif not operation.needed:
-            self._need(operation)
+        self._look(operation, 0.0)
         return operation.state is ENDED
+
+    def _look(self, operation: Operation, seconds: float) -> bool:
+        """Poll the operation on this thread, or else return False, having seen to it that another thread ends it."""
+        if self._polls and not operation.registered and not _has_modes() and self._poll(operation, seconds):
+            return True
+        if not operation.needed and not self._has_poller:
+            self._need(operation)
+        return False
 
     @held
     def follow(self, operation: Operation) -> None:
@@ -143,7 +172,7 @@ class HostExecutor:
 
     def _start(self, operation: Operation, *, may_block: bool, wanted: bool = False) -> bool:
         """Call the first hook. Return True if this thread has to finish the operation too."""
-        if not self._runner.start(operation):
+        if not self._runner.start(operation) or not (operation.handles or operation.steps):
             self._runner.end(operation)
             return False
         with self._lock:
@@ -158,7 +187,9 @@ class HostExecutor:
         return goes_on
 
     def _needs_thread(self, operation: Operation) -> bool:
-        return operation.calls_later or (operation.needed and not self._polls and self._order.is_first(operation))
+        if operation.calls_later:
+            return True
+        return operation.needed and not self._has_poller and self._order.is_first(operation)
 
     def _park(self, operation: Operation) -> None:
         with self._lock:
@@ -176,10 +207,10 @@ class HostExecutor:
         self._runner.end(operation)
 
     @held
-    def _poll(self, operation: Operation) -> None:
+    def _poll(self, operation: Operation, seconds: float = 0.0) -> bool:
         if not operation.posted or not self._claim(operation):
-            return
-        if not self._runner.poll(operation):
+            return False
+        if not self._runner.poll(operation, seconds) or not (operation.handles or operation.steps):
             self._runner.end(operation)
         elif operation.handles:
             self._park(operation)
@@ -187,6 +218,7 @@ class HostExecutor:
             self._finish(operation)
         if self._due:
             self._wake()
+        return True
 
     # Helpers
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from c10dplug.derive.wire import Message, Transfers, deadlock_free_key
 from c10dplug.errors import PluginError
-from c10dplug.hookspec import BackendInfo, GroupContext, GroupHooks
+from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext, GroupHooks
 from c10dplug.loading.plugin import Manager
 from c10dplug.operations import OPERATIONS
 from c10dplug.runtime.health import Health
@@ -21,6 +21,7 @@ from c10dplug.runtime.threads import naps
 
 DERIVED_TAG = 2**31 - 1
 LONGEST_NAP_SECONDS = 0.001
+SLICE_SECONDS = 0.05  # The longest that a patient poll is asked to wait.
 
 _log = logging.getLogger("c10dplug")
 
@@ -51,18 +52,23 @@ class Link:
         self.coalesces = bool(self._hook.supports_coalescing())
         self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self._blocking = info.blocking
+        self._nothing_left = None if info.blocking else FINISHED
         self._needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
         # These hooks have one implementation each, so pluggy's dispatch would only add microseconds.
         found = {name: getattr(self._hook, name).get_hookimpls() for name in OPERATIONS}
         self._hooks = {name: _positional(name, each[0]) for name, each in found.items() if each}
         self._told_of_async_op = {name for name in self._hooks if "async_op" in found[name][0].argnames}
-        if polls := self._hook.poll.get_hookimpls():
-            self._hooks["poll"] = polls[0].function
+        poll = next(iter(self._hook.poll.get_hookimpls()), None)
+        self.polls_patiently = poll is not None and "seconds" in poll.argnames
+        if poll is not None and not self.polls_patiently:
+            self._hooks["poll"] = lambda handle, seconds: poll.function(handle)
         self._turn = threading.RLock()
         # For other plugins the executors make one call at a time as it is.
-        if self.coalesces or (not info.thread_safe and (info.concurrent_p2p or polls)):
+        if self.coalesces or (not info.thread_safe and (info.concurrent_p2p or poll is not None)):
             self._hooks = {name: _in_turn(self._turn, hook) for name, hook in self._hooks.items()}
         self._poll = self._hooks.get("poll")
+        if poll is not None and self.polls_patiently:
+            self._poll = _in_order(poll, ("handle", "seconds"))
 
     # Data
 
@@ -78,7 +84,7 @@ class Link:
         result = hook(*args)
         if result is NotImplemented:
             return False
-        if result is not None or not self._blocking or operation.deferring:
+        if result is not self._nothing_left or operation.batched is not None:
             self._record(operation, name, result, None, args)
             if not operation.deferring:
                 self.complete(operation)
@@ -136,11 +142,13 @@ class Link:
         result = self._hook.end_coalescing()  # If it raises, the operation goes on holding the members' tensors.
         operation.batched = None
         self._record(operation, "end_coalescing", result, None, members)
-        if not self._blocking:  # First, because a member's handle may mean nothing until the batch has ended.
+        if not self._blocking and result is not FINISHED:
+            # First, because a member's handle may mean nothing until the batch has ended.
             operation.handles.insert(0, operation.handles.pop())
 
     def _record(self, operation: Operation, hook: str, result: Any, message: Message | None, arguments: object) -> None:
-        is_handle = hasattr(result, "wait")
+        is_over = result is self._nothing_left
+        is_handle = not is_over and hasattr(result, "wait")
         if is_handle:
             operation.handles.append(Transfer(result, self._poll, message, arguments))
             if self._blocking:
@@ -149,7 +157,7 @@ class Link:
             operation.batched.append(message or arguments)
             if message is not None and not message.outgoing:
                 operation.source = message.peer
-        elif self._blocking:
+        elif is_over or self._blocking:
             _note_source(operation, message, result)
         elif not is_handle:
             raise PluginError(f"hook {hook} returned {result!r}; return a Handle, or declare blocking=True")
@@ -163,25 +171,29 @@ class Link:
                 _finish(operation, 0)
             return
         pauses = naps(LONGEST_NAP_SECONDS)
-        while not self.advance(operation):
+        while not self.advance(operation, SLICE_SECONDS if self.polls_patiently else 0.0):
             if self._health.failure is not None:
                 raise Stopped
-            time.sleep(next(pauses))
+            if not self.polls_patiently:
+                time.sleep(next(pauses))
 
-    def advance(self, operation: Operation) -> bool:
-        """Poll the handles of an operation, finish those that are ready, and say whether none is left."""
+    def advance(self, operation: Operation, seconds: float) -> bool:
+        """Poll the handles of an operation, finish those that are ready, and say whether none is left.
+
+        With `seconds` it waits that long for each in turn, and stops at the first that is not ready by then.
+        """
         index = 0
         while index < len(operation.handles):
             handle, poll, message, _ = operation.handles[index]
             try:
-                is_ready = poll is None or poll(handle)
+                is_ready = poll is None or poll(handle, seconds)
             except BaseException:  # As with `wait`, a handle that raises has ended.
                 operation.peer = message.peer if message else None
                 del operation.handles[index]
                 raise
             if is_ready:
                 _finish(operation, index)
-            elif message is None and index == 0:
+            elif seconds or (message is None and index == 0):
                 return False  # The members of a batch come after the batch.
             else:
                 index += 1
@@ -269,8 +281,13 @@ def _in_turn(turn: threading.RLock, hook: Callable[..., Any]) -> Callable[..., A
 
 def _positional(name: str, implementation: Any) -> Callable[..., Any]:
     """Adapt a hook so that it takes the parameters of its specification in their order, `async_op` only if it wants."""
-    function, wanted = implementation.function, implementation.argnames
+    wanted = implementation.argnames
     given = tuple(each for each in OPERATIONS[name].parameters if each != "async_op" or each in wanted)
+    return _in_order(implementation, given)
+
+
+def _in_order(implementation: Any, given: tuple[str, ...]) -> Callable[..., Any]:
+    function, wanted = implementation.function, implementation.argnames
     if wanted == given:
         return function
     if wanted == given[:-1]:

@@ -35,12 +35,12 @@ class Mailbox:
             self._changed.notify_all()
         return delivery
 
-    def is_ready(self, delivery: Delivery) -> bool:
-        return delivery.data is not None or self._closed
+    def is_ready(self, delivery: Delivery, seconds: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: delivery.data is not None or self._closed, seconds)
 
     def receive(self, delivery: Delivery, target: torch.Tensor) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.is_ready(delivery) or not self._blocks)
+        self.is_ready(delivery, None if self._blocks else 0)
         data = delivery.data
         if data is None:
             raise RuntimeError(f"rank {self._rank} receives from itself what it has not sent")

@@ -30,7 +30,7 @@ class Transfer(NamedTuple):
     """A handle that the library gave, and that has not been waited for."""
 
     handle: Any
-    poll: Callable[[Any], bool] | None
+    poll: Callable[[Any, float], bool] | None
     message: Message | None
     arguments: object  # Keeps the staged tensors alive.
 
@@ -57,6 +57,7 @@ class Operation:
     messages: Sequence[Message] = ()  # The user's sends and receives, before staging.
     coalesced = False
     is_async = False
+    waited_at_once = False  # A message of `send` or `recv`, which torch issues like those of `isend` and `irecv`.
     held_back = False  # Another thread than its caller's submits it, and must not run it.
     blocks_host = False  # On a device with streams, only a barrier makes the host wait.
     device: torch.device | None = None  # The one that the user named for a barrier.

@@ -39,7 +39,7 @@ class Runner:
     def __init__(self, info: BackendInfo, context: GroupContext, link: Link, ledger: Ledger, health: Health) -> None:
         self._info, self._global_ranks = info, context.global_ranks
         self._link, self._ledger, self._health = link, ledger, health
-        self.polls = link.has("poll")
+        self.polls, self.polls_patiently = link.has("poll"), link.polls_patiently
         self.tells_of_works = link.has("register_work") or link.has("release_work")
         self._aborted = False
         self._wrecks: deque[Operation] = deque()  # Failed operations whose buffers the library may still be using.
@@ -95,21 +95,30 @@ class Runner:
     def start(self, operation: Operation) -> bool:
         """Make the first call of an operation whose hooks return handles. It waits for nothing."""
         operation.inference = torch.is_inference_mode_enabled()  # Its scratch tensors will be of that kind.
-        # Waited for from here, so that a message's hook that sticks is timed.
-        awaited, key = self._ledger.awaited, threading.get_ident()
-        awaited[key] = operation, 0.0
-        try:
+        if operation.is_collective:
             return self.attempt(operation, self._start)
-        finally:
-            awaited.pop(key, None)
+        return self._attempt_timed(operation, self._start)
 
     def run(self, operation: Operation) -> bool:
         """Do all that is left of an operation."""
         return self.attempt(operation, self._run)
 
-    def poll(self, operation: Operation) -> bool:
+    def run_message(self, operation: Operation) -> bool:
+        """Do all of a message that nothing else waits for yet."""
+        return self._attempt_timed(operation, self._run)
+
+    def poll(self, operation: Operation, seconds: float) -> bool:
         """Finish those of its handles that are ready."""
-        return self.attempt(operation, self._link.advance)
+        return self.attempt(operation, lambda _: self._link.advance(operation, seconds))
+
+    def _attempt_timed(self, operation: Operation, action: Callable[[Operation], object]) -> bool:
+        """A message's clock runs only while it is waited for, so count it as that while its hook could stick."""
+        awaited, key = self._ledger.awaited, threading.get_ident()
+        awaited[key] = operation, 0.0
+        try:
+            return self.attempt(operation, action)
+        finally:
+            awaited.pop(key, None)
 
     def attempt(self, operation: Operation, action: Callable[[Operation], object]) -> bool:
         outer, current.operation = getattr(current, "operation", None), operation  # A hook may use another group.
@@ -257,12 +266,12 @@ class Runner:
             operation = self._wrecks.popleft()
         except IndexError:
             return False
-        if operation.handles and self.polls and self._info.interruptible:
+        if operation.handles and self.polls and not self.polls_patiently and self._info.interruptible:
             self._abandoned.append(operation)
         else:
             for transfer in operation.handles:
                 with contextlib.suppress(BaseException):
-                    while transfer.poll is not None and not transfer.poll(transfer.handle):
+                    while transfer.poll is not None and not transfer.poll(transfer.handle, 0.0):
                         if pool.exiting:
                             self._abandoned.append(operation)
                             return False

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from c10dplug import Allocator, GroupContext, Handle, ReduceOp, hookimpl
+from c10dplug import FINISHED, Allocator, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug_shm import calls, library
 from c10dplug_shm.calls import DONE, DTYPES, FAILED, FINISH, HOLD, NOT_LENT, OPS, STAGED_BYTES, START
 from c10dplug_shm.core import Core, Transfer, Transfers
 
-_ENDED = Transfers()
 _pack = calls.REQUEST.pack
 
 
@@ -99,15 +98,13 @@ class ShmCommunicator:
         if ticket == DONE:
             if lent != NOT_LENT:
                 self._core.arena.lent.remove(lent)
-            return _ENDED
+            return FINISHED
         if ticket == FAILED:
             raise self._core.error()
         transfer = Transfer(self._core, self._waiting.plugshm_wait_collective, ticket, lent)
         if batch is None:
             return transfer
-        batch.last_collective = transfer
-        if lent != NOT_LENT:
-            batch.members.append(transfer)
+        batch.members.append(transfer)
         return None
 
     @hookimpl
@@ -122,13 +119,14 @@ class ShmCommunicator:
 
     def _message(self, ticket: int) -> Handle:
         if ticket == DONE:
-            return _ENDED
+            return FINISHED
         if ticket == FAILED:
             raise self._core.error()
-        transfer = Transfer(self._core, self._waiting.plugshm_wait_message, ticket)
-        if self._batch is not None:
-            self._batch.members.append(transfer)
-        return transfer
+        return Transfer(self._core, self._waiting.plugshm_wait_message, ticket)
+
+    @hookimpl
+    def poll(self, handle: Transfer | Transfers, seconds: float) -> bool:
+        return handle.poll(seconds)
 
     @hookimpl
     def supports_coalescing(self) -> bool:
@@ -142,7 +140,7 @@ class ShmCommunicator:
     def end_coalescing(self) -> Handle | None:
         batch, self._batch = self._batch, None
         self._quick.plugshm_flush(self._group)
-        return batch
+        return batch if batch and batch.members else FINISHED
 
     @hookimpl
     def mem_allocator(self) -> Allocator:

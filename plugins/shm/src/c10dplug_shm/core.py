@@ -16,8 +16,6 @@ from c10dplug_shm.calls import FAILED, NOT_LENT, PENDING
 from c10dplug_shm.peers import Peers
 from c10dplug_shm.segments import Segment
 
-_SLICE_MICROSECONDS = 50_000  # After this long a wait looks whether its peers are alive, and lets Python see signals.
-
 
 class Core:
     def __init__(self, context: GroupContext) -> None:
@@ -83,27 +81,31 @@ class Transfer:
     def __init__(self, core: Core, wait: Callable[..., int], ticket: int, lent: int = NOT_LENT) -> None:
         self._core, self._wait, self._ticket, self.lent, self._result = core, wait, ticket, lent, PENDING
 
+    def poll(self, seconds: float) -> bool:
+        if self._result == PENDING:
+            self._result = self._wait(self._core.group, self._ticket, int(seconds * 1e6))
+        return self._result != PENDING
+
     def wait(self) -> int:
-        core = self._core
-        while self._result == PENDING:
-            self._result = self._wait(core.group, self._ticket, _SLICE_MICROSECONDS)
+        """`poll` has said that it has ended."""
         if self._result == FAILED:
-            raise core.error()
+            raise self._core.error()
         if self.lent != NOT_LENT:
-            core.arena.lent.remove(self.lent)
+            self._core.arena.lent.remove(self.lent)
             self.lent = NOT_LENT
         return self._result
 
 
 class Transfers:
-    """The handle of a batch. An empty one stands for an operation that has ended."""
+    """The handle of a batch's collectives. They end in order, so only the last is asked."""
 
     def __init__(self) -> None:
         self.members: list[Transfer] = []
-        self.last_collective: Transfer | None = None  # They end in order, so the others need no wait.
+
+    def poll(self, seconds: float) -> bool:
+        return self.members[-1].poll(seconds)
 
     def wait(self) -> None:
-        if self.last_collective is not None:
-            self.last_collective.wait()
+        self.members[-1].wait()
         for member in self.members:
             member.wait()
