@@ -11,7 +11,8 @@ COUNT_DEVICES = """
 import ctypes, os, sys, cuda_stand_in, sitecustomize
 count = ctypes.c_int()
 assert ctypes.CDLL("libcuda.so.1").cudaGetDeviceCount(ctypes.byref(count)) == 0 and "torch" not in sys.modules
-print(count.value, cuda_stand_in.open_contexts(), sitecustomize.whose, os.path.isfile(os.environ["C10DPLUG_SIMULATION"]))
+is_declared = os.path.isfile(os.environ["C10DPLUG_SIMULATION"])
+print(count.value, cuda_stand_in.open_contexts(), sitecustomize.whose, is_declared)
 """
 
 
