@@ -141,6 +141,9 @@ class BackendInfo:
     rank_imports: Sequence[str] = ()
     """Modules that make the device exist. They are imported in every process that creates a group of the backend."""
 
+    note: str = ""
+    """A line for ``c10dplug list``, such as why the backend runs in a slower way here. Added in version 2."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupContext:

@@ -33,8 +33,8 @@ def _show(variant: Variant) -> None:
     description = describe_variant(variant)
     state = f"cannot run here: {description.unavailable}" if description.unavailable else "ready"
     print(f"  {description.device}: {state}")
-    if note := getattr(variant.info.communicator, "listing_note", None):
-        print(f"    {'note:':14}{note}")
+    if variant.info.note:
+        print(f"    {'note:':14}{variant.info.note}")
     rows = {
         "native": [op for op in (*COLLECTIVES, "send", "recv") if op in variant.hooks],
         "derived": [op for op in COLLECTIVES if op not in variant.hooks],

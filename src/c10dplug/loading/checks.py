@@ -12,7 +12,7 @@ from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp
 from c10dplug.operations import OPERATIONS
 
 _HOOKS_ADDED_IN = {"poll": 2, "supports_tensor_alloc": 2}
-_FIELDS_ADDED_IN = {"collectives_in_flight": 2, "connects_lazily": 2, "sharing_variables": 2}
+_FIELDS_ADDED_IN = {"collectives_in_flight": 2, "connects_lazily": 2, "sharing_variables": 2, "note": 2}
 
 
 def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:

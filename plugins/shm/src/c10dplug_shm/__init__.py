@@ -23,6 +23,8 @@ def describe_backend() -> BackendInfo:
             concurrent_p2p=True,
             thread_safe=True,
             interruptible=True,
+            note="its native core is not built, so it runs slowly, over sockets. "
+            f"With a C compiler: {library.BUILD_COMMAND}",
         )
     return BackendInfo(
         spec_version=2,

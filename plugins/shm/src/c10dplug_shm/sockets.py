@@ -11,15 +11,12 @@ import torch
 from c10dplug import Allocator, GroupContext, hookimpl
 from c10dplug.kits import bytes_of
 from c10dplug_shm.arena import Arena
-from c10dplug_shm.library import BUILD_COMMAND
 from c10dplug_shm.peers import Peers
 
 _LENGTH = struct.Struct("Q")
 
 
 class SocketCommunicator:
-    listing_note = f"its native core is not built, so it runs slowly, over sockets. With a C compiler: {BUILD_COMMAND}"
-
     def __init__(self, context: GroupContext) -> None:
         self._peers, self._names = Peers(context, None), context.global_ranks
         with self._peers.joining(context) as undo:
