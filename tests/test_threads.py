@@ -1,6 +1,7 @@
 """Threads that share a group, and the order of operations and of callbacks."""
 
 import itertools
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import models
 import recording
-from c10dplug import hookimpl
+from c10dplug import FINISHED, hookimpl
 from ranks import await_post, post, run_ranks
 
 PLUGINS = ["plug-gloo", "plug-shm"]
@@ -305,6 +306,45 @@ def _threads_of_hooks(rank):
 )
 def test_hooks_with_handles_run_at_issue_unless_one_could_hang_the_caller(backend, expected):
     assert run_ranks(_threads_of_hooks, backend=backend) == [expected] * 2
+
+
+def _threads_of_blocking_hooks(rank):
+    recording.calls.clear()
+    dist.recv(torch.ones(1), 0) if rank else dist.send(torch.ones(1), 1)
+    in_place = {thread for _, thread in recording.calls} == {threading.current_thread().name}
+    work = dist.irecv(torch.ones(1), 0) if rank else None  # It must return although nothing has been sent.
+    post(f"issued {rank}")
+    await_post("issued 1")
+    work.wait() if rank else dist.send(torch.ones(1), 1)
+    return in_place
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("blocking-version-2", True), ("blocking", False)])
+def test_send_and_recv_run_a_blocking_hook_in_place_if_abort_ends_it(backend, expected):
+    assert run_ranks(_threads_of_blocking_hooks, backend=backend) == [expected] * 2
+
+
+def _finished_at_once(rank):
+    class Library(recording.Interruptible):
+        @hookimpl
+        def all_reduce(self, tensor, op):
+            tensor.add_(1)
+            return FINISHED
+
+        @hookimpl
+        def poll(self, handle):
+            raise AssertionError("FINISHED was polled")
+
+    recording.register("finished", Library, spec_version=2, blocking=False)
+    dist.init_process_group("finished", store=dist.FileStore(os.environ["STORE"], 2), rank=rank, world_size=2)
+    threads, whole = threading.active_count(), torch.zeros(4)
+    work = dist.all_reduce(whole[::2], async_op=True)
+    assert (work.is_completed(), whole.tolist(), threading.active_count()) == (True, [1, 0, 1, 0], threads)
+    assert work.get_future().wait()[0].tolist() == [1, 1]
+
+
+def test_a_hook_that_returns_finished_ends_its_operation_at_issue(tmp_path):
+    run_ranks(_finished_at_once, backend=None, env={"STORE": str(tmp_path / "store")})
 
 
 def _in_flight(rank, same_tensor):

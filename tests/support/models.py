@@ -17,6 +17,7 @@ _HANDLES, _VERSION_2 = {"blocking": False}, {"blocking": False, "spec_version": 
 MODELS = {
     "blocking": {},
     "blocking-interruptible": {"interruptible": True},
+    "blocking-version-2": {"interruptible": True, "spec_version": 2},
     "blocking-concurrent": {**_CONCURRENT, "thread_safe": True},
     "blocking-concurrent-interruptible": {**_CONCURRENT, "thread_safe": True, "interruptible": True},
     "blocking-coalescing": {"coalescing": True, "interruptible": True},

@@ -30,3 +30,23 @@ def _native_routes(rank):
 
 def test_routes_of_larger_groups():
     run_ranks(_native_routes, size=5)
+
+
+def _pair_reductions_among_others(rank):
+    small = [torch.full((3,), float(index + rank)) for index in range(150)]
+    large, root, works = torch.ones(100_000), torch.tensor([rank]), []
+    for index, tensor in enumerate(small):
+        works.append(dist.all_reduce(tensor, dist.ReduceOp.PRODUCT if index % 2 else dist.ReduceOp.SUM, async_op=True))
+        if index % 50 == 7:  # Gloo's own ring, and a derived collective on the pair's tag.
+            works += dist.all_reduce(large, async_op=True), dist.broadcast(root, 1, async_op=True)
+    for work in works if rank else reversed(works):
+        work.wait()
+    assert [each[0].item() for each in small] == [n * (n + 1) if n % 2 else 2 * n + 1 for n in range(150)]
+    assert (large.unique().tolist(), root.item()) == ([8], 1)
+    dist.all_reduce(nan := torch.tensor([0x7FC00001 + rank], dtype=torch.int32).view(torch.float32))
+    return nan.view(torch.int32).item()
+
+
+def test_two_ranks_reduce_among_other_collectives_and_get_the_same_bits():
+    first, second = run_ranks(_pair_reductions_among_others)
+    assert first == second
