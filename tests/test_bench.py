@@ -37,7 +37,7 @@ class Minimal(dist.ProcessGroup):
             tensors[0][0] += 1
         return Work()
 
-    def barrier(self, options):
+    def barrier(self, opts):
         return self.gloo.barrier()
 
 dist.Backend.register_backend("minimal", Minimal, devices=["cpu"])
