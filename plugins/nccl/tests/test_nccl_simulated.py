@@ -1,7 +1,9 @@
 """plug-nccl over torch's real ProcessGroupNCCL, on the stand-in for CUDA and NCCL. No GPU is involved."""
 
 import gc
+import logging
 import os
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -144,6 +146,70 @@ def test_the_device_that_was_set_is_kept():
     run_simulated(_reversed, backend=None)
 
 
+def _first_device_used(rank):
+    torch.zeros(1, device="cuda")  # As an import or torch.load may.
+    dist.init_process_group("plug-nccl", init_method(), timedelta(seconds=60), 2, rank)
+    dist.barrier()
+    torch.cuda.set_device(rank)
+    assert total() == 2
+
+
+def test_ranks_that_have_all_used_the_first_device_take_their_own():
+    run_simulated(_first_device_used, backend=None)
+
+
+def _blocking_wait(rank):
+    total()
+    if rank == 1:
+        await_post("issued")
+        time.sleep(0.2)
+    work = dist.all_reduce(ones(), async_op=True)
+    post("issued")
+    work.wait()
+    assert torch.cuda.current_stream().query()
+
+
+def test_blocking_wait_blocks_the_wait_and_not_the_call():
+    run_simulated(_blocking_wait, timeout=20, env={"TORCH_NCCL_BLOCKING_WAIT": "1"})
+
+
+def _exits_with_a_graph(rank, times_out):
+    total()
+    tensor = ones()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor)
+    sys.kept_to_the_end = graph
+    if times_out and rank == 0:
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            backend_of().set_timeout(timedelta(seconds=0.2))
+            dist.barrier()
+        post("failed")
+    elif times_out:
+        await_post("failed")
+    raise SystemExit(3)
+
+
+@pytest.mark.parametrize("times_out", [False, True])
+def test_a_graph_may_be_alive_at_exit(times_out):
+    for outcome in run_simulated(_exits_with_a_graph, times_out, exit_codes={0: 3, 1: 3}):
+        assert "has not closed" not in outcome.output
+
+
+def _peer_fails_during_first_call(rank):
+    logging.getLogger("c10dplug").addFilter(lambda _: time.sleep(0.1))  # The failure is known before waits end.
+    if rank == 1:
+        time.sleep(0.5)
+        backend_of().abort()
+        return await_post("raised")
+    with pytest.raises(dist.DistBackendError, match="rank 1 failed first"):
+        total()
+    post("raised")
+
+
+def test_a_failure_during_a_first_call_is_raised_as_itself():
+    run_simulated(_peer_fails_during_first_call, bound=False)
+
+
 def _slow_connection(rank):
     dist.barrier(dist.new_group(backend="gloo"))
     backend_of().set_timeout(timedelta(seconds=2))
@@ -171,6 +237,12 @@ def test_connecting_has_a_deadline_of_its_own():
 
 
 def _absent_at_first_call(rank, call):
+    if call == "send":  # Neither of these makes the connection that the later call needs.
+        for work in dist.batch_isend_irecv([dist.P2POp(op, ones(), 1 - rank) for op in (dist.isend, dist.irecv)]):
+            work.wait()
+    else:
+        dist.all_reduce(torch.ones(0, device="cuda"))
+    torch.cuda.synchronize()
     if rank == 1:
         return await_post("failed")
     backend_of().set_timeout(timedelta(seconds=0.2))
@@ -179,7 +251,7 @@ def _absent_at_first_call(rank, call):
     post("failed")
 
 
-@pytest.mark.parametrize(("call", "bound"), [("all_reduce", False), ("send", True)])
+@pytest.mark.parametrize(("call", "bound"), [("all_reduce", False), ("send", False)])
 def test_a_first_call_names_the_rank_that_is_absent(call, bound):
     run_simulated(_absent_at_first_call, call, bound=bound)
 

@@ -29,9 +29,8 @@ class NativeStreamCommunicator(NativeCommunicator):
 
     @staticmethod
     def device_for(context: GroupContext) -> torch.device:
-        """Return the device for a backend that has to connect before it has seen a tensor."""
-        device = context.device
-        return likely_device(device.type, context.global_ranks[context.rank]) if device.index is None else device
+        """Return the device for a backend that has to connect before it has seen a tensor. All ranks have to ask."""
+        return likely_device(context) if context.device.index is None else context.device
 
     @classmethod
     def options_for(cls, context: GroupContext, kind: Any) -> Any:

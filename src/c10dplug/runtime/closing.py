@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from c10dplug.devices import free_graphs
 from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime import watchdog
 from c10dplug.runtime.connection import Connection
@@ -194,6 +195,8 @@ class Closing:
             else:
                 self._executor.check()
                 time.sleep(next(pauses))
+        if self._ledger.has_graphs:  # NCCL neither closes nor aborts while a graph that captured it lives.
+            free_graphs(self._info.device)
         self._close_within(watchdog.GRACE_SECONDS)
         if self._info.streams and self._aborted.is_set() and self._ledger.is_empty():
             self._closed.wait(_AFTERMATH_SECONDS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
@@ -32,6 +33,7 @@ class FirstCalls:
         self._connection, self._ledger, self._health = connection, ledger, health
         self._context = connection.context
         self._made: set[Hashable] = set()
+        self._met: Counter[str] = Counter()  # So that an earlier arrival does not count for a later call.
 
     def is_first(self, operation: Operation, device: torch.device) -> bool:
         """Say whether the operation needs a connection that none before it has."""
@@ -69,7 +71,8 @@ class FirstCalls:
         for outgoing, _, peer, _ in operation.messages:
             if peer is not None:
                 meetings[f"{me}-to-{peer}" if outgoing else f"{peer}-to-{me}"] = range(peer, peer + 1)
-        return meetings
+        self._met.update(meetings.keys())
+        return {f"{name}/{self._met[name]}": peers for name, peers in meetings.items()}
 
     def _await(self, call: Future[None], operation: Operation, meetings: dict[str, range], limit: float) -> None:
         if self._is_over(call, limit):

@@ -35,6 +35,7 @@ class Ledger:
         self.guests: set[Operation] = set()  # Not admitted yet, but inside the plugin's `register_work`.
         self.order = Order(info)  # With streams it stays empty.
         self.last_sequence = self.last_ticket = 0
+        self.has_graphs = False  # Whether an operation has been captured.
         self.on_empty: Callable[[], None] | None = None
         self._health, self._streams = health, info.streams
         # Ranks issue different messages, so those are counted apart, and collectives get one number on all ranks.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
+import os
 import threading
 import time
 from collections.abc import Hashable
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
@@ -40,6 +43,8 @@ class StreamExecutor:
         self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
         self._usual_device = connection.context.device  # The one it is bound to, or else that of its latest tensors.
         self._first_calls = FirstCalls(connection, ledger, health) if info.connects_lazily else None
+        self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
+        self._waits_block = info.device == "cuda" and _blocking_wait_is_set()
         self._streams: dict[Hashable, Any] = {}
         self._enqueuing = threading.RLock()
         self._enqueued: dict[Operation, None] = {}
@@ -60,16 +65,23 @@ class StreamExecutor:
                 first_calls.make(operation, partial(self._carry_out_on_helper, operation, current))
             except NoThread:
                 self._carry_out(operation, current, False)
+            if self._health.failure is not None:  # The helper may be left behind, and then there is no fence.
+                self._hand_over(operation)
 
     def _device_of(self, operation: Operation) -> torch.device:
         if tensors := operation.inputs or operation.outputs:
             self._usual_device = tensors[0].device
-        elif operation.device is not None:
+            return self._usual_device
+        if self._may_guess and (store := self._connection.store) is not None:  # Every rank comes to this barrier.
+            self._may_guess = False
+            context = dataclasses.replace(
+                self._connection.context, store=store, timeout=timedelta(seconds=self._ledger.timeout)
+            )
+            self._usual_device = likely_device(context, (operation.device or self._usual_device).index)
+        if operation.device is not None:
             self._usual_device = operation.device
         elif self._usual_device.index is None:
-            if self._first_calls is None:
-                return torch.device(self._info.device, self._module.current_device())
-            self._usual_device = likely_device(self._info.device, self._health.rank)  # The library will bind to it.
+            return torch.device(self._info.device, self._module.current_device())
         return self._usual_device
 
     def _carry_out_on_helper(self, operation: Operation, current: Any) -> None:
@@ -86,6 +98,7 @@ class StreamExecutor:
                 operation.driver, operation.state = 0, ENQUEUED
         if capturing:  # Nothing runs until the graph is replayed, so there is nothing to watch.
             ledger.forget(operation)
+            ledger.has_graphs = True
         else:
             self._enqueued[operation] = None
 
@@ -126,7 +139,7 @@ class StreamExecutor:
     def wait(self, operation: Operation, seconds: float | None) -> bool:
         fence: Fence = operation.fence
         fence.order_current_stream()
-        if (seconds is not None or operation.blocks_host) and not fence.captured:
+        if (seconds is not None or operation.blocks_host or self._waits_block) and not fence.captured:
             deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
             while not fence.reached() and self._health.failure is None:
                 if time.monotonic() > deadline:
@@ -174,6 +187,11 @@ class StreamExecutor:
 def _current(module: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Switching streams, and querying an event, open the thread's current device, which may be another rank's."""
     return _UNCHANGED if module.current_device() == device.index else on_device(device)
+
+
+def _blocking_wait_is_set() -> bool:
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    return value.lower() in ("1", "y", "yes", "t", "true")
 
 
 def _allow_queries_during_capture() -> None:

@@ -11,6 +11,8 @@ _MODE, _OLD_MODE, _MODE_OF_TORCHRUN = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_A
 # After an error torch's watchdog sleeps for a minute, so that flight recorders can be dumped, and holds a lock that
 # every call needs. Its monitor takes the dump for a hang, and ends the process some minutes later.
 _WITHOUT_DUMP = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+# c10dplug waits for a work as it enqueues it, and blocks the host itself when the program waits.
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"
 
 _lock = threading.Lock()
 _users = 0
@@ -31,7 +33,7 @@ def errors_spare_the_process() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
-            wanted = _wanted()
+            wanted = _wanted() | {name: "0" for name in _BLOCKING_WAIT if name in os.environ}
             _replaced.update({name: os.environ.get(name) for name in wanted})
             os.environ.update(wanted)
         _users += 1
