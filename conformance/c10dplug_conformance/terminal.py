@@ -110,7 +110,7 @@ class Terminal:
 
     def _verdict(self, report: Document) -> None:
         self._console.print()
-        self._console.print(_counts(report["cases"]) + f" in {report['seconds']:.0f} s")
+        self._console.print((_counts(report["cases"]) or "no case") + f" in {report['seconds']:.0f} s")
         if refused := sum(map(document.is_refusal, report["cases"])):
             self._line(f"{refused} of the passes are clean refusals of something optional")
         unclaimed = (case.get("reason", "") for case in report["cases"] if case["outcome"] == "not-claimed")

@@ -80,3 +80,10 @@ def test_every_capability_is_probed():
 def test_shipped_profile_names_real_cases():
     deviations = load_profile(Path("gloo")).deviations_by_case(all_cases().values(), release_of(torch.__version__))
     assert "REG-3[reduce_scatter]" in deviations
+
+
+@pytest.mark.skipif(not hasattr(torch.distributed, "gather_single"), reason="it was drawn up on a later torch")
+def test_shipped_profile_of_nccl_names_real_cases():
+    profile = load_profile(Path("nccl"))
+    assert "streams" in profile.capabilities
+    assert "P2P-4" in profile.deviations_by_case(all_cases().values(), "2.14")
