@@ -1,4 +1,6 @@
 import os
+import threading
+from datetime import timedelta
 
 import pytest
 import torch
@@ -50,3 +52,26 @@ def _pair_reductions_among_others(rank):
 def test_two_ranks_reduce_among_other_collectives_and_get_the_same_bits():
     first, second = run_ranks(_pair_reductions_among_others)
     assert first == second
+
+
+def _aborted_in_the_middle(rank, call):
+    tensors = torch.ones(1 << 20), torch.ones(1 << 20)
+    for attempt in range(12):
+        group = dist.new_group(timeout=timedelta(minutes=10))
+        timer = threading.Timer(0.01 + attempt / 300, group.abort if rank == 0 else bool)
+        timer.start()
+        with pytest.raises(dist.DistBackendError):
+            while True:
+                if call == "all_reduce":
+                    dist.all_reduce(tensors[0].zero_(), group=group)
+                    continue
+                for work in dist.isend(tensors[0], 1 - rank, group), dist.irecv(tensors[1], 1 - rank, group):
+                    work.wait()
+        timer.join()
+        dist.barrier()
+    os._exit(0)  # Gloo's own threads may be stuck, and leaving them behind takes seconds.
+
+
+@pytest.mark.parametrize("call", ["messages", "all_reduce"])
+def test_abort_ends_a_transfer_whose_bytes_are_moving(call):
+    run_ranks(_aborted_in_the_middle, call, deadline=90)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from c10dplug import GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits import NativeCommunicator
 from c10dplug_gloo.scheduling import threads_that_do_not_preempt
+from c10dplug_gloo.waiting import Waits
 
 _SMALL_BYTES = 256 * 1024
 _FEW_RANKS = 4
@@ -32,6 +33,10 @@ class GlooCommunicator(NativeCommunicator):
             backend = gloo(context.store, context.rank, context.size, context.options or context.timeout)
         backend.barrier().wait()  # A rank that left at once would break the handshake of one that is still connecting.
         super().__init__(context, backend)
+        self._waits = Waits(self.operation_timeout)
+
+    def _handle(self, work: Any) -> Handle:
+        return _Collective(work, self._waits)
 
     reduce = None  # type: ignore[assignment]  # Gloo leaves partial sums in the inputs of the other ranks.
     reduce_scatter = None  # type: ignore[assignment]  # Gloo all-reduces a copy of the whole input.
@@ -44,7 +49,7 @@ class GlooCommunicator(NativeCommunicator):
             return super().all_reduce(tensor, op, async_op)
         if self.context.size != 2:
             return NotImplemented
-        return _PairReduction(self.backend, tensor, op, self.context.rank, self.operation_timeout)
+        return _PairReduction(self.backend, tensor, op, self.context.rank, self._waits)
 
     @hookimpl
     def all_to_all(
@@ -61,13 +66,13 @@ class GlooCommunicator(NativeCommunicator):
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
-        return _Transfer(self.backend.send([tensor], peer, tag), self.operation_timeout)
+        return _Transfer(self.backend.send([tensor], peer, tag), self._waits)
 
     @hookimpl
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle:
         if peer is None:
-            return _Transfer(self.backend.recv_anysource([tensor], tag), self.operation_timeout, from_any=True)
-        return _Transfer(self.backend.recv([tensor], peer, tag), self.operation_timeout)
+            return _Transfer(self.backend.recv_anysource([tensor], tag), self._waits, from_any=True)
+        return _Transfer(self.backend.recv([tensor], peer, tag), self._waits)
 
     @hookimpl
     def abort(self) -> None:
@@ -77,21 +82,22 @@ class GlooCommunicator(NativeCommunicator):
             if peer != self.context.rank:
                 with contextlib.suppress(RuntimeError):
                     self.backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        self._waits.abort()
 
 
 _UNUSED_TAG = 2**31 - 2
 _COLLECTIVE_TAG = 2**31 - 1  # No user has it. Derived collectives do, and they take turns with the others.
-_COMBINE = {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torch.mul}
+_COMBINE: dict[ReduceOp, Any] = {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torch.mul}
 
 
 class _PairReduction:
     """Two ranks reduce in one exchange. Unlike a derived collective it is a handle, so it needs no helper thread."""
 
-    __slots__ = ("_combine", "_operands", "_tensor", "_timeout", "_works")
+    __slots__ = ("_combine", "_operands", "_tensor", "_waits", "_works")
 
-    def __init__(self, backend: Any, tensor: torch.Tensor, op: ReduceOp, rank: int, timeout: timedelta) -> None:
+    def __init__(self, backend: Any, tensor: torch.Tensor, op: ReduceOp, rank: int, waits: Waits) -> None:
         theirs = torch.empty_like(tensor)
-        self._tensor, self._combine, self._timeout = tensor, _COMBINE[op], timeout
+        self._tensor, self._combine, self._waits = tensor, _COMBINE[op], waits
         self._operands = (theirs, tensor) if rank else (tensor, theirs)  # One order gives both the same NaN.
         self._works = (
             backend.recv([theirs], 1 - rank, _COLLECTIVE_TAG),
@@ -100,18 +106,26 @@ class _PairReduction:
 
     def wait(self) -> None:
         for work in self._works:
-            work.wait(self._timeout)
+            self._waits.for_transfer(work)
         self._combine(*self._operands, out=self._tensor)
 
 
 class _Transfer:
-    """Without a limit of its own, a wait would keep the timeout that the group was created with."""
+    __slots__ = ("_from_any", "_waits", "_work")
 
-    __slots__ = ("_from_any", "_timeout", "_work")
-
-    def __init__(self, work: Any, timeout: timedelta, from_any: bool = False) -> None:
-        self._work, self._timeout, self._from_any = work, timeout, from_any
+    def __init__(self, work: Any, waits: Waits, from_any: bool = False) -> None:
+        self._work, self._waits, self._from_any = work, waits, from_any
 
     def wait(self) -> int | None:
-        self._work.wait(self._timeout)
+        self._waits.for_transfer(self._work)
         return self._work._source_rank() if self._from_any else None
+
+
+class _Collective:
+    __slots__ = ("_waits", "_work")
+
+    def __init__(self, work: Any, waits: Waits) -> None:
+        self._work, self._waits = work, waits
+
+    def wait(self) -> None:
+        self._waits.for_collective(self._work)

@@ -1,0 +1,70 @@
+"""Waits for Gloo's works that an abort always ends.
+
+Closing a connection fails its pending transfers, but not those whose bytes are moving. Their waits would last
+until their own timeout, which is as good as for ever.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_SLICE = timedelta(seconds=0.2)
+_TRANSFERS = "N4c10d16ProcessGroupGloo8SendWork", "N4c10d16ProcessGroupGloo8RecvWork"  # As the linker spells them.
+_TABLE_HEADER = 2 * ctypes.sizeof(ctypes.c_void_p)
+
+
+class Waits:
+    def __init__(self, timeout: timedelta) -> None:
+        self._timeout = timeout  # Without one, a wait would keep the timeout that the group was created with.
+        self._waiting: set[Any] = set()
+        self._aborted = False
+
+    def for_transfer(self, work: Any) -> None:
+        self._waiting.add(work)
+        try:
+            if self._aborted:
+                _end_wait(work)
+            if not work.wait(self._timeout):
+                raise ConnectionError("the group was aborted")
+        finally:
+            self._waiting.discard(work)
+
+    def for_collective(self, work: Any) -> None:
+        """Unlike a transfer's, this wait may time out without harm. The work itself holds its tensors."""
+        while not work.is_completed():
+            try:
+                work.wait(_SLICE)
+            except RuntimeError:
+                if self._aborted:
+                    raise
+        work.wait()
+
+    def abort(self) -> None:
+        """Call it when the connections are closed."""
+        self._aborted = True
+        for work in self._waiting.copy():
+            _end_wait(work)
+
+
+def _end_wait(work: Any) -> None:
+    """Call ``SendWork::abort`` or ``RecvWork::abort``, for which torch has no binding."""
+    native = ctypes.c_void_p.from_address(id(work) + object.__basicsize__)  # pybind11 puts it after Python's header.
+    if native.value and (abort := _aborts().get(ctypes.c_void_p.from_address(native.value).value)):
+        abort(native)
+
+
+@functools.cache
+def _aborts() -> dict[int | None, Any]:
+    """Return each class's function, by the address with which its objects begin: that of its virtual methods."""
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        tables = {name: ctypes.addressof(ctypes.c_void_p.in_dll(library, f"_ZTV{name}E")) for name in _TRANSFERS}
+        return {table + _TABLE_HEADER: library[f"_Z{name}5abortEv"] for name, table in tables.items()}
+    except (OSError, ValueError, AttributeError):
+        return {}
