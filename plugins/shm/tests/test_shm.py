@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from c10dplug import backend_of
 from commands import MEETING, TORCHRUN, run
 from hosts import torchrun_on
-from ranks import run_ranks
+from ranks import await_post, post, run_ranks
 
 
 def segments():
@@ -165,3 +166,20 @@ def test_full_dev_shm_is_an_error_on_every_rank(tmp_path):
         pytest.skip("a private /dev/shm needs root")
     (script := tmp_path / "init.py").write_text(INIT)
     assert run(*private, *TORCHRUN, *MEETING, "--nproc-per-node=2", script).count("raise --shm-size") == 2
+
+
+def _send_to_the_dead(rank):
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    if rank == 1:
+        await_post("watching")
+        os._exit(0)
+    with open(os.pidfd_open(pids[1]), "rb", buffering=0) as peer:
+        post("watching")
+        select.select([peer], [], [])
+    with pytest.raises(dist.DistBackendError, match="rank 1 has died"):
+        dist.send(torch.ones(1), 1)
+
+
+def test_small_send_to_a_dead_peer_raises():
+    run_ranks(_send_to_the_dead, backend="plug-shm")

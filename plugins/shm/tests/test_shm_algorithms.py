@@ -140,10 +140,13 @@ class Collective:
 def test_collectives(groups, size, data):
     ranks, handles = groups[size], []
     program = [Collective(data, ranks) for _ in range(data.draw(st.integers(1, 4)))]
-    for rank in data.draw(st.permutations(range(size))):
-        if batches := data.draw(st.booleans()):
+    # Nothing is drawn once a rank has started, since a draw may end the example.
+    order = data.draw(st.permutations(range(size)))
+    ways = [(rank, data.draw(st.booleans()), [data.draw(st.booleans()) for _ in program]) for rank in order]
+    for rank, batches, async_ops in ways:
+        if batches:
             ranks[rank].start_coalescing()
-        handles += [each.start(ranks[rank], rank, data.draw(st.booleans())) for each in program]
+        handles += [each.start(ranks[rank], rank, async_op) for each, async_op in zip(program, async_ops, strict=True)]
         if batches:
             handles.append(ranks[rank].end_coalescing())
     for handle in filter(None, reversed(handles)):

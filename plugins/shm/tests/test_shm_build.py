@@ -62,6 +62,12 @@ def test_wheel_without_a_compiler_says_so(source, tmp_path):
     assert "cpu: ready" in listing and "derived" in listing and "its native core is not built" in listing
 
 
+def test_unreadable_flags_are_a_failed_build(monkeypatch, tmp_path):
+    monkeypatch.setenv("CFLAGS", '-DX="a')
+    with pytest.raises(build.BuildError, match="CFLAGS"):
+        build.build(tmp_path / "core.so")
+
+
 def test_editable_install_builds_in_place(source, tmp_path):
     pytest.importorskip("editables")
     core = source / "plugins/shm/src" / IN_WHEEL

@@ -39,7 +39,7 @@ def build(target: Path = LIBRARY) -> str:
     """Replace `target` by a library that ``$CC`` compiles with ``$CFLAGS`` and ``$LDFLAGS``. Return its warnings."""
     if sys.platform != "linux":
         raise BuildError("it needs Linux")
-    compiler, flags, link_flags = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS", "LDFLAGS"))
+    compiler, flags, link_flags = map(_words_of, ("CC", "CFLAGS", "LDFLAGS"))
     try:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # A running process may have the old one mapped.
             command = [
@@ -59,6 +59,13 @@ def build(target: Path = LIBRARY) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(str(error)) from error
     return result.stderr
+
+
+def _words_of(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"${variable} cannot be read: {error}") from error
 
 
 def main() -> None:

@@ -16,6 +16,8 @@ from c10dplug_shm.calls import FAILED, NOT_LENT, PENDING
 from c10dplug_shm.peers import Peers
 from c10dplug_shm.segments import Segment
 
+_SLICE_SECONDS = 0.05  # The core looks for dead peers when a wait ends without a result.
+
 
 class Core:
     def __init__(self, context: GroupContext) -> None:
@@ -87,7 +89,8 @@ class Transfer:
         return self._result != PENDING
 
     def wait(self) -> int:
-        """`poll` has said that it has ended."""
+        while not self.poll(_SLICE_SECONDS):
+            pass
         if self._result == FAILED:
             raise self._core.error()
         if self.lent != NOT_LENT:

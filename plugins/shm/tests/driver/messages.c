@@ -4,7 +4,7 @@
 
 static uint8_t *filled(size_t bytes, int seed) {
     uint8_t *data = malloc(bytes);
-    for (size_t index = 0; index < bytes; index++) data[index] = (uint8_t)(index % 251 + (size_t)seed);
+    for (uint8_t *at = data; at < data + bytes; at++) *at = (uint8_t)((at - data) % 251 + seed);
     return data;
 }
 

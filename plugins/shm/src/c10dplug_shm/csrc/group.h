@@ -42,6 +42,7 @@ struct plugshm {
     uint32_t seen;   /* The bell before the last advance. */
     bool is_settled; /* Whether that advance found nothing to do. */
     struct pollfd *sockets;
+    int64_t next_look; /* At the sockets, by a sender. */
 
     /* rounds.c */
     struct link collectives;

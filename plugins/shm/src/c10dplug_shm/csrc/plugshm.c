@@ -8,7 +8,7 @@
 #include "progress.h"
 #include "rounds.h"
 
-enum { FINISH_MICROSECONDS = 1000 };
+enum { FINISH_MICROSECONDS = 1000, LOOK_NANOSECONDS = 50000000 };
 
 static unsigned forks;
 static pthread_once_t counting_forks = PTHREAD_ONCE_INIT;
@@ -109,12 +109,23 @@ int64_t plugshm_collective(struct plugshm *group, const struct plugshm_request *
     return result;
 }
 
+/* A small send waits for nothing, so nothing else would tell it that its peer is gone. */
+static void check_receiver(struct plugshm *group, int peer) {
+    int64_t now = nanoseconds_now();
+    if (now >= group->next_look) {
+        group->next_look = now + LOOK_NANOSECONDS;
+        note_who_is_gone(group);
+    }
+    if (group->peers[peer].is_gone) fail_for(group, PLUGSHM_PEER_GONE, peer);
+}
+
 static int64_t start_message(struct plugshm *group, struct message wanted, int mode) {
     if (!is_ours(group)) return PLUGSHM_FAILED;
     int64_t result = PLUGSHM_FAILED;
     group_lock(group);
     struct goal goal = {.message = has_failed(group) ? NULL : messages_queue(group, wanted)};
     if (goal.message) {
+        if (wanted.is_outgoing) check_receiver(group, wanted.peer);
         begin(group, goal, mode);
         result = state_of(group, goal);
         if (result == PLUGSHM_DONE && wanted.peer != PLUGSHM_ANY_RANK)
