@@ -141,7 +141,7 @@ def _no_threads(rank, call):
         threading.Thread.start, threads.SPARE_THREADS = refuse, 0
         eventually(lambda: pool.dismiss_idle() or threading.active_count() == 3)  # The watchdog and the reserve.
         with pytest.raises(dist.DistBackendError, match="timed out" if call == "blocking" else "thread cannot start"):
-            dist.barrier() if call == "blocking" else dist.all_reduce(torch.ones(1), async_op=True).wait()
+            dist.barrier(async_op=call != "blocking").wait(timedelta(minutes=1))  # A helper keeps that limit.
         post("done")
     await_post("done")
     eventually(lambda: rank == 0 or backend_of().get_error().name == "REMOTE_ERROR")

@@ -119,7 +119,8 @@ class BackendInfo:
 
     collectives_in_flight: int = 1
     """How many collectives may be unfinished at once. Their hooks are still called in the order issued, and never with
-    tensors that an unfinished one uses. More than 1 needs ``blocking=False``. Added in version 2."""
+    tensors that an unfinished one uses. Users see them end in that order. More than 1 needs
+    ``blocking=False``. Added in version 2."""
 
     streams: bool = False
     """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
@@ -181,7 +182,7 @@ class Handle(Protocol):
         six oldest in each direction are waited for. A library that needs this call to move data should have ``poll``.
 
         With ``streams=True``, order the current stream after the transfer instead of blocking. The handle of a receive
-        from any source returns the sender's rank.
+        from any source returns the sender's rank, so it cannot be ``FINISHED``.
         """
 
 

@@ -105,7 +105,7 @@ class HostExecutor:
             self._finish(operation)
         if self._due:
             self._wake()
-        return True
+        return operation.state is ENDED
 
     def _poll_until_ended(self, operation: Operation, seconds: float | None) -> bool:
         deadline, pauses = time.monotonic() + (float("inf") if seconds is None else seconds), naps(LONGEST_NAP_SECONDS)

@@ -70,13 +70,23 @@ class Ledger:
         """End an operation that the library has let go of, and pass on its turn."""
         with self.lock:
             failed = self._health.failure is not None  # Some libraries return from an aborted call as if it had worked.
-            self.pending.pop(operation, None)
-            self.timed.pop(operation, None)
-            operation.end(failed=failed)
-            if not failed and not self._streams:
-                self.order.remove(operation)
+            if failed or self._streams:
+                self._end(operation, failed)
+            elif self.order.would_overtake(operation):
+                operation.is_early = True
+            else:
+                ending: Operation | None = operation
+                while ending is not None:
+                    self._end(ending, False)
+                    self.order.remove(ending)
+                    ending = self.order.next_to_end()
         if self.on_empty is not None and self.is_empty():
             self.on_empty()
+
+    def _end(self, operation: Operation, failed: bool) -> None:
+        self.pending.pop(operation, None)
+        self.timed.pop(operation, None)
+        operation.end(failed=failed)
 
     def see_off(self, guest: Operation) -> None:
         self.guests.discard(guest)

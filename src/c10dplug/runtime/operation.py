@@ -69,6 +69,7 @@ class Operation:
     deferring = False  # While set, handles and steps are collected instead of being waited for and run.
     calls_later = False  # Whether a step that is left calls the library.
     posted = False  # Whether the library has had its last call.
+    is_early = False  # Whether the library has let go of it while an earlier collective is in flight.
     needed = False  # Whether its end has to be seen even if nobody waits for it.
     batched: list[object] | None = None  # In a batch, the arguments that the library reads when the batch ends.
     blockers: dict[Operation, bool] | None = None  # What it starts after: the end of each, or only its last call.

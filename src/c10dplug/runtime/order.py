@@ -199,6 +199,17 @@ class Order:
                 return
             operation = earlier
 
+    def would_overtake(self, operation: Operation) -> bool:
+        """Collectives end in the order issued: a barrier vouches for those before it, and callbacks keep one order."""
+        if self._in_flight == 1 or (lane := self._lanes.get(IN_ORDER)) is None:
+            return False
+        return operation in lane.operations and next(iter(lane.operations)) is not operation
+
+    def next_to_end(self) -> Operation | None:
+        """Return the collective that has only been waiting for those before it to end."""
+        lane = self._lanes.get(IN_ORDER)
+        return first if lane is not None and (first := next(iter(lane.operations))).is_early else None
+
     def is_first(self, operation: Operation) -> bool:
         return self._ahead_of(operation) is None
 

@@ -239,7 +239,9 @@ class Runner:
         with ledger.lock:
             ledger.order.clear()
             for operation in list(ledger.pending):
-                if not operation.driver and operation.state is not ENQUEUED:
+                if operation.is_early:
+                    ledger.forget(operation)
+                elif not operation.driver and operation.state is not ENQUEUED:
                     if operation.started or operation.registered:
                         self._set_aside(operation)
                     else:

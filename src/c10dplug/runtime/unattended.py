@@ -90,7 +90,7 @@ class Poller:
     Each round polls what is needed, and a slice of the rest, so that standing receives slow nothing down.
     """
 
-    def __init__(self, lock: threading.RLock, poll: Callable[[Operation], None]) -> None:
+    def __init__(self, lock: threading.RLock, poll: Callable[[Operation], object]) -> None:
         self._lock, self._poll = lock, poll
         self._urgent: dict[Operation, None] = {}
         self._others: OrderedDict[Operation, None] = OrderedDict()
