@@ -35,7 +35,8 @@ def run_ranks(function, *args, size=2, backend="plug-gloo", timeout=60, env=None
     The ranks have the test's warning filters. As in the test, an exception in a thread or a finalizer is a failure.
     """
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"GLOO_SOCKET_IFNAME": "lo", "TEST_INIT_METHOD": Path(folder, "store").as_uri(), **(env or {})}
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "TEST_INIT_METHOD": Path(folder, "store").as_uri()}
+        variables |= {"XDG_CACHE_HOME": folder, **(env or {})}  # The flight recorder's dumps go there.
         job = inspect.getfile(function), function.__name__, args, size, backend, timeout, variables, warnings.filters
         pipes = [_context.Pipe(duplex=False) for _ in range(size)]
         ranks = [_context.Process(target=_rank, args=(rank, pipes[rank][1], *job)) for rank in range(size)]

@@ -153,7 +153,8 @@ _produced = WeakIdKeyDictionary()
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    """torch finds them by pickling, so attributes count."""
+    return [leaf for leaf in tree_leaves([value, getattr(value, "__dict__", {})]) if isinstance(leaf, torch.Tensor)]
 
 
 def _events_of(future: Any) -> list[Event]:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.bridge.registry import in_flight_context
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.group import Group
@@ -50,6 +51,7 @@ def _duration(seconds: Any) -> timedelta:
     raise TypeError(f"the timeout must be a timedelta or a float, not {seconds!r}")
 
 
+@hide_methods
 class Calls:
     """Where ProcessGroup's bindings also take a bare tensor, op, root or timeout, so do these, at the same position."""
 
@@ -200,8 +202,8 @@ class Calls:
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         limit = getattr(timeout, "timeout", timeout)  # C++ passes options, and Python a duration.
-        seconds = 0 if limit is None else _duration(limit).total_seconds()
-        self._group.monitored_barrier(seconds if seconds > 0 else self._group.ledger.timeout)
+        seconds = -1 if limit is None else _duration(limit).total_seconds()
+        self._group.monitored_barrier(seconds if seconds >= 0 else self._group.ledger.timeout, wait_all_ranks)
 
     allreduce_sparse = allreduce
     _allgather_base = all_gather_single

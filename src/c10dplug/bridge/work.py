@@ -14,15 +14,18 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import WorkResult
 
 from c10dplug.bridge import registry
+from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.runtime.callbacks import running
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Kind
+from c10dplug.runtime.ledger import in_gloos_words
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.signals import held, in_backward_pass
 
 _ZERO = timedelta(0)
 
 
+@hide_methods
 class Work(dist.Work):
     """torch's view of an operation. It owns only the results and the futures. The operation does not refer to it."""
 
@@ -56,7 +59,8 @@ class Work(dist.Work):
             raise RuntimeError(f"{self} {self.refusal}")
         seconds = timeout.total_seconds() if timeout and timeout > _ZERO else None
         if not self._await(seconds):
-            raise dist.DistBackendError(f"{self}: wait timed out after {seconds:g} s; it is still running")
+            words = f"Operation timed out! {in_gloos_words(self.operation, seconds or 0)}"
+            raise dist.DistBackendError(f"{self}: wait timed out after {seconds:g} s; it is still running. {words}")
         self._seen_to_end = True
         if self._future is not None and self.operation.state is ENDED:
             with contextlib.suppress(RuntimeError):
@@ -117,10 +121,13 @@ class Work(dist.Work):
     def _get_sequence_number(self) -> int:
         return self.operation.sequence
 
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self.operation.timeout or self.group.ledger.timeout)
+
     def get_future(self) -> Any:
-        # A device's future orders streams through the tensors that it holds, so one without any has to block the host.
-        if self.operation.fence is not None and not self.operation.failed and self.results:
-            return self.operation.fence.future(list(self.results))
+        if self.operation.fence is not None and not self.operation.failed and not self.operation.blocks_host:
+            return self.operation.fence.future(self.results)
         future = self._lazy_future("_future", self.result, _is_in_communication_hook())
         self.group.executor.follow(self.operation)
         return future

@@ -20,6 +20,7 @@ from c10dplug.runtime.health import Failure, Health, Kind, Phase
 from c10dplug.runtime.inspection import Inspection
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.post_mortem import PostMortem
 from c10dplug.runtime.runner import Runner
 from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import naps, pool
@@ -49,11 +50,12 @@ class Closing:
         health: Health,
         gate: Gate,
         inspection: Inspection,
+        post_mortem: PostMortem,
     ) -> None:
         self._info, self._connection, self._executor, self._runner = info, connection, executor, runner
         self._ledger, self._health, self._gate, self._inspection = ledger, health, gate, inspection
         self._aborted, self._closed = threading.Event(), threading.Event()
-        self._results_in_doubt = False
+        self._post_mortem, self._results_in_doubt = post_mortem, False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
         watchdog.watch(self)
         health.listen(self._on_failure)
@@ -128,6 +130,7 @@ class Closing:
             if time.monotonic() - start > (seconds if health.failure is None else _ABORT_SECONDS):
                 _log.warning("%s: the communicator %s has not closed; leaving it behind", health.backend, health.where)
                 break
+        self._post_mortem.let_peers_dump()
         pool.dismiss_idle()
 
     # Draining

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from c10dplug.hookspec import GroupContext
@@ -19,6 +20,8 @@ from c10dplug.runtime.host import HostExecutor
 from c10dplug.runtime.inspection import Inspection
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.operation import ENDED, Operation
+from c10dplug.runtime.post_mortem import PostMortem
+from c10dplug.runtime.recorder import open_log
 from c10dplug.runtime.requests import Requests
 from c10dplug.runtime.roll_call import RollCall
 from c10dplug.runtime.runner import Runner
@@ -42,6 +45,7 @@ class Group:
     ) -> None:
         self.variant, self.info, self.name, self._observers = variant, variant.info, variant.plugin.name, observers
         self.health = Health(self.name, context.name, context.global_ranks[context.rank])
+        self.post_mortem = PostMortem(self.health)
         self._connection: Connection = Connection(variant, context, self.health, parent._connection if parent else None)
         self.context = self._connection.context
         try:
@@ -56,7 +60,8 @@ class Group:
         self.requests = Requests(check, collectives, self.link, context.rank, context.size)
         fuses = not self.link.coalesces and not self._observers  # Observers compare the user's own sizes.
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
-        self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds())
+        self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds(), open_log(self.name, context))
+        health.listen(self.post_mortem.hold)  # First, so that the calls in progress are still on their stacks.
         self._runner = runner = Runner(info, context, self.link, ledger, health)
         self.executor: Executor = (
             StreamExecutor(info, connection, runner, ledger, health)
@@ -66,9 +71,13 @@ class Group:
         self.batches, self.callbacks = Batches(self.name), Callbacks()
         self.completions: Completions | None = None
         self._gate = Gate(self.callbacks, self.executor, runner, health)
-        self._roll_call = RollCall(connection)
-        self.inspection = Inspection(connection, self.executor, ledger, health, self.callbacks, self._gate)
-        self.closing = Closing(info, connection, self.executor, runner, ledger, health, self._gate, self.inspection)
+        self._roll_calls = itertools.count(1)
+        self.inspection = Inspection(
+            connection, self.executor, ledger, health, self.callbacks, self._gate, self.post_mortem.wants_every_rank
+        )
+        self.closing = Closing(
+            info, connection, self.executor, runner, ledger, health, self._gate, self.inspection, self.post_mortem
+        )
 
     @held
     def issue(self, operation: Operation, async_op: bool) -> None:
@@ -120,18 +129,24 @@ class Group:
             self.completions.flush(self.ledger.timeout)
 
     @held
-    def monitored_barrier(self, seconds: float) -> None:
+    def monitored_barrier(self, seconds: float, names_all: bool) -> None:
+        if self.health.phase is not Phase.OPEN:
+            raise self.health.error_for("monitored_barrier")
         operation = self.requests.barrier()
         operation.timeout = seconds + self.ledger.timeout
-        if self.health.phase is Phase.OPEN:
-            self._roll_call.answer()
-        self.issue(operation, True)
-        if operation.state is not ENDED and not self.wait(operation, seconds):
-            if names := ", ".join(f"rank {rank}" for rank in self._roll_call.absent()):
-                self.health.time_out(f"{names} did not arrive within {seconds:g} s")
-            self.wait(operation, None)
-        if operation.failed:
-            raise self.health.error_for("monitored_barrier")
+        roll_call = RollCall(self.context, self._connection.store, next(self._roll_calls), seconds, names_all)
+        roll_call.answer()
+        if not seconds and (complaint := roll_call.complaint()):
+            self.health.time_out(complaint)
+        else:
+            self.issue(operation, True)
+            if operation.state is not ENDED and not self.wait(operation, seconds):
+                if complaint := roll_call.complaint():
+                    self.health.time_out(complaint)
+                self.wait(operation, None)
+            if not operation.failed:
+                return
+        raise self.health.error_for("monitored_barrier", roll_call.own_part())
 
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> Group | None:
         """Make the subgroup that `context` describes. Without one, only tell the plugin that this rank stays out."""

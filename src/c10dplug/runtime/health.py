@@ -103,11 +103,12 @@ class Health:
             self._listeners.clear()
             return True
 
-    def error_for(self, what: object) -> BaseException:
+    def error_for(self, what: object, remark: str = "") -> BaseException:
         """Return the error of an operation. It is a fresh one, since a stored traceback would keep tensors alive."""
         self.told |= self.failure is not None
         kind = BrokenContract if isinstance(self._cause, PluginError) else dist.DistBackendError
-        error: BaseException = kind(f"{self.backend}: {what} {self.where} failed: {self._reason()}")
+        text = f"{self.backend}: {what} {self.where} failed: {self._reason()}"
+        error: BaseException = kind(text if remark in text else f"{text}. {remark}")
         error.__cause__, self._cause = self._cause, _without_frames(self._cause)
         return error
 

@@ -12,6 +12,7 @@ from c10dplug.runtime.executor import Executor
 from c10dplug.runtime.gate import Gate
 from c10dplug.runtime.health import Failure, Health, Phase, summary
 from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.post_mortem import LOOK_SECONDS
 from c10dplug.runtime.threads import Chore, pool
 
 
@@ -29,12 +30,14 @@ class Inspection:
         health: Health,
         callbacks: Callbacks,
         gate: Gate,
+        looks_when_idle: bool,
     ) -> None:
         self._board, self._executor, self._ledger, self._health = connection.seat.board, executor, ledger, health
         self._callbacks, self._gate = callbacks, gate
         self._links = [link for link in connection.links if link.has("get_error")]
         self._asking = Chore(self._ask_library)
         self._oldest, self._oldest_since = 0, 0.0
+        self._next_idle_look = 0.0 if looks_when_idle else float("inf")
 
     def has_callbacks_left(self) -> bool:
         return not self._callbacks.is_idle()
@@ -45,6 +48,9 @@ class Inspection:
             self._callbacks.advance()
             if self._gate.held and self._callbacks.stalled_for(now) > ledger.timeout:
                 self._time_out(f"a future's callback in the backward pass timed out after {ledger.timeout:g} s")
+        if now >= self._next_idle_look and self._health.phase is Phase.OPEN:
+            self._next_idle_look = now + LOOK_SECONDS
+            self._board.poll()
         if (oldest := ledger.oldest()) is None:
             return
         self._executor.check()

@@ -12,6 +12,7 @@ from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.health import Health, Phase
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.order import Order
+from c10dplug.runtime.recorder import Log
 
 _OPEN = Phase.OPEN
 _LONGEST_PAUSE_SECONDS = 2.0  # With many waiters a look takes long, and is then made less often.
@@ -25,9 +26,9 @@ class Ledger:
     starts anew whenever what holds one of these up has moved.
     """
 
-    def __init__(self, info: BackendInfo, health: Health, timeout: float) -> None:
+    def __init__(self, info: BackendInfo, health: Health, timeout: float, log: Log | None = None) -> None:
         self.lock = threading.RLock()
-        self.timeout = timeout
+        self.timeout, self.log = timeout, log
         self.pending: OrderedDict[Operation, None] = OrderedDict()
         self.timed: OrderedDict[Operation, None] = OrderedDict()  # Those that have to end whether waited for or not.
         # The others that something waits for, by a key of the waiter's, each with the limit that the waiter has set.
@@ -42,6 +43,7 @@ class Ledger:
         self._message_numbers = itertools.count(1)
         self._clocks: dict[object, tuple[object, float]] = {}
         self._next_look = 0.0
+        self._extensions: list[tuple[int, int, float]] = []  # The last ticket and sequence number before each.
 
     def admit(self, operation: Operation) -> None:
         """Call it with the lock held."""
@@ -52,6 +54,8 @@ class Ledger:
             operation.sequence = self.last_sequence = self.last_sequence + 1
         else:
             operation.sequence = next(self._message_numbers)
+        if self.log is not None:
+            self.log.record(operation)
         self.pending[operation] = None
         if operation.is_collective or self._streams:
             self.timed[operation] = None
@@ -86,6 +90,8 @@ class Ledger:
     def _end(self, operation: Operation, failed: bool) -> None:
         self.pending.pop(operation, None)
         self.timed.pop(operation, None)
+        if self.log is not None and not failed:
+            self.log.succeed(operation)
         operation.end(failed=failed)
 
     def see_off(self, guest: Operation) -> None:
@@ -102,6 +108,23 @@ class Ledger:
             self.pending.pop(operation, None)
             self.timed.pop(operation, None)
 
+    def leave_to_graph(self, operation: Operation) -> None:
+        """Nothing of a captured operation runs until its graph is replayed, so there is nothing to watch."""
+        with self.lock:
+            self.forget(operation)
+            self.has_graphs = True
+            if self.log is not None:
+                self.log.succeed(operation)
+
+    def extend_timeout(self, seconds: float) -> None:
+        """Give the operations issued from now on more time, until the first collective among them has ended."""
+        with self.lock:
+            self._extensions = [*self._current_extensions(), (self.last_ticket, self.last_sequence, seconds)]
+
+    def _current_extensions(self) -> list[tuple[int, int, float]]:
+        first_pending = next((each.sequence for each in self.timed if each.is_collective), self.last_sequence + 1)
+        return [extension for extension in self._extensions if extension[1] + 1 >= first_pending]
+
     def oldest(self) -> Operation | None:
         with self.lock:
             return next(iter(self.pending), None)
@@ -113,6 +136,8 @@ class Ledger:
         started, clocks, reason = time.thread_time(), {}, None
         with self.lock:
             waiters = self.awaited.copy()
+            if self._extensions:
+                self._extensions = self._current_extensions()
             if self.timed:
                 waiters[self] = next(iter(self.timed)), 0.0
             for key, (operation, own_limit) in waiters.items():
@@ -123,9 +148,17 @@ class Ledger:
                 clock, position = self._clocks.get(key), (culprit, culprit.progress)
                 clock = clocks[key] = clock if clock and clock[0] == position else (position, now)
                 limit = culprit.timeout or operation.timeout or self.timeout
+                limit += sum(seconds for ticket, _, seconds in self._extensions if operation.ticket > ticket)
                 if now - clock[1] > max(limit, 2 * own_limit):  # A waiter's own limit fires first.
                     behind = "" if culprit.ticket == operation.ticket else f", behind {culprit}"
-                    reason = reason or f"{operation} timed out after {limit:g} s{behind}"
+                    words = in_gloos_words(culprit, limit)
+                    reason = reason or f"{operation} timed out after {limit:g} s{behind} {words}"
         self._clocks = clocks
         self._next_look = now + min(_LONGEST_PAUSE_SECONDS, 200 * (time.thread_time() - started))
         return reason
+
+
+def in_gloos_words(operation: Operation, seconds: float) -> str:
+    """Programs and tests match on this phrase."""
+    kind = "send" if operation.name == "send" else "recv"
+    return f"(Timed out waiting {round(seconds * 1000)}ms for {kind} operation to complete)"

@@ -8,7 +8,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -96,9 +96,8 @@ class StreamExecutor:
         with ledger.lock:
             if operation.state is not ENDED:
                 operation.driver, operation.state = 0, ENQUEUED
-        if capturing:  # Nothing runs until the graph is replayed, so there is nothing to watch.
-            ledger.forget(operation)
-            ledger.has_graphs = True
+        if capturing:
+            ledger.leave_to_graph(operation)
         else:
             self._enqueued[operation] = None
 
@@ -242,9 +241,17 @@ class Fence:
         with _current(self._module, self._device):
             return bool(self._event.query())
 
-    def future(self, value: object) -> torch.futures.Future[Any]:
+    def future(self, tensors: Sequence[torch.Tensor]) -> torch.futures.Future[Any]:
         """Return a completed future whose consumers are ordered after the operation."""
-        future: torch.futures.Future[Any] = torch.futures.Future(devices=[self._device])
+        future: Any = torch.futures.Future(devices=[self._device])
+        future.c10dplug_device = self._device
         with _current(self._module, self._device), self._module.stream(self._stream):
-            future.set_result(value)
+            future.set_result(list(tensors) or _NoOutputs(self._device))
         return future
+
+
+class _NoOutputs(list[torch.Tensor]):
+    """A future orders streams only through the tensors that it finds in its value, and it looks at attributes too."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.anchor = torch.empty(1, device=device)

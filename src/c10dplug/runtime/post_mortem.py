@@ -1,0 +1,76 @@
+"""What happens when a group fails, before its calls raise: the flight recorder's dump and the abort hooks."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from c10dplug.runtime import recorder, trace
+from c10dplug.runtime.health import Failure, Health, Kind
+from c10dplug.runtime.threads import has_ended, pool, run_logged
+
+LOOK_SECONDS = 1.0  # How often a rank with nothing pending looks for a peer's failure.
+_LINGER_SECONDS = 2 * LOOK_SECONDS
+_PATIENCE_SECONDS = 2.0
+_SWITCHES = "TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT"
+_PREFIXES = "TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
+_BOOLEANS = dict.fromkeys(("1", "y", "yes", "t", "true"), True) | dict.fromkeys(("0", "n", "no", "f", "false"), False)
+
+_log = logging.getLogger("c10dplug")
+_writing = threading.Lock()
+
+
+class PostMortem:
+    def __init__(self, health: Health) -> None:
+        """Reads torch's variables, so make it before the plugin, which may change them for its own library."""
+        self._health = health
+        self.abort_hooks: dict[int, Callable[[], object]] = {}
+        (switch, value), (_, prefix) = recorder.setting(*_SWITCHES), recorder.setting(*_PREFIXES)
+        if switch and value.lower() not in _BOOLEANS:
+            raise ValueError(f"{switch} must be 1 or 0, not {value!r}")
+        self._dumps = bool(recorder.buffer().maxlen) and _BOOLEANS.get(value.lower(), True)
+        #: Whether ranks with nothing pending dump too. That costs requests to the store, so it has to be asked for.
+        self.wants_every_rank = self._dumps and bool(switch or prefix)
+        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        self._path = Path(os.path.expanduser(f"{prefix or f'{cache}/torch/comm_lib_trace_rank_'}{health.rank}"))
+        self._peers_have_dumped = 0.0
+
+    def hold(self, failure: Failure) -> None:
+        """A file system or a hook that is stuck is left behind."""
+        if self._dumps or self.abort_hooks:
+            has_ended(pool.submit(self._run, surely=True), _PATIENCE_SECONDS)
+        if self.wants_every_rank and failure.kind is not Kind.REMOTE_ERROR and not self._health.told:
+            self._peers_have_dumped = time.monotonic() + _LINGER_SECONDS
+
+    def let_peers_dump(self) -> None:
+        """When this process ends, the launcher ends the others, and the store may go with it."""
+        time.sleep(max(0.0, self._peers_have_dumped - time.monotonic()))
+
+    def _run(self) -> None:
+        if self._dumps:
+            self._dump()
+        for hook in list(self.abort_hooks.values()):
+            run_logged(hook)
+
+    def _dump(self) -> None:
+        path = self._path
+        # The analyser reads every file whose name has the prefix, so this one's does not.
+        partial = path.with_name(f".c10dplug-{os.getpid()}-{self._health.rank}.partial")
+        try:
+            with _writing:
+                content = pickle.dumps(trace.snapshot())
+                path.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    partial.write_bytes(content)
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+        except OSError as error:
+            _log.warning("%s: the flight recorder cannot be written to %s: %s", self._health.backend, path, error)
+        else:
+            _log.info("%s: the flight recorder is in %s", self._health.backend, path)
