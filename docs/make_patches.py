@@ -11,7 +11,12 @@ PAGE = Path(__file__).with_name("torch.md")
 
 _START = "<!-- Generated from src/c10dplug/bridge/patches.py. Edit that file, then run: python docs/make_patches.py -->"
 _END = "<!-- End of the generated table. -->"
-_MOMENTS = {When.IMPORT: "Import", When.INSTEAD: "Import, on a [changed torch](#a-changed-torch)"}
+_MOMENTS = {
+    When.IMPORT: "Import",
+    When.INSTEAD: "Import, on a [changed torch](#a-changed-torch)",
+    When.FIRST_REPLACEMENT: "First group under `C10DPLUG_REPLACE`",
+    When.FIRST_MODE: "First call under a dispatch mode, or with a tensor subclass",
+}
 
 
 def render(page: str) -> str:

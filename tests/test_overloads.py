@@ -21,10 +21,10 @@ MESSAGES = {"send", "recv", "recv_anysource"}
 LONG = timedelta(seconds=30)
 
 
-def overloads():
+def overloads(cls=dist.ProcessGroup):
     """Yield the name and the (name, type, has a default) of the parameters, as the bindings' docstrings give them."""
-    for name in sorted(set(dir(dist.ProcessGroup)) - NO_COLLECTIVES):
-        text = getattr(dist.ProcessGroup, name).__doc__ or ""
+    for name in sorted(set(dir(cls)) - NO_COLLECTIVES):
+        text = getattr(cls, name).__doc__ or ""
         for listed in re.findall(rf"^(?:\d+\. )?{name}\(self: [\w.]+(.*)\) -> [\w.:]*Work$", text, re.MULTILINE):
             parts = re.split(r", (\w+): ", listed)[1:]
             yield name, [(p, t.partition(" = ")[0], " = " in t) for p, t in zip(parts[::2], parts[1::2], strict=True)]
@@ -94,12 +94,14 @@ def outcome(group, name, values, *spelling):
     return [leaf.tolist() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
-def _every_spelling(rank):
-    stock, compared = dist.new_group(backend="gloo"), set()
-    for name, parameters in overloads():
+def _every_spelling(rank, as_backend):
+    world, stock, compared = dist.group.WORLD, dist.new_group(backend="gloo"), set()
+    if as_backend:
+        world, stock = (group._get_backend(torch.device("cpu")) for group in (world, stock))
+    for name, parameters in overloads(c10d.Backend if as_backend else dist.ProcessGroup):
         for spelling in spellings(parameters):
             root = 1 if {"root", "opts"} & {*spelling[0], *spelling[1]} else 0
-            ours = outcome(dist.group.WORLD, name, arguments(name, parameters, rank, root), *spelling)
+            ours = outcome(world, name, arguments(name, parameters, rank, root), *spelling)
             if name in ("gather", "scatter") and "root" in spelling[0] + spelling[1] and RELEASE < (2, 13):
                 continue  # The Gloo of torch 2.8 refuses this overload on every rank but the root.
             try:
@@ -112,8 +114,9 @@ def _every_spelling(rank):
     return compared
 
 
-def test_every_spelling_gives_what_gloo_gives():
-    for compared in run_ranks(_every_spelling):
+@pytest.mark.parametrize("as_backend", [False, True])
+def test_every_spelling_gives_what_gloo_gives(as_backend):
+    for compared in run_ranks(_every_spelling, as_backend):
         assert compared >= {"allreduce", "broadcast", "reduce", "allgather", "gather", "scatter", "barrier", *MESSAGES}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,11 @@ class GroupBackend(Protocol):
     def abort(self) -> None:
         """Make every pending and later operation of the group raise, on all its ranks."""
 
+    def register_abort_hook(self, hook_id: int, hook: Callable[[], object]) -> None:
+        """Have `hook` called when the group fails, before its library is aborted."""
+
+    def unregister_abort_hook(self, hook_id: int) -> None: ...
+
     def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
@@ -47,16 +52,21 @@ def backend_of(group: dist.ProcessGroup | None = None, device: torch.device | st
     if backend is None:
         where = f" for {device}" if device else ""
         raise ValueError(f"the group's backend{where} is no c10dplug plugin: it is {dist.get_backend_config(group)!r}")
-    return backend
+    return cast(GroupBackend, backend)
 
 
 def find_backend(group: Any, device: torch.device | str | None = None) -> Common | None:
+    return next(iter(backends_in(group, device)), None)
+
+
+def backends_in(group: Any, device: torch.device | str | None = None) -> list[Common]:
     from c10dplug.bridge.common import Common  # Late, so that `backend_of` can be imported beside any torch.
 
+    found = []
     for candidate in getattr(group, "_device_types", ()):
         if device is None or torch.device(device).type == candidate.type:
             backend = group._get_backend(candidate)
             backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
             if isinstance(backend, Common):
-                return backend
-    return None
+                found.append(backend)
+    return found

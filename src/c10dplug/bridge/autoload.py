@@ -13,6 +13,8 @@ from c10dplug.bridge.patching import When
 
 Requested = Sequence[tuple[str | None, str]]
 
+REPLACE = "C10DPLUG_REPLACE"
+
 
 class _State:
     installed = False
@@ -20,9 +22,9 @@ class _State:
     builtin: frozenset[str] = frozenset()
     #: Why no plugin can run, if that showed at import.
     problem = ""
-    #: What picks each from a call of the function that makes groups.
-    read_backend: Any
-    read_device: Any
+    #: Of the function that makes groups.
+    backend: probing.Argument
+    device: probing.Argument
 
 
 _state = _State()
@@ -40,8 +42,8 @@ def install() -> bool:
         probing.release()
         patches.check(When.IMPORT)
         helper = probing.find(patches.GROUP_HELPER)
-        _state.read_backend = probing.argument_reader(helper, "backend", 3)
-        _state.read_device = probing.argument_reader(helper, "device_id", 9)
+        _state.backend = probing.Argument(helper, "backend", 3)
+        _state.device = probing.Argument(helper, "device_id", 9)
         patches.apply(When.IMPORT)
     except Exception as error:
         _state.problem = probing.explain(error)
@@ -66,12 +68,28 @@ def parse_backend(backend: str) -> list[tuple[str | None, str]]:
 
 
 def create_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    requested = _requested(_state.read_backend(args, kwargs))
-    if not (ours := _plugins_among(requested)):
-        return stock(*args, **kwargs)
+    backend = _state.backend.read(args, kwargs)
+    requested = _requested(backend)
+    if backend and (text := os.environ.get(REPLACE, "").strip()):
+        from c10dplug.bridge import substitution
 
+        table = substitution.parse(text, _state.builtin)
+        meant = substitution.defaults() if backend == "undefined" else requested
+        if stock_names := {table[name]: name for _, name in meant if name in table}:
+            requested = [(device, table.get(name, name)) for device, name in meant]
+            args, kwargs = _state.backend.replaced(args, kwargs, substitution.spell(requested))
+            result = _create_with_plugins(requested, stock_names, stock, args, kwargs)
+            substitution.keep_name(result[0], backend, stock_names)
+            return result
+    if not _plugins_among(requested):
+        return stock(*args, **kwargs)
+    return _create_with_plugins(requested, {}, stock, args, kwargs)
+
+
+def _create_with_plugins(requested: Requested, stock_names: dict[str, str], stock: Any, args: Any, kwargs: Any) -> Any:
     from c10dplug.loading import catalog
 
+    ours = _plugins_among(requested)
     with blaming_torch(ours[0][1]):  # Before the plugin is loaded, which would fail less clearly.
         patches.check(When.FIRST_GROUP)
         from c10dplug.bridge import creation
@@ -80,8 +98,8 @@ def create_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
     watchers = filter(None, os.environ.get("C10DPLUG_OBSERVERS", "").lower().replace(" ", "").split(","))
     observers = {name: catalog.load_observer(name) for name in watchers}
     others = [name for device, name in requested if (device, name) not in ours]
-    bound = _state.read_device(args, kwargs)
-    return creation.create_group(variants, others, observers, bound, lambda: stock(*args, **kwargs))
+    bound = _state.device.read(args, kwargs)
+    return creation.create_group(variants, others, stock_names, observers, bound, lambda: stock(*args, **kwargs))
 
 
 def refuse_default_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,8 +122,10 @@ def blaming_torch(plugin: str) -> Iterator[None]:
 
 
 def _refuse_plugins(stock: Any, usual_position: int, default: str, args: Any, kwargs: Any) -> None:
+    if text := os.environ.get(REPLACE, "").strip():
+        raise _refusal(text.rpartition("=")[2], _state.problem)
     try:
-        backend = probing.argument_reader(stock, "backend", usual_position)(args, kwargs)
+        backend = probing.Argument(stock, "backend", usual_position).read(args, kwargs)
         requested = _requested(backend or default)
     except (probing.Mismatch, AttributeError):
         return  # This torch hides which backend is meant, and it may be one of its own.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +11,10 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import registry, version
+from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common, registry_tensors
+from c10dplug.bridge.dynamo import hide, hide_methods
+from c10dplug.bridge.overloads import by_position
 from c10dplug.bridge.work import Work
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
@@ -25,10 +28,11 @@ class _Issued(threading.local):
 issued = _Issued()
 
 
+@hide_methods
 class PluginBackend(Common, c10d.Backend):
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, stands_in_for: str | None) -> None:
         c10d.Backend.__init__(self, group.context.rank, group.context.size)
-        self._group = group
+        self._group, self._stands_in_for = group, stands_in_for
 
     def _issue(self, operation: Operation, async_op: bool) -> Work | None:
         if not registry.in_flight_context():
@@ -70,4 +74,19 @@ class PluginBackend(Common, c10d.Backend):
     def split(self, store: Any, ranks: Sequence[int], opts: Any) -> PluginBackend | None:
         users_own = None if type(opts) is c10d.Backend.Options else opts
         group = self._split(store, ranks, opts.group_name, opts._timeout, users_own)
-        return None if group is None else PluginBackend(group)
+        return None if group is None else type(self)(group, self._stands_in_for)
+
+
+def _taking_keywords(name: str) -> Callable[..., Any]:
+    """C++ passes arguments by position, but a program may call the backend itself."""
+    plain = getattr(Common, name)
+    positional = by_position(name, plain)
+
+    def method(self: PluginBackend, *args: Any, **kwargs: Any) -> Any:
+        return plain(self, *(positional(args, kwargs) if kwargs else args))
+
+    return hide(method)
+
+
+for _name in collective_methods():
+    setattr(PluginBackend, _name, _taking_keywords(_name))

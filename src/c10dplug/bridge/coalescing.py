@@ -8,8 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from c10dplug.bridge.access import find_backend
+from c10dplug.bridge.access import backends_in, find_backend
 from c10dplug.bridge.common import Common
+from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.runtime.signals import flow, held
 
 _python: Any = dist.distributed_c10d
@@ -32,15 +33,16 @@ def batch_isend_irecv(stock: Any, p2p_op_list: Any) -> Any:
 
 def coalescing_manager(stock: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
     manager, resolved = stock(group, *args, **kwargs), group or dist.GroupMember.WORLD
-    backend = find_backend(resolved)
-    return manager if backend is None else _Block(manager, backend, resolved)
+    backends = backends_in(resolved)
+    return _Block(manager, backends, resolved) if backends else manager
 
 
+@hide_methods
 class _Block:
     """Wraps torch's manager so that no instant of an interrupt leaves the batch open."""
 
-    def __init__(self, manager: Any, backend: Common, group: Any) -> None:
-        self._manager, self._backend, self._group = manager, backend, group
+    def __init__(self, manager: Any, backends: list[Common], group: Any) -> None:
+        self._manager, self._backends, self._group = manager, backends, group
         self._key: tuple[Any, object] | None = None  # It stays None in a block inside another.
 
     def __enter__(self) -> Any:
@@ -71,7 +73,8 @@ class _Block:
         key, self._key = self._key, None
         if key is None:
             return
-        self._backend._discard_batch()
+        for backend in self._backends:
+            backend._discard_batch()
         with _lock:
             table = _python._world._pg_coalesce_state
             del table.blocks[key]

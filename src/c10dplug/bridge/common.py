@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,8 @@ from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
 from c10dplug.bridge.calls import Calls, profiling
+from c10dplug.bridge.dynamo import hide_methods
+from c10dplug.bridge.profiler import issue_profiled
 from c10dplug.bridge.work import Work
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import Allocator
@@ -24,6 +27,8 @@ from c10dplug.runtime.completions import Completions
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.signals import held
+
+B = TypeVar("B", bound="Common")
 
 _OP_TYPES = {
     "all_reduce": "ALLREDUCE",
@@ -34,6 +39,7 @@ _OP_TYPES = {
     "all_to_all": "ALLTOALL",
     "batch": "COALESCED",
 }
+_MAY_BE_EXPORTED = frozenset({"suspend", "resume", "memory_stats"})
 _OUR_PACKAGES = frozenset({__package__, held.__module__.rpartition(".")[0]})
 _SEND_AND_RECV = frozenset(inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
 
@@ -56,17 +62,30 @@ class _Destroying(threading.local):
 
 class _Creating(threading.local):
     ours = False  # Whether torch is making a group of a plugin's.
+    recorder = False  # Whether it is attaching its own flight recorder to a group.
 
 
 creating, destroying = _Creating(), _Destroying()
 
 
+def _unclaimed(feature: str) -> Callable[..., NoReturn]:
+    def refuse(self: Common, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(f"{self._group.name} does not support {feature}")
+
+    return refuse
+
+
+@hide_methods
 class Common(Calls):
     supports_coalescing = True  # The framework completes a batch whether or not the plugin can.
     supports_splitting = version.SPLITS_PYTHON_GROUPS
     # Left to torch's Backend, each of these would look itself up for ever.
     supports_time_estimate = _supports_time_estimate = supports_shrinking = False
-    supports_reconfigure = supports_window = supports_abort_hooks = False
+    supports_reconfigure = supports_window = False
+    shrink, merge, merge_remote_group = _unclaimed("shrinking"), _unclaimed("merging"), _unclaimed("merging")
+    suspend, resume, memory_stats = _unclaimed("suspend"), _unclaimed("resume"), _unclaimed("memory_stats")
+    #: The backend of torch's in whose place C10DPLUG_REPLACE has put the plugin.
+    _stands_in_for: str | None = None
 
     def _run(self, operation: Operation, async_op: bool) -> Work | None:
         group = self._group
@@ -77,8 +96,7 @@ class Common(Calls):
         if operation.messages and group.info.blocking:  # Only a call that waits anyway may run such a hook itself.
             operation.waited_at_once = _is_inside_send_or_recv()
         if profiling():
-            with torch.profiler.record_function(f"{group.name}:{operation.name}"):
-                group.issue(operation, async_op)
+            issue_profiled(group, operation, async_op)
         else:
             group.issue(operation, async_op)
         if operation.messages:  # It has none once it has ended.
@@ -106,7 +124,7 @@ class Common(Calls):
         work.results, work.refusal = operation.outputs, None
         if batch.members:
             self._group.executor.watch_owner(operation, work)
-            self._group.issue(operation, True)
+            issue_profiled(self._group, operation, True) if profiling() else self._group.issue(operation, True)
         else:
             operation.end(failed=False)
         return work
@@ -129,16 +147,28 @@ class Common(Calls):
         return self._end_batch()
 
     def getBackendName(self) -> str:
-        return self._group.name
-
-    def _get_backend_name(self) -> str:
+        """C++ asks this. Were the answer "gloo", DDP's logger would cast the backend to Gloo's class."""
         return self._group.name
 
     def name(self) -> str:
-        return self._group.name
+        return self._stands_in_for or self._group.name
+
+    _get_backend_name = name
 
     def abort(self) -> None:
         self._group.closing.abort()
+
+    @property
+    def supports_abort_hooks(self) -> bool:
+        return not creating.recorder
+
+    def register_abort_hook(self, hook_id: int, hook: Callable[[], object]) -> None:
+        self._group.post_mortem.abort_hooks[hook_id] = hook
+
+    def unregister_abort_hook(self, hook_id: int) -> None:
+        self._group.post_mortem.abort_hooks.pop(hook_id, None)
+
+    registerAbortHook, unregisterAbortHook = register_abort_hook, unregister_abort_hook  # What C++ calls on 2.14.
 
     def shutdown(self) -> None:
         self._discard_batch()
@@ -158,6 +188,9 @@ class Common(Calls):
         self._group.ledger.timeout = timeout.total_seconds()
 
     _set_default_timeout = set_timeout
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self._group.ledger.extend_timeout(max(0.0, timeout.total_seconds()))
 
     def _get_sequence_number_for_group(self) -> int:
         return self._group.ledger.last_sequence
@@ -228,13 +261,6 @@ class Common(Calls):
             return self._ask("allocate_tensor", numel=size, dtype=dtype, device=device)
         return self.mem_allocator.allocate(size, dtype)
 
-    def __getattr__(self, name: str) -> Any:
-        """Offer a vendor's extra methods, such as NCCL's register_mem_pool, where users of torch look for them."""
-        group = self.__dict__.get("_group")
-        if group is None or name not in group.info.exports:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(group.link.communicator, name)
-
     def _split(self, store: Any, ranks: Sequence[int], name: str, timeout: timedelta, options: Any) -> Group | None:
         parent = self._group.context
         if parent.rank not in ranks:
@@ -252,10 +278,26 @@ class Common(Calls):
         return self._group.split(ranks, context)
 
 
+@functools.cache
+def with_exports(bridge: type[B], exports: tuple[str, ...]) -> type[B]:
+    """Offer a vendor's extra methods, such as NCCL's register_mem_pool, where users of torch look for them.
+
+    They are properties, because dynamo refuses a group that has a ``__getattr__``.
+    """
+
+    def export(name: str) -> property:
+        return property(lambda self: getattr(self._group.link.communicator, name))
+
+    members = {name: export(name) for name in exports if name in _MAY_BE_EXPORTED or not hasattr(bridge, name)}
+    return type(bridge)(bridge.__name__, (bridge,), members) if members else bridge  # type: ignore[misc]
+
+
 def inside_functional_op() -> bool:
     """Say whether the call comes from a functional collective, which registers the work itself."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        if frame.f_code.co_name == "to_our_group":  # The kernel of an eager collective.
+            return False
         frame = frame.f_back
     return frame.f_code.co_filename == torch._ops.__file__
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,76 +20,111 @@ from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
 
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+# A group keeps one backend of each type. torch casts none that has this type, so a second plugin can take it.
+_SPARE_SLOT = dist.ProcessGroup.BackendType.MPI
+
 
 def create_group(
     variants: Sequence[Variant],
     others: Sequence[str],
+    stock_names: Mapping[str, str],
     observers: Mapping[str, Manager],
     bound: torch.device | None,
     stock: Callable[[], Any],
 ) -> Any:
-    """Register the plugins with torch, and let its `stock` function make the group."""
+    """Register the plugins with torch, and let its `stock` function make the group.
+
+    `stock_names` has the backend of torch's that a plugin stands in for, by the plugin's name.
+    """
     for variant in variants:
         if (reason := variant.unavailable()) is not None:
             raise PluginError(f"{variant.plugin.label} cannot run here: {reason}")
-    variant = _only_plugin(variants, others)
-    for module in variant.info.rank_imports:
-        importlib.import_module(module)
-    name, device_type = variant.plugin.name, variant.info.device
-    device = bound if bound is not None and bound.type == device_type else torch.device(device_type)
-    with blaming_torch(name):
-        # Imported here, since a failure inside torch's call would come after the patches.
-        importlib.import_module(f"{__package__}.{'backend' if version.HAS_PYTHON_BACKEND else 'process_group'}")
-        patches.apply(When.FIRST_GROUP, device_type)
+    _check_company(variants, others, stock_names)
+    created: list[Any] = []
 
-    defaults = dict(dist.Backend.default_device_backend_map)
-    created = []
-
-    def create(spec: Any, options: Any) -> Any:
-        created.append(_create_backend(variant, device, observers, spec, options))
+    def create(variant: Variant, spec: Any, options: Any) -> Any:
+        device = bound if bound is not None and bound.type == variant.info.device else torch.device(variant.info.device)
+        created.append(_create_backend(variant, stock_names.get(variant.plugin.name), device, observers, spec, options))
         return created[-1]
 
+    with contextlib.ExitStack() as stack:
+        for variant in variants:
+            _prepare(variant)
+            slot = _SPARE_SLOT if len(variants) > 1 and variant.info.device == "cpu" else _CUSTOM
+            stack.enter_context(_registered(variant, slot, partial(create, variant)))
+        if stock_names:
+            with blaming_torch(variants[0].plugin.name):
+                patches.apply(When.FIRST_REPLACEMENT)
+        from c10dplug.bridge.common import creating
+
+        stack.callback(setattr, creating, "ours", creating.ours)
+        stack.callback(created.clear)
+        creating.ours = True
+        result = stock()
+        if len(created) > 1:
+            result[0]._set_default_backend(_CUSTOM)
+        for backend in created:
+            if (log := backend._group.ledger.log) is not None:
+                log.description = result[0].group_desc
+        if created and version.HAS_PYTHON_BACKEND:
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend in C++, which would let its Python half be collected.
+            weakref.finalize(result[0], list(created).clear).atexit = False
+        return result
+
+
+def _prepare(variant: Variant) -> None:
+    for module in variant.info.rank_imports:
+        importlib.import_module(module)
+    with blaming_torch(variant.plugin.name):
+        # Imported here, since a failure inside torch's call would come after the patches.
+        importlib.import_module(f"{__package__}.{'backend' if version.HAS_PYTHON_BACKEND else 'process_group'}")
+        patches.apply(When.FIRST_GROUP, variant.info.device)
+
+
+@contextlib.contextmanager
+def _registered(variant: Variant, slot: Any, create: Callable[..., Any]) -> Iterator[None]:
+    name, device_type = variant.plugin.name, variant.info.device
+    defaults = dict(dist.Backend.default_device_backend_map)
     dist.Backend.register_backend(name, create, extended_api=True, devices=[device_type])
     if device_type in defaults:  # Being named does not make a plugin its device's default.
         dist.Backend.default_device_backend_map[device_type] = defaults[device_type]
     else:
         dist.Backend.default_device_backend_map.pop(device_type, None)
-    from c10dplug.bridge.common import creating
-
-    outer, creating.ours = creating.ours, True
+    dist.Backend.backend_type_map[name] = slot
     try:
-        result = stock()
-        if created and version.HAS_PYTHON_BACKEND:
-            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend in C++, which would let its Python half be collected.
-            weakref.finalize(result[0], list(created).clear).atexit = False
-        return result
+        yield
     finally:
-        creating.ours = outer
-        created.clear()
+        dist.Backend.backend_type_map[name] = _CUSTOM
         if not version.HAS_PYTHON_BACKEND:
             # While any backend is registered, these releases give a later "cpu:gloo" group no default backend.
             del dist.Backend._plugins[name.upper()]
 
 
-def _only_plugin(variants: Sequence[Variant], others: Sequence[str]) -> Variant:
-    first, *rest = variants
-    if others and not version.HAS_PYTHON_BACKEND:
+def _check_company(variants: Sequence[Variant], others: Sequence[str], stock_names: Mapping[str, str]) -> None:
+    label, names = variants[0].plugin.label, [variant.plugin.name for variant in variants]
+    if (company := [*others, *names[1:]]) and not version.HAS_PYTHON_BACKEND:
         raise PluginError(
-            f"{first.plugin.label} cannot share a group with {others[0]!r} on torch {torch.__version__}: "
+            f"{label} cannot share a group with {company[0]!r} on torch {torch.__version__}: "
             "that needs torch 2.14 or later. Make one group for each backend with new_group(backend=...)"
         )
-    custom = dist.ProcessGroup.BackendType.CUSTOM
-    rivals = [v.plugin.name for v in rest] + [n for n in others if dist.Backend.backend_type_map.get(n) == custom]
-    if rivals:
+    is_pair = bool(stock_names) and len(set(names)) == 2 and sum(each.info.device == "cpu" for each in variants) == 1
+    third_party = names[is_pair:]
+    third_party += [name for name in others if dist.Backend.backend_type_map.get(name) == _CUSTOM]
+    if len(third_party) > 1:
         raise PluginError(
-            f"{first.plugin.label} cannot share a group with {rivals[0]!r}: torch keeps one third-party backend "
+            f"{label} cannot share a group with {third_party[-1]!r}: torch keeps one third-party backend "
             "per group. Make one group for each device with new_group(backend=...)"
         )
-    return first
 
 
 def _create_backend(
-    variant: Variant, device: torch.device, observers: Mapping[str, Manager], spec: Any, options: Any
+    variant: Variant,
+    stock_name: str | None,
+    device: torch.device,
+    observers: Mapping[str, Manager],
+    spec: Any,
+    options: Any,
 ) -> Any:
     context = GroupContext(
         store=spec.store,
@@ -99,11 +136,13 @@ def _create_backend(
         timeout=spec.timeout,
         options=options,
     )
-    group = Group(variant, context, observers)
+    group, exports = Group(variant, context, observers), tuple(variant.info.exports)
+    from c10dplug.bridge.common import with_exports
+
     if version.HAS_PYTHON_BACKEND:
         from c10dplug.bridge.backend import PluginBackend
 
-        return PluginBackend(group)
+        return with_exports(PluginBackend, exports)(group, stock_name)
     from c10dplug.bridge.process_group import PluginProcessGroup
 
-    return PluginProcessGroup(group, spec.store)
+    return with_exports(PluginProcessGroup, exports)(group, stock_name, spec.store)

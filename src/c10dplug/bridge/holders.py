@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch._C import _distributed_c10d as c10d
-
+from c10dplug.bridge import registry
 from c10dplug.bridge.backend import issued
 from c10dplug.runtime.signals import held
 
@@ -25,8 +24,5 @@ def _call(stock: Any, args: Any, kwargs: Any) -> Any:
 
 
 def unwrap_barrier(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    in_flight = c10d._allow_inflight_collective_as_graph_input()
-    try:
+    with registry.in_flight(registry.in_flight_context()):  # The backend may turn it off.
         return unwrap(stock, *args, **kwargs)
-    finally:
-        c10d._set_allow_inflight_collective_as_graph_input(in_flight)  # The backend may have turned it off.

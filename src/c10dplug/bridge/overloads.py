@@ -1,4 +1,4 @@
-"""The keywords of ProcessGroup's bindings, for torch 2.8 to 2.13, where Python calls a plugin's group directly."""
+"""The keywords of the bindings of ProcessGroup and Backend, for calls that Python makes of a plugin's directly."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ _KEYWORDS = {
     "all_gather_single": "output input opts",
     "allgather_coalesced": "output_lists input_list opts",
     "all_gather_single_coalesced": "outputs inputs opts",
-    "reduce_scatter": "output_tensors|output input_tensors|input opts|op timeout",
+    "reduce_scatter": "output_tensors|output input_tensors|input_tensor|input opts|op timeout",
     "reduce_scatter_single": "outputTensor|output inputTensor|input opts",
     "reduce_scatter_single_coalesced": "outputs inputs opts",
-    "alltoall": "output_tensors input_tensors opts",
-    "all_to_all_single": "output input output_split_sizes input_split_sizes opts|timeout",
+    "alltoall": "output_tensors|output_tensor input_tensors|input_tensor opts",
+    "all_to_all_single": "output|output_tensor input|input_tensor output_split_sizes input_split_sizes opts|timeout",
     "gather": "output_tensors input_tensors|input_tensor opts|root timeout",
+    "gather_single": "output input opts",
     "scatter": "output_tensors|output_tensor input_tensors opts|root timeout",
     "barrier": "opts|timeout",
     "send": "tensors dstRank tag",
@@ -33,7 +34,7 @@ Arguments = tuple[Any, ...]
 
 
 def by_position(name: str, method: Callable[..., Any]) -> Callable[[Arguments, dict[str, Any]], Arguments]:
-    """Return what turns a call of ProcessGroup's method `name` into positional arguments for `method` of Calls."""
+    """Return what turns a call of the method `name` into positional arguments for `method` of Calls."""
     places = _KEYWORDS[method.__name__].split()
     positions = {keyword: position for position, place in enumerate(places) for keyword in place.split("|")}
     required = sum(each.default is each.empty for each in inspect.signature(method).parameters.values()) - 1

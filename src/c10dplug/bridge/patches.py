@@ -25,6 +25,7 @@ from c10dplug.bridge.patching import (
 PYTHON = "torch.distributed.distributed_c10d"
 CPP = "torch._C._distributed_c10d"
 GROUP = f"{CPP}.ProcessGroup"
+DDP = "torch.nn.parallel.DistributedDataParallel"
 GROUP_HELPER = f"{PYTHON}._new_process_group_helper"
 
 TO_2_13 = Releases(last=(2, 13))
@@ -107,9 +108,57 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         Method("torch._C.Future.wait"),
         ALL,
-        "A plugin's futures complete in order, so a callback that waits for a later one has to let it pass. Only "
-        "waits inside such callbacks change",
+        "A plugin's futures complete in order, so a callback that waits for a later one has to let it pass. And a "
+        "wait for a device's future can open the thread's current device. Only waits inside such callbacks, and for "
+        "a plugin's futures, change",
         "replacements.wait_for_future",
+    ),
+    Patch(
+        Function("torch._C._autograd._disable_profiler"),
+        ALL,
+        "Ends the events of a plugin's pending operations first, which would otherwise end in freed memory",
+        "profiler.stop",
+    ),
+    Patch(
+        Function(f"{CPP}._dump_fr_trace"),
+        ALL,
+        "Adds the plugins' entries, since Python cannot write to torch's flight recorder",
+        "flight_recorder.dump",
+    ),
+    Patch(Function(f"{CPP}._dump_fr_trace_json"), ALL, "The same", "flight_recorder.dump_json"),
+    Patch(
+        Function(f"{PYTHON}._maybe_attach_flight_recorder"),
+        Releases(first=(2, 16)),
+        "torch's recorder would show each blocking call of a plugin as hung",
+        "flight_recorder.attach",
+    ),
+    Patch(
+        Method(f"{DDP}._register_builtin_comm_hook"),
+        ALL,
+        "The C++ `FP16_COMPRESS` hook cannot read a future made in Python, so torch's Python hook takes its place",
+        "ddp.register_builtin_hook",
+        needs=("torch.distributed._register_comm_hook",),
+    ),
+    Patch(
+        Method(f"{DDP}._get_ddp_logging_data"),
+        FROM_2_14,
+        "It calls every third-party backend `custom`",
+        "ddp.logging_data",
+    ),
+    Patch(
+        Method(*_in(GROUP, "name", "_get_backend_name")),
+        FROM_2_14,
+        "They say `custom` where the program expects the backend that it named",
+        "substitution.group_name",
+        when=When.FIRST_REPLACEMENT,
+    ),
+    Patch(
+        GroupKernels("BackendSelect", new=True),
+        TO_2_13,
+        "The stock kernels need a C++ backend. With these, `make_fx`, `CommDebugMode` and other modes see a plugin's "
+        "collectives, and a traced graph can run them",
+        "dispatch.to_our_group",
+        when=When.FIRST_MODE,
     ),
     Patch(
         TracedFunction(f"{PYTHON}.monitored_barrier"),
@@ -179,6 +228,12 @@ PATCHES: tuple[Patch, ...] = (
         "holders.unwrap_barrier",
     ),
     Patch(
+        Method(f"{GROUP}._add_ephemeral_timeout"),
+        ONLY_2_14_AND_2_15,
+        "It does not reach a Python backend",
+        "replacements.add_ephemeral_timeout",
+    ),
+    Patch(
         Method(f"{GROUP}.split_group"),
         ONLY_2_14_AND_2_15,
         "It fails for a rank that joins no subgroup",
@@ -199,7 +254,10 @@ _BRIDGE_NEEDS = (
     (TO_2_13, _in("torch._C", "_get_dispatch_mode", "_TorchDispatchModeKey.FAKE")),
     (TO_2_13, (f"{PYTHON}.Backend._plugins",)),
     (TO_2_13, ("torch.distributed._functional_collectives.AsyncCollectiveTensor.trigger_wait",)),
-    (FROM_2_14, _in(CPP, "_set_allow_inflight_collective_as_graph_input", "Backend.Options._timeout")),
+    (ALL, _in("torch._C._autograd", "_record_function_with_args_enter", "_record_function_with_args_exit")),
+    (ALL, _in(CPP, "_set_allow_inflight_collective_as_graph_input")),
+    (TO_2_13, _in(CPP, "_create_work_from_future", "ProcessGroup.unbox", "Work.boxed")),
+    (FROM_2_14, _in(CPP, "Backend.Options._timeout")),
 )
 
 _lock = threading.RLock()

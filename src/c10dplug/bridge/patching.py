@@ -9,6 +9,7 @@ import contextlib
 import enum
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -39,6 +40,8 @@ class When(enum.Enum):
     IMPORT = enum.auto()
     INSTEAD = enum.auto()  # At import too, if the rows of IMPORT cannot be applied.
     FIRST_GROUP = enum.auto()
+    FIRST_REPLACEMENT = enum.auto()
+    FIRST_MODE = enum.auto()  # When a call of a plugin's group first has to pass through the dispatcher.
 
 
 class Target:
@@ -79,6 +82,9 @@ class TracedFunction(Function):
     def _wrap(self, stock: Any, replacement: Replacement) -> Any:
         import torch
 
+        from c10dplug.bridge.dynamo import pass_over
+
+        @pass_over
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
@@ -96,11 +102,20 @@ class Method(Target):
             owner_path, _, name = path.rpartition(".")
             owner = probing.find(owner_path)
             own = vars(owner).get(name)
-            setattr(owner, name, _bind(getattr(owner, name), replacement))
+            setattr(owner, name, self._wrap(getattr(owner, name), replacement))
             if own is None:
                 undo.callback(delattr, owner, name)
             else:
                 undo.callback(setattr, owner, name, own)
+
+    def _wrap(self, stock: Any, replacement: Replacement) -> Any:
+        from c10dplug.bridge.dynamo import hide
+
+        patched = _bind(stock, replacement)
+        if inspect.isfunction(inspect.unwrap(stock)):
+            return patched
+        patched.__code__ = patched.__code__.replace()  # Its own, since dynamo's settings belong to the code.
+        return hide(patched)  # Dynamo could not see into the C++ method either.
 
 
 class DeviceKernel(Target):
@@ -128,14 +143,17 @@ class GroupKernels(Target):
     """The kernels for some dispatch keys of every `c10d` operator that takes a group.
 
     The replacement gets the stock kernel, the operator, the position of the group, the key set and the arguments.
+    `new` says that torch has no kernel for these keys, and the replacement then gets None.
     """
 
-    def __init__(self, *keys: str) -> None:
+    def __init__(self, *keys: str, new: bool = False) -> None:
+        self._new = new
         named = " and ".join(f"`{key}`" for key in keys)
         super().__init__(*(f"torch._C.DispatchKey.{key}" for key in keys), label=f"{named} kernels of `c10d` operators")
 
     def missing(self) -> list[str]:
-        return probing.missing([*self.paths, "torch._C._dispatch_get_all_op_names", "torch.library.get_kernel"])
+        getter = [] if self._new else ["torch.library.get_kernel"]
+        return probing.missing([*self.paths, "torch._C._dispatch_get_all_op_names", *getter])
 
     def replace(self, replacement: Replacement, device_type: str, undo: contextlib.ExitStack) -> None:
         import torch
@@ -146,8 +164,10 @@ class GroupKernels(Target):
         library = _library("c10d", undo)
         for key in map(probing.find, self.paths):
             for name, operator, position in operators:
-                kernel = functools.partial(replacement, torch.library.get_kernel(operator, key), operator, position)
-                library.impl(name, kernel, key.name, with_keyset=True)
+                stock = None if self._new else torch.library.get_kernel(operator, key)
+                library.impl(
+                    name, functools.partial(replacement, stock, operator, position), key.name, with_keyset=True
+                )
 
     @staticmethod
     def _operators() -> Iterator[tuple[str, Any, int]]:
@@ -179,7 +199,12 @@ class Patch(NamedTuple):
 
     def load(self) -> Replacement:
         module, _, name = self.replacement.rpartition(".")
-        return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        replacement = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        if self.when in (When.IMPORT, When.INSTEAD):
+            return replacement
+        from c10dplug.bridge.dynamo import hide
+
+        return hide(replacement)
 
 
 def _bind(stock: Any, replacement: Replacement) -> Any:

@@ -48,17 +48,28 @@ def release() -> tuple[int, int]:
     return found
 
 
-def argument_reader(function: Callable[..., Any], name: str, usual_position: int) -> Callable[[Any, Any], Any]:
-    """Return what picks one argument from the `args` and `kwargs` of a call, or None if it was left out."""
-    parameters = inspect.signature(function).parameters
-    if name in parameters:
-        by_keyword = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-        position = sys.maxsize if by_keyword else list(parameters).index(name)
-    elif any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
-        position = usual_position  # Another library has wrapped the function.
-    else:
-        raise Mismatch(f"lacks the parameter {name!r} of {function.__name__}")
-    return lambda args, kwargs: args[position] if len(args) > position else kwargs.get(name)
+class Argument:
+    """One argument of a function, in the `args` and `kwargs` of its calls."""
+
+    def __init__(self, function: Callable[..., Any], name: str, usual_position: int) -> None:
+        parameters = inspect.signature(function).parameters
+        self._name = name
+        if name in parameters:
+            by_keyword = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+            self._position = sys.maxsize if by_keyword else list(parameters).index(name)
+        elif any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
+            self._position = usual_position  # Another library has wrapped the function.
+        else:
+            raise Mismatch(f"lacks the parameter {name!r} of {function.__name__}")
+
+    def read(self, args: Any, kwargs: Any) -> Any:
+        """Return None if it was left out."""
+        return args[self._position] if len(args) > self._position else kwargs.get(self._name)
+
+    def replaced(self, args: Any, kwargs: Any, value: object) -> tuple[Any, Any]:
+        if len(args) > self._position:
+            return (*args[: self._position], value, *args[self._position + 1 :]), kwargs
+        return args, kwargs | {self._name: value}
 
 
 def explain(error: Exception) -> str:

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from c10dplug.bridge import registry
 from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common, inside_functional_op, registry_tensors
+from c10dplug.bridge.dispatch import lacks_data, through_dispatcher
+from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.overloads import by_position
 from c10dplug.bridge.work import Work
 from c10dplug.runtime.group import Group
@@ -27,10 +28,11 @@ from c10dplug.runtime.operation import Operation
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
+@hide_methods
 class PluginProcessGroup(Common, dist.ProcessGroup):
-    def __init__(self, group: Group, store: Any) -> None:
+    def __init__(self, group: Group, stands_in_for: str | None, store: Any) -> None:
         dist.ProcessGroup.__init__(self, group.context.rank, group.context.size)
-        self._group, self._store = group, store
+        self._group, self._stands_in_for, self._store = group, stands_in_for, store
         self._name, self._description = group.context.name, "undefined"
         if group.context.device.index is not None:
             self.bound_device_id = group.context.device
@@ -45,11 +47,17 @@ class PluginProcessGroup(Common, dist.ProcessGroup):
         work.registered = [*work.registered, *tensors]
         return work
 
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._get_backend(device)._begin_batch()
+    # As a backend it is called without a device.
+    def _start_coalescing(self, device_type: torch.device | None = None) -> None:
+        (self if device_type is None else self._get_backend(device_type))._begin_batch()
 
-    def _end_coalescing(self, device: torch.device) -> Work:
+    def _end_coalescing(self, device_type: torch.device | None = None) -> Work:
         return self._end_batch()
+
+    use_pg_for_symm_mem_rendezvous = False
+
+    def setUsePgForSymmMemRendezvous(self, value: bool) -> None:
+        self.use_pg_for_symm_mem_rendezvous = value
 
     def _get_backend(self, device: torch.device) -> PluginProcessGroup:
         if torch.device(device).type != self._group.info.device:
@@ -97,7 +105,7 @@ class PluginProcessGroup(Common, dist.ProcessGroup):
         group = self._split(store, sorted(ranks), name, timeout or timedelta(seconds=self._group.ledger.timeout), opts)
         if group is None:
             return None
-        child = PluginProcessGroup(group, store)
+        child = type(self)(group, self._stands_in_for, store)
         child.setGroupDesc(group_desc or f"{self._description}:split")
         return child
 
@@ -123,16 +131,24 @@ def _aware_of_subclasses(name: str) -> Callable[..., Any]:
         given = positional(args, kwargs)
         tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
         faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        if faking or any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
+        is_watched = torch._C._len_torch_dispatch_stack() > faking
+        if faking or any(map(lacks_data, tensors)):
+            if is_watched and tensors:
+                return stock(self, *args, **kwargs)
             return Work.finished(self._group, tree_leaves(given[:1]) if tensors else ())
-        if any(type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor in tensors):
-            return stock(self, *args, **kwargs)  # The dispatcher hands the call to the subclass.
+        # The dispatcher would hand on a copy of a conjugate or negative view, and drop the result.
+        if (is_watched and not any(tensor.is_conj() or tensor.is_neg() for tensor in tensors)) or any(
+            type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor in tensors
+        ):
+            with through_dispatcher(given) as passage:
+                result = stock(self, *args, **kwargs)
+            return passage.work if passage.arrived else result
         with torch._C._DisableTorchDispatch():
             return plain(self, *given)
 
     # pybind lets `stock` reach the C++ method only from a frame with that method's name.
     method.__code__ = method.__code__.replace(co_name=name)
-    return method
+    return hide(method)
 
 
 def _hidden_from(newer: Callable[..., Any], older: Callable[..., Any]) -> property:

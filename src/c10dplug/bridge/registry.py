@@ -6,8 +6,9 @@ it runs on our behalf, our other works answer at once and are put back afterward
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,16 @@ class _Removal(threading.local):
 
 
 removal = _Removal()
+
+
+@contextlib.contextmanager
+def in_flight(on: bool) -> Iterator[None]:
+    outer = in_flight_context()
+    try:
+        c10d._set_allow_inflight_collective_as_graph_input(on)
+        yield
+    finally:
+        c10d._set_allow_inflight_collective_as_graph_input(outer)
 
 
 def add(work: Any, tensors: Iterable[torch.Tensor]) -> None:

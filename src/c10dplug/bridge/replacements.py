@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge.access import find_backend
+from c10dplug.bridge.access import backends_in, find_backend
 from c10dplug.bridge.common import Common, creating, destroying
+from c10dplug.devices import on_device
 from c10dplug.runtime.callbacks import running, waiting
 from c10dplug.runtime.signals import held
 
@@ -47,6 +48,9 @@ def split_source(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def wait_for_future(stock: Any, future: Any) -> Any:
+    if (device := getattr(future, "c10dplug_device", None)) is not None:
+        with on_device(device):
+            return stock(future)
     if running.turn is None or future.done():
         return stock(future)
     with waiting(running.turn, future.done):
@@ -57,7 +61,7 @@ def monitored_barrier(stock: Any, group: Any = None, timeout: Any = None, wait_a
     backend = _ours(group)
     if backend is None:
         return stock(group, timeout, wait_all_ranks)
-    return backend.monitored_barrier(timeout)
+    return backend.monitored_barrier(timeout, wait_all_ranks)
 
 
 def set_pg_timeout(stock: Any, timeout: Any, group: Any = None) -> None:
@@ -93,7 +97,15 @@ def gather_single(stock: Any, group: Any, output: Any, input: Any, *args: Any, *
 
 
 def split_group(stock: Any, group: Any, ranks: Any, *args: Any, **kwargs: Any) -> Any:
-    backend = find_backend(group)
-    if backend is None or group.rank() in ranks:
+    backends = backends_in(group)
+    if not backends or group.rank() in ranks:
         return stock(group, ranks, *args, **kwargs)
-    return backend._group.split(ranks, None)
+    for backend in backends:
+        backend._group.split(ranks, None)
+    return None
+
+
+def add_ephemeral_timeout(stock: Any, group: Any, timeout: Any) -> None:
+    stock(group, timeout)
+    for backend in backends_in(group):
+        backend._add_ephemeral_timeout(timeout)

@@ -1,0 +1,26 @@
+"""Replacements for methods of DistributedDataParallel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from c10dplug.bridge.access import find_backend
+
+
+def logging_data(stock: Any, model: Any) -> Any:
+    data = stock(model)
+    if data.get("backend_name") == "custom" and (backend := find_backend(model.process_group, model.device_type)):
+        data["backend_name"] = backend.getBackendName()
+    return data
+
+
+def register_builtin_hook(stock: Any, model: Any, comm_hook_type: Any) -> None:
+    is_ours = find_backend(model.process_group, model.device_type) is not None
+    if not is_ours or comm_hook_type != dist.BuiltinCommHookType.FP16_COMPRESS:
+        return stock(model, comm_hook_type)
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    model.logger._set_comm_hook_name(str(comm_hook_type))
+    return dist._register_comm_hook(model.reducer, model.process_group, fp16_compress_hook)

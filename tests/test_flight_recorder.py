@@ -1,0 +1,170 @@
+"""The flight recorder's dumps, as torch's own analyser reads them."""
+
+import importlib.util
+import json
+import os
+import pickle
+import sys
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from c10dplug import backend_of
+from commands import run
+from ranks import await_post, init_method, post, run_ranks
+from recording import eventually
+
+ANALYSER = "torch.distributed.flight_recorder"
+needs_analyser = pytest.mark.skipif(not importlib.util.find_spec(ANALYSER), reason="this torch has no torchfrtrace")
+pytestmark = pytest.mark.filterwarnings("ignore:.*_coalesced. will be deprecated:FutureWarning")
+
+
+def variables(folder):
+    return {"TORCH_FR_DUMP_TEMP_FILE": str(folder / "trace_")}
+
+
+def torchfrtrace(folder):
+    return run(sys.executable, "-c", f"from {ANALYSER}.fr_trace import main; main()", folder)
+
+
+def await_dumps():
+    paths = [Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{rank}") for rank in range(dist.get_world_size())]
+    eventually(lambda: all(path.exists() for path in paths))
+
+
+def every_kind_of_call(rank):
+    """On three ranks. The analyser has to find nothing in these."""
+    one, many, right, left = torch.ones(2), torch.ones(6), (rank + 1) % 3, (rank - 1) % 3
+    blocks, uneven = [torch.ones(2) for _ in range(3)], [torch.ones(size + 1) for size in range(3)]
+    pair = dist.new_group([1, 2], group_desc="pair")
+    dist.all_reduce(one, async_op=True).wait()
+    dist.broadcast(one, 1)
+    dist.reduce(one, 2)
+    dist.all_gather(blocks, one)
+    dist.all_gather(uneven, torch.ones(rank + 1))
+    dist.all_gather_into_tensor(many, one)
+    dist.reduce_scatter(one, blocks)
+    dist.reduce_scatter(torch.ones(rank + 1), uneven)
+    dist.reduce_scatter_tensor(one, many)
+    dist.all_to_all([torch.ones(rank + 1) for _ in range(3)], uneven)
+    dist.all_to_all_single(torch.ones(6), many)
+    dist.gather(one, blocks if rank == 1 else None, 1)
+    dist.scatter(one, blocks if rank == 0 else None, 0)
+    dist.all_reduce_coalesced([one, many])
+    if rank:
+        dist.all_reduce(one, group=pair)
+        dist.send(one, 1, pair) if rank == 2 else dist.recv(one, group=pair)
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, one, right), dist.P2POp(dist.irecv, blocks[0], left)]):
+        work.wait()
+    dist.barrier()
+
+
+def _one_hangs(rank, call):
+    every_kind_of_call(rank)
+    if rank != 1 and (call == "all_reduce" or rank == 2):
+        backend_of().set_timeout(timedelta(seconds=1))
+        with pytest.raises(dist.DistBackendError, match="Timed out waiting 1000ms for recv operation to complete"):
+            dist.all_reduce(torch.ones(5)) if call == "all_reduce" else dist.recv(torch.ones(5), 1)
+    await_dumps()  # Rank 1 makes no call meanwhile.
+
+
+@needs_analyser
+@pytest.mark.parametrize(("backend", "call"), [("plug-gloo", "all_reduce"), ("plug-shm", "recv")])
+def test_torchfrtrace_names_the_rank_that_hangs(backend, call, tmp_path):
+    run_ranks(_one_hangs, call, size=3, backend=backend, env=variables(tmp_path))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["trace_0", "trace_1", "trace_2"]
+    output = torchfrtrace(tmp_path)
+    assert output.count("sequence number") == 1, output
+    assert "missing ranks: {1}" in output and f"gloo:{call}" in output and "[[5]]" in output
+    assert "_one_hangs" in output  # The stack of the call.
+
+
+def _sizes_differ(rank):
+    with pytest.raises(dist.DistBackendError):
+        dist.all_reduce(torch.ones(5 if rank == 2 else 4))
+    await_dumps()
+
+
+@needs_analyser
+def test_torchfrtrace_names_the_size_that_differs(tmp_path):
+    run_ranks(_sizes_differ, size=3, backend="plug-shm", env=variables(tmp_path))
+    output = torchfrtrace(tmp_path)
+    assert "SIZE_OR_SYNTAX_MISMATCH" in output and "[[4]]" in output and "[[5]]" in output, output
+
+
+def _abort(rank):
+    dist.all_reduce(torch.ones(3))
+    path, seen = Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}0"), []
+    group = dist.group.WORLD if hasattr(dist.ProcessGroup, "register_abort_hook") else backend_of()
+    group.register_abort_hook(1, lambda: 1 / 0)
+    group.register_abort_hook(2, lambda: seen.append(path.exists()))
+    group.register_abort_hook(3, lambda: seen.append("unregistered"))
+    group.unregister_abort_hook(3)
+    dist.group.WORLD.abort()
+    return seen, [entry["state"] for entry in pickle.loads(path.read_bytes())["entries"]] if path.exists() else None
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, ([True], ["completed"])),
+        ({"TORCH_FR_BUFFER_SIZE": "0"}, ([False], None)),
+        ({"TORCH_NCCL_DUMP_ON_TIMEOUT": "False"}, ([False], None)),
+    ],
+)
+def test_abort_dumps_and_calls_the_hooks(more, expected, tmp_path):
+    assert run_ranks(_abort, size=1, env=variables(tmp_path / "new folder") | more) == [expected]
+
+
+def _stuck_hook(rank):
+    backend_of().register_abort_hook(1, (released := threading.Event()).wait)
+    work = dist.irecv(torch.ones(1), 0)
+    backend_of().abort()
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        work.wait()
+    released.set()
+
+
+def test_neither_a_stuck_hook_nor_a_bad_path_keeps_a_group_from_failing():
+    run_ranks(_stuck_hook, size=1, env={"TORCH_FR_DUMP_TEMP_FILE": "/dev/null/trace_"})
+
+
+def _in_torchs_dump(rank):
+    stock = dist.new_group(backend="gloo")
+    for size in range(1, 6):
+        dist.all_reduce(torch.ones(size << 16))
+    dist.broadcast(torch.ones(7), 0, stock)
+    if rank == 1:
+        await_post("looked")
+    work = dist.all_reduce(torch.ones(6), async_op=True)
+    time.sleep(0.1)
+    dumps = pickle.loads(c10d._dump_fr_trace()), json.loads(c10d._dump_fr_trace_json())
+    active = pickle.loads(c10d._dump_fr_trace(onlyActive=True))["entries"]
+    post("looked")
+    work.wait()
+    for dump in dumps:
+        ours = [entry["input_sizes"] for entry in dump["entries"] if entry["process_group"][0] == "0"]
+        assert ours == [[[4 << 16]], [[5 << 16]], [[6]]]
+        assert {entry["process_group"][0] for entry in dump["entries"]} == {"0", stock.group_name}
+        assert dump["pg_config"]["0"] == {"name": "0", "desc": "default_pg", "ranks": "[0, 1]"}
+    assert rank == 1 or [entry["state"] for entry in active if entry.get("backend")] == ["scheduled"]
+
+
+def test_torchs_own_dump_has_the_latest_entries_beside_stock_ones():
+    run_ranks(_in_torchs_dump, env={"TORCH_FR_BUFFER_SIZE": "3"})
+
+
+def _bad_variable(rank, name):
+    with pytest.raises(ValueError, match=f"{name} must be .* not 'many'"):
+        dist.init_process_group("plug-shm", init_method(), world_size=1, rank=0)
+
+
+@pytest.mark.parametrize("name", ["TORCH_FR_BUFFER_SIZE", "TORCH_FR_DUMP_ON_TIMEOUT"])
+def test_bad_variable_is_named(name):
+    run_ranks(_bad_variable, name, size=1, backend=None, env={name: "many"})
