@@ -14,5 +14,6 @@ CAPABILITIES = {
     "gather-single": "`gather_single`, which is new in torch 2.14",
     "split": "`split_group`",
     "completion-hooks": "completion hooks and `_wait_for_pending_works`",
+    "monitored-barrier": "`monitored_barrier`, which torch offers for CPU tensors",
     "streams": "operations are ordered on device streams",
 }

@@ -31,6 +31,7 @@ PROBES = {
     "gather-single": "VAL-3[gather_single]",
     "split": "GRP-7[whole]",
     "completion-hooks": "HOOK-1",
+    "monitored-barrier": "ERR-10[first]",
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_MODULES = "data", "arguments", "works", "registry", "messages", "lifecycle", "streams", "cuda"
+_MODULES = "data", "arguments", "works", "registry", "messages", "lifecycle", "streams", "cuda", "tools"
 _faults: dict[str, Fault] = {}
 
 

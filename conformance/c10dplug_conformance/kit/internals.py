@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -82,6 +85,33 @@ def fake_tensor_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode()
+
+
+@contextlib.contextmanager
+def listing_operators() -> Iterator[list[str]]:
+    """A dispatch mode, which notes the name of each operator that it sees."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    names: list[str] = []
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(operator.name())
+            return operator(*args, **kwargs or {})
+
+    with Listing():
+        yield names
+
+
+def flight_recorder_entries(backend: str, group_name: str) -> list[dict[str, Any]]:
+    """torch has one recorder for NCCL, one for XCCL and one for the rest, or from 2.16 one for each backend."""
+    dumps = [getattr(_c10d, f"_dump_{kind}_trace_json", lambda: "{}")() for kind in ("fr", "nccl", "xccl")]
+    with contextlib.suppress(TypeError):
+        dumps.append(_c10d._dump_fr_trace_json(backend=backend.rpartition(":")[2]))
+    for dump in dumps:
+        if found := [each for each in json.loads(dump).get("entries", ()) if each["process_group"][0] == group_name]:
+            return found
+    return []
 
 
 def local_tensor_module() -> Any:

@@ -25,6 +25,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ONE_HOST = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
 _DEFAULT_ENVIRONMENT = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCH_FR_DUMP_ON_TIMEOUT": "0",  # The cases' failures would overwrite the dumps of the user's own jobs.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Otherwise merely counting GPUs makes them unusable after a fork.
 }
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

@@ -47,6 +47,7 @@ def describe_variant(variant: Variant) -> Description:
         **dict.fromkeys(("abort", "errors"), not info.streams or "abort" in variant.hooks),
         "split": version.SPLITS_PYTHON_GROUPS,
         "sparse": info.device in ("cpu", "cuda", "xpu"),  # Other device types have no sparse kernels.
+        "monitored-barrier": info.device == "cpu",
         "p2p": "send" in variant.hooks,
         "tags": info.tags,
         "any-source": info.any_source,
