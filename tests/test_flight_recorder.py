@@ -85,6 +85,44 @@ def test_torchfrtrace_names_the_rank_that_hangs(backend, call, tmp_path):
     assert "_one_hangs" in output  # The stack of the call.
 
 
+def _pipeline_then_subgroup_hangs(rank):
+    pair = dist.new_group([0, 1])
+    for _ in range(40):  # The middle rank records more than the others, and every buffer overflows.
+        if rank > 0:
+            dist.recv(torch.ones(1), rank - 1)
+        if rank < 2:
+            dist.send(torch.ones(1), rank + 1)
+        dist.all_reduce(torch.ones(1))
+    if rank == 0:
+        backend_of(pair).set_timeout(timedelta(seconds=0.5))
+        with pytest.raises(dist.DistBackendError):
+            dist.all_reduce(torch.ones(1), group=pair)
+        assert Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}0").exists()
+    await_dumps()
+
+
+@needs_analyser
+def test_torchfrtrace_with_full_buffers_and_a_rank_outside_the_group(tmp_path):
+    env = variables(tmp_path) | {"TORCH_FR_BUFFER_SIZE": "50"}
+    run_ranks(_pipeline_then_subgroup_hangs, size=3, backend="plug-shm", env=env)
+    output = torchfrtrace(tmp_path)
+    assert output.count("sequence number") == 1 and "missing ranks: {1}" in output, output
+
+
+def _slow_hook(rank):
+    ended = []
+    backend_of().register_abort_hook(1, lambda: ended.append(time.sleep(0.3)))
+    threading.Timer(0.05, backend_of().abort).start()
+    with pytest.raises(dist.DistBackendError):
+        while True:
+            dist.barrier()
+    assert ended
+
+
+def test_no_call_raises_before_the_hooks_have_ended():
+    run_ranks(_slow_hook, size=1, backend="plug-shm")
+
+
 def _sizes_differ(rank):
     with pytest.raises(dist.DistBackendError):
         dist.all_reduce(torch.ones(5 if rank == 2 else 4))

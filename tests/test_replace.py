@@ -46,7 +46,7 @@ def _names(rank, backend, replaced):
     return [(dist.get_backend(group), group._get_backend_name()) for group in groups[:3]]
 
 
-@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", None])
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", "cpu:gloo,cuda:gloo", None])
 def test_a_program_runs_on_the_plugin_and_sees_the_name_that_it_gave(backend):
     if backend is None and torch.accelerator.current_accelerator() is not None and not HAS_PYTHON_BACKEND:
         pytest.skip("this torch then wants a GPU")

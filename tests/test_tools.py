@@ -1,5 +1,6 @@
 """torch's compiler, tracers, profiler and DDP's extras. Stock Gloo is the control."""
 
+import gc
 import time
 from datetime import timedelta
 
@@ -48,6 +49,8 @@ class Listing(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "c10d":
             self.seen.append(operator.name())
+            self.result = operator(*args, **kwargs or {})
+            return self.result
         return operator(*args, **kwargs or {})
 
 
@@ -91,7 +94,14 @@ def _modes(rank):
     assert "allreduce_" in (graph := make_fx(function)(torch.ones(2))).code
     if RELEASE >= (2, 11):  # torch 2.8 hides a graph's reduce op, and has no fake kernels for these operators.
         assert graph(torch.ones(2) + rank).tolist() == [6, 6]
-        assert "allreduce_" in make_fx(function, tracing_mode="fake")(torch.ones(2)).code
+        for how in {"tracing_mode": "fake"}, {"pre_dispatch": True}:
+            code = make_fx(lambda tensor: (function(tensor), dist.barrier()), **how)(torch.ones(2)).code
+            assert "allreduce_" in code and "c10d.barrier" in code, how
+
+    with Listing() as mode:  # As selective activation checkpointing does, it keeps a work and waits for it later.
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+    gc.collect()
+    assert dist.Work.unbox(mode.result[1]).wait()
 
 
 def test_modes_see_what_they_see_on_gloo_and_a_traced_graph_runs():
@@ -114,6 +124,18 @@ def _outlives_the_profiler(rank):
 
 def test_an_operation_may_outlive_the_profiler():
     run_ranks(_outlives_the_profiler, backend="plug-shm")
+
+
+def _all_threads(rank):
+    config = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+    with torch.profiler.profile(experimental_config=config) as profile:
+        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+    assert [event.name for event in profile.events()].count("plug-shm:all_reduce") == 2
+
+
+def test_a_profiler_of_all_threads_sees_the_operations():
+    run_ranks(_all_threads, backend="plug-shm")
 
 
 def _ddp(rank):

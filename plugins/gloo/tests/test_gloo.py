@@ -75,3 +75,11 @@ def _aborted_in_the_middle(rank, call):
 @pytest.mark.parametrize("call", ["messages", "all_reduce"])
 def test_abort_ends_a_transfer_whose_bytes_are_moving(call):
     run_ranks(_aborted_in_the_middle, call, deadline=90)
+
+
+def _default_options(rank):
+    dist.barrier(dist.new_group(pg_options=dist.ProcessGroupGloo._Options()))
+
+
+def test_options_without_devices_are_taken():
+    run_ranks(_default_options)

@@ -76,7 +76,7 @@ def create_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
         table = substitution.parse(text, _state.builtin)
         meant = substitution.defaults() if backend == "undefined" else requested
         if stock_names := {table[name]: name for _, name in meant if name in table}:
-            requested = [(device, table.get(name, name)) for device, name in meant]
+            requested = substitution.substitute(meant, table)
             args, kwargs = _state.backend.replaced(args, kwargs, substitution.spell(requested))
             result = _create_with_plugins(requested, stock_names, stock, args, kwargs)
             substitution.keep_name(result[0], backend, stock_names)

@@ -23,7 +23,11 @@ Tensors = Sequence[torch.Tensor]
 _REDUCTIONS = {int(getattr(dist.ReduceOp, op.name)): SUM if op is SUM.op else Reduction(op) for op in ReduceOp}
 _NO_TIMEOUT = timedelta(0)
 
-profiling = torch._C._autograd._profiler_enabled
+_is_thread_profiled, _profiler = torch._C._autograd._profiler_enabled, torch.autograd.profiler
+
+
+def profiling() -> bool:
+    return _profiler._is_profiler_enabled or _is_thread_profiled()  # The second misses a profiler of all threads.
 
 
 def _reduction(opts: Any) -> Reduction:

@@ -57,7 +57,7 @@ class Passage:
     arguments: Sequence[Any]
     in_flight: bool
     arrived: bool = False
-    work: Work | None = None  # Only a Python reference keeps the Python half of a work alive.
+    work: Work | None = None
 
 
 class _Current(threading.local):
@@ -90,7 +90,7 @@ def to_our_group(stock: None, operator: Any, group_position: int, keys: Any, *ar
         work = _issue(group, _METHODS[name], tensors, given)
     if passage is not None:
         passage.arrived, passage.work = True, work
-    boxed = (_in_cpp(work) if passage is None or work is None else work).boxed()
+    boxed = _in_cpp(work, is_only_one=passage is None).boxed()
     return (args[0], boxed) if len(operator._schema.returns) == 2 else boxed
 
 
@@ -125,9 +125,13 @@ def _reduce_op(boxed: Any) -> Any:
     return next((op for op in ops if type(op) in (dist.ReduceOp, dist.ReduceOp.RedOpType)), dist.ReduceOp.SUM)
 
 
-def _in_cpp(work: Work | None) -> Any:
-    if work is not None:
+def _in_cpp(work: Work | None, is_only_one: bool) -> Any:
+    """A mode may keep what an operator returns, and C++ would not keep the Python half of a work alive."""
+    if work is not None and is_only_one:
         return c10d._create_work_from_future(work.get_future())
-    finished: torch.futures.Future[None] = torch.futures.Future()
-    finished.set_result(None)
-    return c10d._create_work_from_future(finished)
+    ended: torch.futures.Future[None] = torch.futures.Future()
+    if work is None:
+        ended.set_result(None)
+    else:  # The work's own future would start the clock of a standing receive.
+        work.operation.on_end(lambda: ended.set_result(None))
+    return c10d._create_work_from_future(ended)

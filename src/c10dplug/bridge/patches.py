@@ -249,7 +249,7 @@ _BRIDGE_NEEDS = (
     (ALL, _in(GROUP, "_device_types", "_get_backend")),
     (ALL, _in("torch._C", "_DisableTorchDispatch", "DisableTorchFunction")),
     (ALL, _in("torch._C", "_len_torch_dispatch_stack", "_len_torch_function_stack", "_current_graph_task_id")),
-    (ALL, ("torch.autograd.Variable._execution_engine",)),
+    (ALL, _in("torch.autograd", "Variable._execution_engine", "profiler._is_profiler_enabled")),
     (ALL, ("torch.ops._c10d_functional.wait_tensor", f"{PYTHON}._get_default_group")),
     (TO_2_13, _in("torch._C", "_get_dispatch_mode", "_TorchDispatchModeKey.FAKE")),
     (TO_2_13, (f"{PYTHON}.Backend._plugins",)),

@@ -26,6 +26,8 @@ from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_count_modes, _is_included = torch._C._len_torch_dispatch_stack, torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # The modes of torch.export have a stack of their own.
 
 
 @hide_methods
@@ -125,15 +127,15 @@ def _aware_of_subclasses(name: str) -> Callable[..., Any]:
 
     def method(self: PluginProcessGroup, *args: Any, **kwargs: Any) -> Any:
         given = positional(args, kwargs) if kwargs else args
-        if all(map(_is_plain, given[:2])) and not torch._C._len_torch_dispatch_stack():
+        if all(map(_is_plain, given[:2])) and not _count_modes() and not _is_included(_PRE_DISPATCH):
             return plain(self, *given)
         args, kwargs = tree_map_only(AsyncCollectiveTensor, AsyncCollectiveTensor.trigger_wait, (args, kwargs))
         given = positional(args, kwargs)
         tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
         faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        is_watched = torch._C._len_torch_dispatch_stack() > faking
+        is_watched = _count_modes() > faking or _is_included(_PRE_DISPATCH)
         if faking or any(map(lacks_data, tensors)):
-            if is_watched and tensors:
+            if is_watched:
                 return stock(self, *args, **kwargs)
             return Work.finished(self._group, tree_leaves(given[:1]) if tensors else ())
         # The dispatcher would hand on a copy of a conjugate or negative view, and drop the result.

@@ -40,6 +40,15 @@ def _bad(text: str, problem: str) -> PluginError:
     return PluginError(f"{REPLACE}={text}: {problem}")
 
 
+def substitute(pairs: Sequence[tuple[str | None, str]], table: dict[str, str]) -> list[tuple[str | None, str]]:
+    """A plugin serves one device type. So "cpu:gloo,cuda:gloo", which is how torch spells "gloo", means the same."""
+    names = [name for _, name in pairs]
+    replaced = [(None if name in table and names.count(name) > 1 else device, name) for device, name in pairs]
+    if len(replaced := [*dict.fromkeys(replaced)]) == 1:
+        return [(device, table[name]) for device, name in replaced]
+    return [(device, table.get(name, name)) for device, name in pairs]
+
+
 def spell(pairs: Sequence[tuple[str | None, str]]) -> Any:
     """Return torch's backend string for (device type, name) pairs."""
     return ",".join(f"{device}:{name}" if device else name for device, name in pairs)

@@ -115,7 +115,9 @@ class Board:
             self._failures.setdefault(token, failure)
             if len(self._failures) > _REMEMBERED:
                 self._failures.popitem(last=False)
-            if token != publishing:  # The publisher fails the group itself, with its own cause.
+            if token not in self._seats and publishing is None:
+                next(filter(None, (seat.on_failure_elsewhere for seat in self._seats.copy().values())), bool)()
+            elif token != publishing:  # The publisher fails the group itself, with its own cause.
                 self._seats[token].health.fail(failure, None)
 
     def _talk(self, conversation: Callable[[Any], None]) -> None:
@@ -140,6 +142,7 @@ class Seat:
     def __init__(self, board: Board, token: str, health: Health) -> None:
         self.board, self.health, self._token = board, health, token
         self.leavers: set[int] = set()  # The global ranks that will receive nothing more.
+        self.on_failure_elsewhere: Callable[[], object] | None = None  # In a group that this process is not in.
         self._has_left = False
         health.first_of = self.publish
 

@@ -61,7 +61,7 @@ class Group:
         fuses = not self.link.coalesces and not self._observers  # Observers compare the user's own sizes.
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
         self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds(), open_log(self.name, context))
-        health.listen(self.post_mortem.hold)  # First, so that the calls in progress are still on their stacks.
+        self.post_mortem.attend(connection.seat)
         self._runner = runner = Runner(info, context, self.link, ledger, health)
         self.executor: Executor = (
             StreamExecutor(info, connection, runner, ledger, health)

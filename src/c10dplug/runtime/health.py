@@ -54,12 +54,13 @@ class Health:
         self.failure: Failure | None = None
         self.told = False  # Whether the program has learnt of the failure from a call, or brought it about.
         self.first_of: Callable[[Failure], Failure] = lambda failure: failure
+        self.before_errors: Callable[[], None] = lambda: None  # Returns when the program may learn of the failure.
         self._cause: BaseException | None = None
         self._listeners: list[Callable[[Failure], None]] = []
         self._lock = threading.RLock()
 
     def listen(self, listener: Callable[[Failure], None]) -> None:
-        """Have `listener` called with the failure, also with one that has happened already. It must not block."""
+        """Have `listener` called with the failure, also with one that has happened already. It must return soon."""
         with self._lock:
             self._listeners.append(listener)
             failure = self.failure
@@ -105,7 +106,9 @@ class Health:
 
     def error_for(self, what: object, remark: str = "") -> BaseException:
         """Return the error of an operation. It is a fresh one, since a stored traceback would keep tensors alive."""
-        self.told |= self.failure is not None
+        if self.failure is not None:
+            self.before_errors()
+            self.told = True
         kind = BrokenContract if isinstance(self._cause, PluginError) else dist.DistBackendError
         text = f"{self.backend}: {what} {self.where} failed: {self._reason()}"
         error: BaseException = kind(text if remark in text else f"{text}. {remark}")

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from c10dplug.runtime import recorder, trace
+from c10dplug.runtime.board import Seat
 from c10dplug.runtime.health import Failure, Health, Kind
 from c10dplug.runtime.threads import has_ended, pool, run_logged
 
@@ -39,19 +40,35 @@ class PostMortem:
         cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self._path = Path(os.path.expanduser(f"{prefix or f'{cache}/torch/comm_lib_trace_rank_'}{health.rank}"))
         self._peers_have_dumped = 0.0
+        self._over, self._thread = threading.Event(), 0
 
-    def hold(self, failure: Failure) -> None:
-        """A file system or a hook that is stuck is left behind."""
-        if self._dumps or self.abort_hooks:
-            has_ended(pool.submit(self._run, surely=True), _PATIENCE_SECONDS)
+    def attend(self, seat: Seat) -> None:
+        """Call it before anything else listens, so that the calls in progress are still on their stacks."""
+        self._health.before_errors = self._await_end
+        self._health.listen(self._on_failure)
+        if self.wants_every_rank:  # The analyser wants the files of ranks outside the failed group too.
+            seat.on_failure_elsewhere = lambda: pool.run_surely(self._dump)
+
+    def _on_failure(self, failure: Failure) -> None:
         if self.wants_every_rank and failure.kind is not Kind.REMOTE_ERROR and not self._health.told:
-            self._peers_have_dumped = time.monotonic() + _LINGER_SECONDS
+            self._peers_have_dumped = time.monotonic() + _PATIENCE_SECONDS + _LINGER_SECONDS  # At the latest.
+        try:
+            if self._dumps or self.abort_hooks:  # A file system or a hook that is stuck is left behind.
+                has_ended(pool.submit(self._run, surely=True), _PATIENCE_SECONDS)
+        finally:
+            self._peers_have_dumped = min(self._peers_have_dumped, time.monotonic() + _LINGER_SECONDS)
+            self._over.set()
+
+    def _await_end(self) -> None:
+        if threading.get_ident() != self._thread and not self._over.wait(_PATIENCE_SECONDS):
+            self._over.set()
 
     def let_peers_dump(self) -> None:
         """When this process ends, the launcher ends the others, and the store may go with it."""
         time.sleep(max(0.0, self._peers_have_dumped - time.monotonic()))
 
     def _run(self) -> None:
+        self._thread = threading.get_ident()
         if self._dumps:
             self._dump()
         for hook in list(self.abort_hooks.values()):
@@ -63,7 +80,7 @@ class PostMortem:
         partial = path.with_name(f".c10dplug-{os.getpid()}-{self._health.rank}.partial")
         try:
             with _writing:
-                content = pickle.dumps(trace.snapshot())
+                content = pickle.dumps(trace.snapshot(aligned=True))
                 path.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     partial.write_bytes(content)

@@ -53,6 +53,7 @@ class Log:
     """One group's part in the recorder."""
 
     description = "undefined"
+    latest: tuple[int, int] = 0, 0  # The number and the sequence number of its last collective.
 
     def __init__(self, backend: str, context: GroupContext) -> None:
         self.backend, self.name, self.device = backend, context.name, context.device.type
@@ -74,7 +75,8 @@ class Log:
                 read = [(tensor.shape, tensor.dtype) for tensor in inputs]
             written = read if outputs is inputs else [(tensor.shape, tensor.dtype) for tensor in outputs]
             entries.append(entry := Entry())
-            entry.issue = next(_numbers), self, operation.name, operation.sequence, now, thread, read, written
+            self.latest = (number := next(_numbers)), operation.sequence
+            entry.issue = number, self, operation.name, operation.sequence, now, thread, read, written
             entry.route, entry.ended = None, 0
             self._append(entry)
         for outgoing, tensor, peer, _ in operation.messages:

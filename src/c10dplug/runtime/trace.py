@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,6 +17,7 @@ from c10dplug.runtime.recorder import Entry, Log
 Sizes = list[list[int]]
 
 VERSION = "2.10"
+_IDS_PER_COLLECTIVE = 10**9
 # Up to torch 2.15 the analyser refuses any backend but a few, and any operation but NCCL's.
 _STOCK_BACKENDS = {"cpu": "gloo", "xpu": "xccl"}
 _OPERATIONS = {
@@ -27,17 +28,32 @@ _OPERATIONS = {
 }
 
 
-def snapshot(wanted: Callable[[Log], bool] = bool) -> dict[str, Any]:
+def snapshot(wanted: Callable[[Log], bool] = bool, *, aligned: bool = False) -> dict[str, Any]:
     logs = {name: log for name, log in recorder.logs.copy().items() if wanted(log)}
     groups = {name: _config(name, log, log.global_ranks) for name, log in logs.items()}
     stacks, entries = sys._current_frames(), []
-    for entry in recorder.buffer().copy():
-        log: Log = entry.issue[1]
-        if logs.get(log.name) is log:
-            entries.append(described := _describe(entry, stacks))
-            if entry.route is not None:
-                described |= _as_message(log, *entry.route, groups)
+    current = [entry for entry in recorder.buffer().copy() if logs.get(entry.issue[1].name) is entry.issue[1]]
+    for record_id, entry in _aligned(current, logs.values()) if aligned else ((e.issue[0], e) for e in current):
+        entries.append(described := {"record_id": record_id} | _describe(entry, stacks))
+        if entry.route is not None:
+            described |= _as_message(entry.issue[1], *entry.route, groups)
     return {"version": VERSION, "pg_config": groups, "pg_status": {}, "entries": entries}
+
+
+def _aligned(entries: Sequence[Entry], logs: Iterable[Log]) -> Iterator[tuple[int, Entry]]:
+    """Give ids that ranks agree on, since the analyser cuts all traces at the highest id that one begins with.
+
+    Ranks issue different numbers of operations, so ids start anew at each collective of the default group. A buffer
+    that has overflowed begins at one.
+    """
+    world = next((log for log in logs if log.description == "default_pg"), None)
+    marks = [index for index, entry in enumerate(entries) if entry.issue[1] is world and entry.route is None]
+    has_overflowed = len(buffer := recorder.buffer()) == buffer.maxlen
+    start, sequence = world.latest if world is not None and not marks else (entries[0].issue[0] if entries else 0, 0)
+    for entry in entries[marks[0] if marks and has_overflowed else 0 :]:
+        if entry.issue[1] is world and entry.route is None:
+            start, sequence = entry.issue[0], entry.issue[3]
+        yield sequence * _IDS_PER_COLLECTIVE + entry.issue[0] - start, entry
 
 
 def stock_backend(log: Log) -> str:
@@ -49,11 +65,10 @@ def _config(name: str, log: Log, ranks: Sequence[int]) -> dict[str, str]:
 
 
 def _describe(entry: Entry, stacks: dict[int, FrameType]) -> dict[str, Any]:
-    number, log, name, sequence, created, thread, read, written = entry.issue
+    _, log, name, sequence, created, thread, read, written = entry.issue
     ended = entry.ended
     name, input_sizes, output_sizes = _comparable(name, *([list(shape) for shape, _ in of] for of in (read, written)))
     return {
-        "record_id": number,
         "backend": log.backend,
         "process_group": (log.name, log.description),
         "profiling_name": f"{stock_backend(log)}:{name}",

@@ -29,8 +29,11 @@ class GlooCommunicator(NativeCommunicator):
         gloo: Any = dist.ProcessGroupGloo
         if context.options is not None and not isinstance(context.options, gloo._Options):
             raise TypeError(f"plug-gloo takes ProcessGroupGloo._Options as pg_options, not {context.options!r}")
+        has_devices = context.options is not None and context.options._devices  # Gloo refuses options with none.
         with threads_that_do_not_preempt():
-            backend = gloo(context.store, context.rank, context.size, context.options or context.timeout)
+            backend = gloo(
+                context.store, context.rank, context.size, context.options if has_devices else context.timeout
+            )
         backend.barrier().wait()  # A rank that left at once would break the handshake of one that is still connecting.
         super().__init__(context, backend)
         self._waits = Waits(self.operation_timeout)
