@@ -314,7 +314,11 @@ def _graphs_keep_the_order_and_share_no_event(rank):
 def _features_are_answered_for(rank):
     backend = backend_of()
     flags = [name for name in dir(backend) if name.lstrip("_").startswith("supports_") and "alloc" not in name]
-    assert {name for name in flags if getattr(backend, name)} == {"supports_coalescing", "supports_splitting"}
+    assert {name for name in flags if getattr(backend, name)} == {
+        "supports_abort_hooks",
+        "supports_coalescing",
+        "supports_splitting",
+    }
     assert backend._comm_ptr() != 0
 
 
