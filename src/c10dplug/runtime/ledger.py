@@ -74,7 +74,7 @@ class Ledger:
         """End an operation that the library has let go of, and pass on its turn."""
         with self.lock:
             failed = self._health.failure is not None  # Some libraries return from an aborted call as if it had worked.
-            if failed or self._streams:
+            if failed or self._streams or self.order.remove_if_alone(operation):
                 self._end(operation, failed)
             elif self.order.would_overtake(operation):
                 operation.is_early = True

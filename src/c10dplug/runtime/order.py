@@ -148,10 +148,12 @@ class Order:
             followers, place.after_posting = place.after_posting, []
             self._unblock(operation, followers)
 
-    def remove(self, operation: Operation) -> None:
-        if operation is self._alone:
+    def remove_if_alone(self, operation: Operation) -> bool:
+        if is_alone := operation is self._alone:
             self._alone = None
-            return
+        return is_alone
+
+    def remove(self, operation: Operation) -> None:
         place = self._places.pop(operation)
         self._unindexed.pop(operation, None)
         self._overlaps.remove(operation)
