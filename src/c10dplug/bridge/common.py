@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
+from c10dplug.bridge.callers import inside_functional_op, inside_send_or_recv
 from c10dplug.bridge.calls import Calls, profiling
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.bridge.profiler import issue_profiled
@@ -40,8 +37,6 @@ _OP_TYPES = {
     "batch": "COALESCED",
 }
 _MAY_BE_EXPORTED = frozenset({"suspend", "resume", "memory_stats"})
-_OUR_PACKAGES = frozenset({__package__, held.__module__.rpartition(".")[0]})
-_SEND_AND_RECV = frozenset(inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +89,7 @@ class Common(Calls):
             return batch.work if async_op else None
         work = Work(group, operation) if async_op else None
         if operation.messages and group.info.blocking:  # Only a call that waits anyway may run such a hook itself.
-            operation.waited_at_once = _is_inside_send_or_recv()
+            operation.waited_at_once = inside_send_or_recv()
         if profiling():
             issue_profiled(group, operation, async_op)
         else:
@@ -290,24 +285,6 @@ def with_exports(bridge: type[B], exports: tuple[str, ...]) -> type[B]:
 
     members = {name: export(name) for name in exports if name in _MAY_BE_EXPORTED or not hasattr(bridge, name)}
     return type(bridge)(bridge.__name__, (bridge,), members) if members else bridge  # type: ignore[misc]
-
-
-def inside_functional_op() -> bool:
-    """Say whether the call comes from a functional collective, which registers the work itself."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
-        if frame.f_code.co_name == "to_our_group":  # The kernel of an eager collective.
-            return False
-        frame = frame.f_back
-    return frame.f_code.co_filename == torch._ops.__file__
-
-
-def _is_inside_send_or_recv() -> bool:
-    """Say whether torch's `send` or `recv` makes the call. Each calls `isend` or `irecv`, and then waits."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_globals.get("__package__") in _OUR_PACKAGES:
-        frame = frame.f_back
-    return frame is not None and frame.f_back is not None and frame.f_back.f_code in _SEND_AND_RECV
 
 
 def registry_tensors(operation: Operation) -> list[torch.Tensor]:

@@ -16,8 +16,9 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from c10dplug.bridge import registry
+from c10dplug.bridge.callers import inside_functional_op
 from c10dplug.bridge.calls import collective_methods
-from c10dplug.bridge.common import Common, inside_functional_op, registry_tensors
+from c10dplug.bridge.common import Common, registry_tensors
 from c10dplug.bridge.dispatch import lacks_data, through_dispatcher
 from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.overloads import by_position
