@@ -75,7 +75,7 @@ class Operation:
     blockers: dict[Operation, bool] | None = None  # What it starts after: the end of each, or only its last call.
     _kept: object = None
     progress = 0  # How many of its handles have ended.
-    entries: Sequence[Any] = ()  # In the flight recorder.
+    entries: list[Any]  # In the flight recorder, if that is on.
     fence: Any = None  # With streams, where it ends on its stream.
 
     def __init__(self, name: str, inputs: Tensors, outputs: Tensors, collectives: Sequence[Step] = ()) -> None:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections import Counter, deque
+from collections import defaultdict, deque
 from threading import get_ident
 from time import time_ns
 from typing import Any
@@ -43,8 +43,8 @@ class Entry:
 
     #: Its number, log, name, sequence number, time, thread, and the (shape, dtype) of its inputs and outputs.
     issue: tuple[Any, ...]
-    #: Of a message: its sender, its receiver, and its place among the messages between them.
-    route: tuple[int | None, int, int] | None
+    #: Of a message: its peer, and its place among the messages in that direction.
+    route: tuple[int | None, int] | None
     #: When it succeeded, or 0.
     ended: int
 
@@ -59,14 +59,11 @@ class Log:
         self.backend, self.name, self.device = backend, context.name, context.device.type
         self.rank, self.global_ranks = context.rank, context.global_ranks
         self._append = buffer().append
-        self._messages: Counter[tuple[int | None, int]] = Counter()
+        self._messages: list[dict[int | None, int]] = [defaultdict(int), defaultdict(int)]  # Received, sent; by peer.
         logs[self.name] = self
 
     def record(self, operation: Operation) -> None:
         """Call it with the group's lock held."""
-        now, thread = time_ns(), get_ident()
-        entries: list[Entry] = []
-        operation.entries = entries
         if operation.is_collective:
             inputs, outputs = operation.inputs, operation.outputs
             if len(inputs) == 1:  # The usual case, without the cost of a comprehension.
@@ -74,29 +71,28 @@ class Log:
             else:
                 read = [(tensor.shape, tensor.dtype) for tensor in inputs]
             written = read if outputs is inputs else [(tensor.shape, tensor.dtype) for tensor in outputs]
-            entries.append(entry := Entry())
-            self.latest = (number := next(_numbers)), operation.sequence
-            entry.issue = number, self, operation.name, operation.sequence, now, thread, read, written
-            entry.route, entry.ended = None, 0
+            self.latest = number, sequence = next(_numbers), operation.sequence
+            entry = Entry()
+            entry.issue = number, self, operation.name, sequence, time_ns(), get_ident(), read, written
+            entry.route, entry.ended, operation.entries = None, 0, [entry]
             self._append(entry)
+        else:
+            operation.entries = []
         for outgoing, tensor, peer, _ in operation.messages:
-            entries.append(entry := Entry())
-            shapes, number = ((tensor.shape, tensor.dtype),), next(_numbers)
-            entry.issue = number, self, "send" if outgoing else "recv", operation.sequence, now, thread, shapes, shapes
-            entry.route = self._route(self.rank, peer) if outgoing else self._route(peer, self.rank)  # type: ignore[arg-type]
-            entry.ended = 0
+            entry, sizes, name = Entry(), ((tensor.shape, tensor.dtype),), "send" if outgoing else "recv"
+            count = self._messages[outgoing][peer] = self._messages[outgoing][peer] + 1
+            entry.issue = next(_numbers), self, name, operation.sequence, time_ns(), get_ident(), sizes, sizes
+            entry.route, entry.ended = (peer, count), 0
+            operation.entries.append(entry)
             self._append(entry)
 
     def succeed(self, operation: Operation) -> None:
         """Call it with the group's lock held."""
-        for entry in operation.entries:
+        for entry in getattr(operation, "entries", ()):  # A part of an operation has none.
             entry.ended = time_ns()
-            if entry.route is not None and entry.route[0] is None:
-                entry.route = self._route(operation.source, self.rank)
-
-    def _route(self, sender: int | None, receiver: int) -> tuple[int | None, int, int]:
-        count = self._messages[sender, receiver] = self._messages[sender, receiver] + 1
-        return sender, receiver, count
+            if entry.route is not None and entry.route[0] is None:  # Only now is the sender known.
+                self._messages[False][operation.source] += 1
+                entry.route = operation.source, self._messages[False][operation.source]
 
 
 def open_log(backend: str, context: GroupContext) -> Log | None:

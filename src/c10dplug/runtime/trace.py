@@ -36,7 +36,7 @@ def snapshot(wanted: Callable[[Log], bool] = bool, *, aligned: bool = False) -> 
     for record_id, entry in _aligned(current, logs.values()) if aligned else ((e.issue[0], e) for e in current):
         entries.append(described := {"record_id": record_id} | _describe(entry, stacks))
         if entry.route is not None:
-            described |= _as_message(entry.issue[1], *entry.route, groups)
+            described |= _as_message(entry.issue[1], entry.issue[2] == "send", *entry.route, groups)
     return {"version": VERSION, "pg_config": groups, "pg_status": {}, "entries": entries}
 
 
@@ -106,14 +106,14 @@ def _as_one(sizes: Sizes) -> Sizes:
     return sizes if len(sizes) == 1 else [[sum(map(math.prod, sizes))]]
 
 
-def _as_message(log: Log, sender: int | None, receiver: int, count: int, groups: dict[str, Any]) -> dict[str, Any]:
+def _as_message(log: Log, outgoing: bool, peer: int | None, count: int, groups: dict[str, Any]) -> dict[str, Any]:
     """The analyser expects all of a group's ranks in each operation, so each direction counts as a group of two."""
-    target = log.global_ranks[receiver]
-    source = target if sender is None else log.global_ranks[sender]
-    name, ranks = f"{log.name}:{'any' if sender is None else source}->{target}", sorted({source, target})
+    here, there = log.global_ranks[log.rank], log.global_ranks[log.rank if peer is None else peer]
+    source, target = (here, there) if outgoing else (there, here)
+    name, ranks = f"{log.name}:{'any' if peer is None else source}->{target}", sorted({source, target})
     groups[name] = _config(name, log, ranks)
     source, target = ranks.index(source), ranks.index(target)
-    operation = f"recv {target}<-{source}" if receiver == log.rank else f"send {source}->{target}"
+    operation = f"send {source}->{target}" if outgoing else f"recv {target}<-{source}"
     return {
         "process_group": (name, log.description),
         "profiling_name": f"{stock_backend(log)}:{operation}",
