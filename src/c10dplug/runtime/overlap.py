@@ -39,7 +39,9 @@ class Overlaps:
 
     def add(self, operation: Operation) -> tuple[list[Operation], list[Operation]]:
         """Return the operations that write what it reads, and those that use what it writes."""
-        reads, writes = regions_of(operation.inputs), regions_of(operation.writes)
+        writes = regions_of(operation.writes)
+        # A collective in place waits for every user of its tensor anyway.
+        reads = [] if operation.inputs is operation.writes and operation.is_collective else regions_of(operation.inputs)
         producers = [users.writer for region in reads for users in self._across(region) if users.writer]
         users_of_outputs = [
             each

@@ -37,13 +37,16 @@ class Waits:
 
     def for_collective(self, work: Any) -> None:
         """Unlike a transfer's, this wait may time out without harm. The work itself holds its tensors."""
-        while not work.is_completed():
+        while True:
             try:
-                work.wait(_SLICE)
+                work.wait(_SLICE)  # The only call as a rule, since each may lose the GIL for milliseconds.
+                return
             except RuntimeError:
                 if self._aborted:
                     raise
-        work.wait()
+            if work.is_completed():
+                work.wait()
+                return
 
     def abort(self) -> None:
         """Call it when the connections are closed."""
