@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 
 import torch
@@ -22,6 +23,8 @@ class _Captured:
 
     def __init__(self, call: Call, way: str, linger: float = 0) -> None:
         self._call, self._graph = call, graph_class(call.rank.device)()
+        # torch's allocator breaks if another thread collects an earlier capture's tensors just as this one begins.
+        gc.collect()
         with torch.get_device_module(call.rank.device).graph(self._graph):
             self._results = complete(call, way)
             time.sleep(linger)
