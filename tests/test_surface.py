@@ -5,6 +5,7 @@ The collectives are in test_overloads.py. A release that adds a member, or a typ
 
 import re
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge.calls import Calls
+from c10dplug.bridge.common import Common, with_exports
 from c10dplug.bridge.version import HOLDER_FORWARDS_ALL
 from ranks import run_ranks
 
@@ -102,3 +104,10 @@ def _walk(rank, class_name):
 @pytest.mark.filterwarnings("ignore")  # Many members are deprecated.
 def test_no_member_recurses_crashes_or_refuses_what_gloo_takes(class_name):
     run_ranks(_walk, class_name, size=1, backend="gloo")
+
+
+@pytest.mark.parametrize("name", ["suspend", "shrink", "merge", "_add_ephemeral_timeout", "register_abort_hook"])
+def test_a_plugins_export_is_not_hidden_by_the_frameworks_method(name):
+    backend = with_exports(Common, (name,))()
+    backend._group = SimpleNamespace(link=SimpleNamespace(communicator=SimpleNamespace(**{name: "the plugin's"})))
+    assert getattr(backend, name) == "the plugin's"

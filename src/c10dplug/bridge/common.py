@@ -36,7 +36,11 @@ _OP_TYPES = {
     "all_to_all": "ALLTOALL",
     "batch": "COALESCED",
 }
-_MAY_BE_EXPORTED = frozenset({"suspend", "resume", "memory_stats"})
+# Before torch 2.14 a group has these only from c10dplug, and a plugin's own method of that name comes first.
+_MAY_BE_EXPORTED = frozenset(
+    {"suspend", "resume", "memory_stats", "shrink", "merge", "_add_ephemeral_timeout"}
+    | {"register_abort_hook", "unregister_abort_hook", "setUsePgForSymmMemRendezvous"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
