@@ -4,9 +4,9 @@ A plugin is the module, or the object, that its entry point names. It implements
 *communicator*, one object per process group, implements the others. Mark each with ``@c10dplug.hookimpl``.
 
 **Tensors.** Hooks get validated, contiguous, one-dimensional tensors on the backend's device, detached from autograd.
-Ranks are ranks in the group. No tensor is empty, except in ``all_to_all``. Inputs must be left unchanged, and never
-overlap outputs, except in ``all_gather``. Reductions get only the declared ``dtypes`` and ``reduce_ops``. Hooks that
-just copy get one of ``dtypes``, or ``torch.uint8`` in place of any other.
+Ranks are ranks in the group. No tensor is empty, except in ``all_to_all`` and ``reduce_scatter_uneven``.
+Inputs must be left unchanged, and never overlap outputs, except in ``all_gather``. Reductions get only the declared
+``dtypes`` and ``reduce_ops``. Hooks that just copy get one of ``dtypes``, or ``torch.uint8`` in place of any other.
 
 **Completion.** With ``blocking=True`` a data hook returns when it is finished, and the framework makes it
 asynchronous. Otherwise it starts the transfer and returns a ``Handle``; from version 2 it must do so without waiting
@@ -18,8 +18,9 @@ from a data hook or a handle fails the group.
 **Declining.** A collective hook may return ``NotImplemented`` before it has sent anything, and the framework then
 derives that call from the other hooks. Every rank must decide alike.
 
-**Threads.** Any thread may call a hook, or construct a communicator. Collectives come one at a time, in the order
-issued, each after the one before has finished (in a batch, or with ``collectives_in_flight``: has been called). Unless
+**Threads.** Without ``single_thread``, any thread may call a hook or construct a communicator.
+Collectives come one at a time, in the order issued,
+each after the one before has finished (in a batch, or with ``collectives_in_flight``: has been called). Unless
 the plugin is ``thread_safe``, no two data, coalescing or ``poll`` hooks of a communicator run at once. No signal
 handler runs inside a hook. ``abort``, ``get_error``, ``Handle.wait``, a ``poll`` that takes ``seconds``, and the work
 and memory hooks are outside that rule: they can be called at any moment, also while a data hook is blocked.
@@ -38,7 +39,7 @@ import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import pluggy
 import torch
@@ -99,8 +100,8 @@ class BackendInfo:
     of integers, whose sum need not fit their dtype."""
 
     tags: bool = False
-    """Whether ``send`` and ``recv`` match on tags from 0 to 2**31 - 1. Without it the user's tags are refused, and
-    derived operations get a second communicator."""
+    """Whether ``send`` and ``recv`` match on tags from 0 to 2**31 - 1, or to ``max_tag``. Without it the user's tags
+    are refused, and derived operations get a second communicator."""
 
     any_source: bool = False
     """Whether ``recv`` takes ``peer=None``."""
@@ -122,6 +123,24 @@ class BackendInfo:
     tensors that an unfinished one uses. Users see them end in that order. More than 1 needs
     ``blocking=False``. Added in version 2."""
 
+    single_thread: Literal["communicator", "process"] | None = None
+    """One thread of the framework's then constructs the communicator, calls every hook and ``Handle.wait``, and frees
+    it: a thread for each communicator, or one for all of the process. Nothing can end a call that blocks it, so
+    ``concurrent_p2p`` and ``interruptible`` need a ``poll`` without ``seconds``. It excludes ``streams`` and
+    ``thread_safe``. Added in version 2."""
+
+    max_count: int | None = None
+    """The most elements that a tensor of a hook may have, such as ``2**31 - 1``. Larger calls are cut into pieces. A
+    receive from any rank cannot be cut, and is refused. Added in version 2."""
+
+    alignment: int = 1
+    """A power of two. Every tensor of a hook starts at a multiple of this many bytes; others go through a copy. The
+    blocks inside a tensor follow each other with no padding. Added in version 2."""
+
+    max_tag: int | None = None
+    """The highest tag of the library. The framework keeps its own messages within it, and refuses a higher one when
+    the call is made, so the group stays usable. Above 32,767 it reserves this tag for itself. Added in version 2."""
+
     streams: bool = False
     """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
     enqueue after the current stream, which for an asynchronous operation is one of the framework's. The operation's
@@ -135,6 +154,10 @@ class BackendInfo:
     sharing_variables: Mapping[str, str] | None = None
     """Environment variables with which the library lets several ranks use one device. ``{rank}`` in a value stands for
     the global rank. Only ``--share-device`` of ``conform`` and ``bench`` sets them. Added in version 2."""
+
+    variables: Sequence[str] | None = None
+    """How the names of the environment variables that configure the library begin, such as ``"FI_"``. Reports show
+    their values. Without it they show those of Gloo, NCCL and oneCCL. Added in version 2."""
 
     exports: Collection[str] = ()
     """Attributes of the communicator that users reach through ``backend_of``, such as ``register_mem_pool``."""
@@ -224,6 +247,10 @@ class ProcessHooks:
         """Say why the backend cannot run here on this device type, or return ``None`` if it can."""
 
     @hookspec(firstresult=True)
+    def library_version(self, device: str) -> str:
+        """Name the library and its version, for reports. Called only if the backend can run. Added in version 2."""
+
+    @hookspec(firstresult=True)
     def create_communicator(self, context: GroupContext) -> object:
         """Connect to the other ranks, and return an instance of ``BackendInfo.communicator``.
 
@@ -299,6 +326,22 @@ class GroupHooks:
     @hookspec(firstresult=True)
     def barrier(self, async_op: bool) -> Handle | None:
         """Finish on no rank before every rank has called it."""
+
+    # Uneven forms. Without these, each is one broadcast or reduce for each rank. All ranks have the same `counts`.
+
+    @hookspec(firstresult=True)
+    def all_gather_uneven(self, tensor: torch.Tensor, counts: Sequence[int], async_op: bool) -> Handle | None:
+        """``tensor`` has a block of ``counts[r]`` elements for each rank ``r``, and this rank's is filled in. Fill in
+        the others. Added in version 2.
+        """
+
+    @hookspec(firstresult=True)
+    def reduce_scatter_uneven(
+        self, output: torch.Tensor, input: torch.Tensor, counts: Sequence[int], op: ReduceOp, async_op: bool
+    ) -> Handle | None:
+        """Reduce ``input``, which has a block of ``counts[r]`` elements for each rank ``r``, and put this rank's block
+        in ``output``. Added in version 2.
+        """
 
     # Point to point
 

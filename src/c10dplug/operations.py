@@ -11,6 +11,7 @@ from c10dplug.hookspec import GroupHooks
 
 class Kind(enum.Enum):
     COLLECTIVE = enum.auto()
+    UNEVEN = enum.auto()  # A form of a collective, for which a plugin may have a hook of its own.
     MESSAGE = enum.auto()
 
 
@@ -34,6 +35,8 @@ OPERATIONS = dict(
         _row("gather", Kind.COLLECTIVE),
         _row("scatter", Kind.COLLECTIVE),
         _row("barrier", Kind.COLLECTIVE),
+        _row("all_gather_uneven", Kind.UNEVEN),
+        _row("reduce_scatter_uneven", Kind.UNEVEN),
         _row("send", Kind.MESSAGE),
         _row("recv", Kind.MESSAGE),
     ]

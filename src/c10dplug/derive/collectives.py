@@ -120,6 +120,17 @@ class Collectives:
         if not self._try_hook("barrier"):
             self._then_call(lambda: self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device)))
 
+    # These have to be called from `then_call`. If they return False, the caller goes root by root.
+
+    def try_all_gather_uneven(self, tensor: torch.Tensor, counts: Sequence[int]) -> bool:
+        scale = 1 if tensor.dtype in self._dtypes else tensor.itemsize
+        return self._try_hook("all_gather_uneven", self._movable(tensor), [count * scale for count in counts])
+
+    def try_reduce_scatter_uneven(
+        self, output: torch.Tensor, input: torch.Tensor, counts: Sequence[int], op: ReduceOp
+    ) -> bool:
+        return (input.dtype, op) in self._native and self._try_hook("reduce_scatter_uneven", output, input, counts, op)
+
     # Messages can go straight to and from the tensors of a list, which a hook would need joined.
 
     def takes_blocks(self, name: str, block: torch.Tensor, op: ReduceOp = ReduceOp.MAX) -> bool:

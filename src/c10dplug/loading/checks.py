@@ -11,8 +11,11 @@ from c10dplug.errors import PluginError
 from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp
 from c10dplug.operations import OPERATIONS
 
-_HOOKS_ADDED_IN = {"poll": 2, "supports_tensor_alloc": 2}
+_HOOKS_ADDED_IN = dict.fromkeys(
+    ("poll", "supports_tensor_alloc", "all_gather_uneven", "reduce_scatter_uneven", "library_version"), 2
+)
 _FIELDS_ADDED_IN = {"collectives_in_flight": 2, "connects_lazily": 2, "sharing_variables": 2, "note": 2}
+_FIELDS_ADDED_IN |= dict.fromkeys(("single_thread", "max_count", "alignment", "max_tag", "variables"), 2)
 
 
 def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
@@ -25,9 +28,12 @@ def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
 
 
 def check_hooks(
-    label: str, holder: object, specs: type, *, wrappers: bool = False, version: int = 1
+    label: str, holder: object, specs: type, *, wrappers: bool = False, version: int = 1, lenient: bool = False
 ) -> dict[str, inspect.Signature]:
-    """Return the signature of each hook on a module, class or object, having checked it against `specs`."""
+    """Return the signature of each hook on a module, class or object, having checked it against `specs`.
+
+    `lenient` is for a holder whose version is not known yet: a plain function may have the name of a later hook.
+    """
     known = {name: each for name, each in parameters_of(specs).items() if _HOOKS_ADDED_IN.get(name, 1) <= version}
     found = {}
     for attribute in dir(holder):
@@ -35,7 +41,7 @@ def check_hooks(
         function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
         options = getattr(function, "c10dplug_impl", None) if inspect.isfunction(function) else None
         if options is None:
-            if attribute in known and inspect.isroutine(function):
+            if attribute in known and inspect.isroutine(function) and not (lenient and attribute in _HOOKS_ADDED_IN):
                 raise PluginError(f"{label}: {attribute} is named like a hook but lacks @hookimpl, so it never runs")
             continue
         name = options["specname"] or attribute
@@ -84,6 +90,8 @@ def check_backend(label: str, info: Any) -> frozenset[str]:
     _check_data_hooks(label, info, hooks)
     _check_progress(label, info, hooks)
     _check_later_fields(label, info)
+    _check_limits(label, info)
+    _check_single_thread(label, info, hooks)
     for first, second in ("send", "recv"), ("start_coalescing", "end_coalescing"):
         if (first in hooks) != (second in hooks):
             raise PluginError(f"{label}: hooks {first} and {second} come together, and one is missing")
@@ -123,6 +131,44 @@ def _check_later_fields(label: str, info: BackendInfo) -> None:
         isinstance(text, str) for pair in variables.items() for text in pair
     ):
         raise PluginError(f"{label}: BackendInfo.sharing_variables is {variables!r}, not a mapping of strings")
+
+
+def _check_limits(label: str, info: BackendInfo) -> None:
+    for name, least in ("max_count", 16), ("max_tag", 0), ("alignment", 1):
+        value = getattr(info, name)
+        if value is not getattr(BackendInfo, name) and (type(value) is not int or value < least):
+            raise PluginError(f"{label}: BackendInfo.{name} is {value!r}, not a whole number of at least {least}")
+    if info.alignment & (info.alignment - 1):
+        raise PluginError(f"{label}: BackendInfo.alignment is {info.alignment}, not a power of two")
+    if info.max_tag is not None and not info.tags:
+        raise PluginError(f"{label}: max_tag needs tags=True")
+    if isinstance(info.variables, str) or not all(isinstance(name, str) and name for name in info.variables or ()):
+        raise PluginError(f"{label}: BackendInfo.variables is {info.variables!r}, not a list of beginnings of names")
+
+
+def _check_single_thread(label: str, info: BackendInfo, hooks: Mapping[str, inspect.Signature]) -> None:
+    if info.single_thread is None:
+        return
+    if info.single_thread not in ("communicator", "process"):
+        raise PluginError(f"{label}: single_thread is {info.single_thread!r}, not 'communicator' or 'process'")
+    if info.streams or info.thread_safe:
+        raise PluginError(f"{label}: single_thread excludes streams and thread_safe")
+    if "poll" in hooks and "seconds" in hooks["poll"].parameters:
+        raise PluginError(f"{label}: with single_thread, hook poll must not wait; leave out seconds")
+    if "poll" not in hooks and (info.concurrent_p2p or info.interruptible):
+        raise PluginError(f"{label}: with single_thread, concurrent_p2p and interruptible need the hook poll")
+
+
+def near_misses(communicator: type, hooks: Collection[str]) -> list[str]:
+    """Methods that may be meant as hooks. A plugin may have one on purpose, so they are not refused."""
+    unused = {name.replace("_", ""): name for name in OPERATIONS if name not in hooks}
+    return [
+        f"the method {name} never runs; if it is meant as a hook, name it {hook} and mark it @hookimpl"
+        for name in dir(communicator)
+        if name[0] != "_"
+        and (hook := unused.get(name.lower().replace("_", ""))) not in (None, name)
+        and inspect.isfunction(inspect.getattr_static(communicator, name, None))
+    ]
 
 
 def _check_data_hooks(label: str, info: BackendInfo, hooks: dict[str, inspect.Signature]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import pluggy
 
 from c10dplug.errors import PluginError
-from c10dplug.hookspec import BackendInfo, GroupContext, ProcessHooks
+from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupContext, ProcessHooks
 from c10dplug.loading.checks import check_backend, check_hooks
 from c10dplug.operations import COLLECTIVES
 
@@ -34,7 +34,7 @@ class Plugin:
         self.label = f"plugin {name!r}" + (f" (from {distribution})" if distribution else "")
         if inspect.isclass(holder):
             holder = holder()
-        if "describe_backend" not in check_hooks(self.label, holder, ProcessHooks):
+        if "describe_backend" not in check_hooks(self.label, holder, ProcessHooks, version=SPEC_VERSION, lenient=True):
             raise PluginError(f"{self.label} lacks the hook describe_backend")
         manager = Manager(ProcessHooks)
         manager.register(holder, name)
@@ -42,6 +42,7 @@ class Plugin:
         described = self.hook.describe_backend()
         infos = described if isinstance(described, Sequence) and described else [described]
         self.variants = [Variant(self, info, check_backend(self.label, info)) for info in infos]
+        check_hooks(self.label, holder, ProcessHooks, version=max(info.spec_version for info in infos))
 
     def variant(self, device: str | None) -> Variant:
         """Return the backend for a device type, or with none named the first that can run here."""
@@ -72,6 +73,13 @@ class Variant:
             return self.plugin.hook.unavailable_reason(device=self.info.device)
         except Exception as error:
             raise PluginError(f"{self.plugin.label}: hook unavailable_reason raised {error!r}") from error
+
+    def library_version(self) -> str | None:
+        try:
+            version = self.plugin.hook.library_version(device=self.info.device)
+        except Exception as error:
+            raise PluginError(f"{self.plugin.label}: hook library_version raised {error!r}") from error
+        return None if version is None else str(version)
 
     def create_communicator(self, context: GroupContext) -> object:
         create = self.plugin.hook.create_communicator

@@ -7,23 +7,27 @@ import dataclasses
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from c10dplug.derive.collectives import Collectives
+from c10dplug.derive.piecewise import Piecewise
 from c10dplug.devices import chosen_device, on_device
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.operations import COLLECTIVES
 from c10dplug.runtime.board import POLL_SECONDS, Board, Seat
 from c10dplug.runtime.health import Failure, Health, Kind, summary
-from c10dplug.runtime.link import DERIVED_TAG, DerivedWire, Link
+from c10dplug.runtime.link import DerivedWire, Link, derived_tag
 from c10dplug.runtime.observers import Observed
+from c10dplug.runtime.owner import Owner
 from c10dplug.runtime.rendezvous import agree_on_token
 from c10dplug.runtime.signals import lending_main_thread, user_insists
 from c10dplug.runtime.threads import has_ended, pool
+from c10dplug.runtime.tracing import is_tracing, trace
 
 T = TypeVar("T")
 Create = Callable[[GroupContext], object]
@@ -44,16 +48,17 @@ class Connection:
         self.store: Any = dist.PrefixStore(token, context.store)
         self.seat: Seat = Board.join(context.store, token, health, parent.seat if parent else None)
         self.links: list[Link] = []
+        self._parent_owner = parent.links[0].owner if parent else None
 
     def open(self, create: Create, observers: Mapping[str, Manager]) -> Any:
         """Connect, and return the group's collectives."""
         info, hooks = self._variant.info, self._variant.hooks
         link, wire = self._add_link("main", create), None
-        if info.tags:
-            wire = DerivedWire(link, DERIVED_TAG)
+        if (tag := derived_tag(info)) is not None:
+            wire = DerivedWire(link, tag)
         elif "send" in hooks and not hooks.issuperset(COLLECTIVES):
             wire = DerivedWire(self._add_link("derived", self._variant.create_communicator), 0)
-        collectives = Collectives(info, self.context, link, wire)
+        collectives = (Piecewise if info.max_count else Collectives)(info, self.context, link, wire)
         return Observed(collectives, link, self._context_for("observers"), observers) if observers else collectives
 
     def _context_for(self, prefix: str) -> GroupContext:
@@ -62,18 +67,27 @@ class Connection:
     def _add_link(self, prefix: str, create: Create) -> Link:
         context, variant = self._context_for(prefix), self._variant
 
-        def connect() -> Link:
-            return Link(variant.info, self.context, variant.checked(create(context)), self._health)
+        scope, construct = variant.info.single_thread, partial(create, context)
+        if is_tracing():
+            who = f"{self._health.backend} {self._health.where}"
+            construct = partial(trace, who, "create_communicator", {"context": context}, construct)
+        # A communicator that its parent's hook has split off stays with the parent's thread.
+        inherited = self._parent_owner if create != variant.create_communicator else None
+        owner = scope and (inherited.share() if inherited else Owner.for_communicator(variant.plugin.name, scope))
 
-        self.links.append(self.call_in_time(connect, Link.shut_down))
+        def connect() -> Link:
+            return Link(variant.info, self.context, variant.checked(construct()), self._health, owner)
+
+        self.links.append(self.call_in_time(connect, Link.shut_down, owner))
         return self.links[-1]
 
     @lending_main_thread()
-    def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object]) -> T:
+    def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object], owner: Owner | None = None) -> T:
         """Run `connect` on a helper. One that sticks is left behind, and calls `undo` if it ever returns."""
         health, limit = self._health, self.context.timeout.total_seconds()
         deadline = time.monotonic() + limit + _MARGIN_SECONDS
-        call = pool.submit(_as_on_this_thread(connect, self.context.device))
+        connect = _as_on_this_thread(connect, self.context.device)
+        call = pool.submit(partial(owner.construct, connect) if owner else connect)
         try:
             while not has_ended(call, POLL_SECONDS):
                 self.seat.board.poll()

@@ -40,6 +40,10 @@ class Failure:
     while_connecting: bool = False
 
 
+class Stopped(Exception):
+    """The group has failed, so the operation goes no further."""
+
+
 class BrokenContract(dist.DistBackendError, PluginError):
     """The failure of a group whose plugin broke the specification."""
 
@@ -110,7 +114,9 @@ class Health:
             self.before_errors()
             self.told = True
         kind = BrokenContract if isinstance(self._cause, PluginError) else dist.DistBackendError
-        text = f"{self.backend}: {what} {self.where} failed: {self._reason()}"
+        reason = self._reason()
+        reason = f"it{reason.removeprefix(str(what))}" if reason.startswith(f"{what} raised ") else reason
+        text = f"{self.backend}: {what} {self.where} failed: {reason}"
         error: BaseException = kind(text if remark in text else f"{text}. {remark}")
         error.__cause__, self._cause = self._cause, _without_frames(self._cause)
         return error

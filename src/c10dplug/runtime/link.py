@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from c10dplug.derive.wire import Message, Transfers, deadlock_free_key
@@ -14,12 +15,17 @@ from c10dplug.errors import PluginError
 from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext, GroupHooks
 from c10dplug.loading.plugin import Manager
 from c10dplug.operations import OPERATIONS
-from c10dplug.runtime.health import Health
+from c10dplug.runtime.fitting import Fitter
+from c10dplug.runtime.health import Health, Stopped
+from c10dplug.runtime.interception import intercept
 from c10dplug.runtime.mailbox import Mailbox
 from c10dplug.runtime.operation import Operation, Step, Transfer
+from c10dplug.runtime.owner import Owner
 from c10dplug.runtime.threads import naps
+from c10dplug.runtime.tracing import is_tracing, trace
 
-DERIVED_TAG = 2**31 - 1
+_HIGHEST_TAG = 2**31 - 1
+_TAGS_OF_USERS = 2**15  # MPI promises this many, so programs count on them.
 LONGEST_NAP_SECONDS = 0.001
 SLICE_SECONDS = 0.05  # The longest that a patient poll is asked to wait.
 
@@ -33,8 +39,10 @@ class _Current(threading.local):
 current = _Current()
 
 
-class Stopped(Exception):
-    """The group has failed, so the operation goes no further."""
+def derived_tag(info: BackendInfo) -> int | None:
+    """Return the tag that derived operations have to themselves, if the library can spare one."""
+    highest = min(_HIGHEST_TAG if info.max_tag is None else info.max_tag, _HIGHEST_TAG)
+    return highest if info.tags and highest >= _TAGS_OF_USERS else None
 
 
 class Link:
@@ -43,12 +51,21 @@ class Link:
     Every handle goes into the current operation before anything else can raise, and leaves it only to be waited for.
     """
 
-    def __init__(self, info: BackendInfo, context: GroupContext, communicator: object, health: Health) -> None:
+    def __init__(
+        self, info: BackendInfo, context: GroupContext, communicator: object, health: Health, owner: Owner | None
+    ) -> None:
         self.rank, self.size = context.rank, context.size
         self.communicator = communicator
         self.manager = Manager(GroupHooks)
         self.manager.register(communicator, "communicator")
         self._hook, self._health = self.manager.hook, health
+        self.owner = owner
+        if is_tracing():
+            intercept(self.manager, communicator, partial(trace, f"{health.backend} {health.where}"))
+        if owner:
+            intercept(self.manager, communicator, partial(owner.relay, health, bool(self._hook.poll.get_hookimpls())))
+        self.fitter = Fitter(info, context.rank) if info.alignment > 1 or info.max_count else None
+        self._aligns = info.alignment > 1
         self.coalesces = bool(self._hook.supports_coalescing())
         self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self._blocking = info.blocking
@@ -79,6 +96,9 @@ class Link:
         if self._health.failure is not None:
             raise Stopped
         operation = current.operation
+        copies_back: Sequence[Step] = ()
+        if self._aligns and self.fitter:
+            args, copies_back = self.fitter.arguments(name, args)
         if name in self._told_of_async_op:
             args = (*args, operation.is_async)
         result = hook(*args)
@@ -88,6 +108,8 @@ class Link:
             self._record(operation, name, result, None, args)
             if not operation.deferring:
                 self.complete(operation)
+        for step in copies_back:
+            self.then(step)
         return True
 
     def then(self, step: Step) -> None:
@@ -221,6 +243,13 @@ class Link:
     def shut_down(self) -> None:
         """Also drop every reference to the communicator, so that its resources go even if the group object is kept."""
         self.notify("shutdown")
+        if self.owner:
+            self.owner.call(self._let_go)
+            self.owner.release()
+        else:
+            self._let_go()
+
+    def _let_go(self) -> None:
         for plugin in self.manager.get_plugins():
             self.manager.unregister(plugin)
         self._hooks.clear()
@@ -239,6 +268,7 @@ class DerivedWire:
         link, operation = self._link, current.operation
         messages = [Message(False, tensor, peer, self._tag) for tensor, peer in receives if tensor.numel()]
         messages += [Message(True, tensor, peer, self._tag) for tensor, peer in sends if tensor.numel()]
+        messages, copies_back = link.fitter.messages(messages) if link.fitter else (messages, [])
         source = operation.source
         if link.coalesces and len(messages) > 1:
             with link.batch(operation):
@@ -246,6 +276,8 @@ class DerivedWire:
         else:
             link.post(operation, messages)
         link.complete(operation)
+        for step in copies_back:
+            step()
         operation.source = source
 
 

@@ -36,6 +36,12 @@ class Observed:
         """Wrappers get flat tensors."""
         return False
 
+    def try_all_gather_uneven(self, *args: object) -> bool:
+        """Wrappers see the uneven forms root by root."""
+        return False
+
+    try_reduce_scatter_uneven = try_all_gather_uneven
+
 
 def _through_wrappers(link: Link, name: str) -> Any:
     hook = link.manager.subset_hook_caller(name, [link.communicator])  # `Collectives` calls the communicator itself.

@@ -146,8 +146,9 @@ class Requests:
             counts = [output.numel() for output in outputs]
             blocks = flat.split_with_sizes(counts)
             blocks[self._rank].copy_(source([input], flat, sum(counts[: self._rank])))
-            for root, block in enumerate(blocks):
-                self._run.broadcast(block, root)
+            if not self._run.try_all_gather_uneven(flat, counts):
+                for root, block in enumerate(blocks):
+                    self._run.broadcast(block, root)
             deliver(flat, outputs, self._then)
 
         return Operation("all_gather", [input], outputs, (lambda: self._then_call(run),))
@@ -187,7 +188,10 @@ class Requests:
         self.check.numel("reduce_scatter", "output", output, inputs[self._rank].numel())
 
         def run() -> None:
-            blocks = how.scale(join(inputs)).split_with_sizes([input.numel() for input in inputs])
+            joined, counts = how.scale(join(inputs)), [input.numel() for input in inputs]
+            if self._run.try_reduce_scatter_uneven(flat := room([output]), joined, counts, how.op):
+                return deliver(flat, [output], self._then)
+            blocks = joined.split_with_sizes(counts)
             for root, block in enumerate(blocks):
                 self._run.reduce(block, how.op, root)
             deliver(blocks[self._rank], [output], self._then)
@@ -246,7 +250,7 @@ class Requests:
 
     def message(self, outgoing: bool, tensor: torch.Tensor, peer: int | None, tag: int) -> Operation:
         operation = Operation("send", [tensor], ()) if outgoing else Operation("recv", (), [tensor])
-        self.check.message(operation.name, peer, tag)
+        self.check.message(operation.name, tensor, peer, tag)
         self.check.tensors(operation.name, operation.inputs, operation.outputs)
         operation.messages = [Message(outgoing, tensor, peer, tag)]
         return operation

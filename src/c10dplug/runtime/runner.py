@@ -188,7 +188,10 @@ class Runner:
                 call()
 
     def _post(self, operation: Operation) -> None:
-        self._link.post(operation, [self._staged(message, operation) for message in operation.messages])
+        messages = [self._staged(message, operation) for message in operation.messages]
+        if self._link.fitter:
+            messages, operation.steps[:0] = self._link.fitter.messages(messages)
+        self._link.post(operation, messages)
 
     def _staged(self, message: Message, operation: Operation) -> Message:
         outgoing, tensor, peer, tag = message

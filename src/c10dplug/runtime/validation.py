@@ -10,7 +10,7 @@ from c10dplug.derive.arithmetic import refusal
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import ReduceOp
 from c10dplug.loading.plugin import Variant
-from c10dplug.runtime.link import DERIVED_TAG
+from c10dplug.runtime.link import derived_tag
 
 
 class Validator:
@@ -18,6 +18,8 @@ class Validator:
         self._name, self._info, self._size = variant.plugin.name, variant.info, size
         self._device, self._on_cpu = device, device.type == "cpu"
         self._has_p2p = "send" in variant.hooks
+        reserved = derived_tag(variant.info)
+        self._highest_tag = (variant.info.max_tag or 0) if reserved is None else reserved - 1
 
     def error(self, op: str, problem: str) -> ValueError:
         return ValueError(f"{self._name}: {op}: {problem}")
@@ -94,17 +96,21 @@ class Validator:
         width = tensor.numel() // total if total else 0
         return [count * width for count in rows]
 
-    def message(self, op: str, peer: int | None, tag: int) -> None:
+    def message(self, op: str, tensor: torch.Tensor, peer: int | None, tag: int) -> None:
         if not self._has_p2p:
             raise UnsupportedError(f"{self._name} does not support point-to-point operations")
         if peer is not None:
             self.rank(op, "peer", peer)
         elif not self._info.any_source:
             raise UnsupportedError(f"{self._name} does not support receiving from any source; name the sender")
+        elif (most := self._info.max_count) and most < (
+            tensor.numel() if tensor.dtype in self._info.dtypes else tensor.nbytes
+        ):
+            raise UnsupportedError(f"{self._name} receives at most {most} elements from any source; name the sender")
         if tag and not self._info.tags:
             raise UnsupportedError(f"{self._name} does not support tags, and got the tag {tag}")
-        if not 0 <= tag < DERIVED_TAG:
-            raise self.error(op, f"the tag {tag} is not between 0 and {DERIVED_TAG - 1}")
+        if not 0 <= tag <= self._highest_tag:
+            raise self.error(op, f"the tag {tag} is not between 0 and {self._highest_tag}")
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
