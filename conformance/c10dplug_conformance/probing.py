@@ -11,7 +11,7 @@ from .catalog import all_cases
 from .formats.document import printable
 from .model import id_order
 from .pool.launcher import Launcher
-from .pool.pool import Pool
+from .pool.pool import CannotJoinError, Pool
 from .profile import SCHEMA
 from .report import Outcome, Report, Result
 from .target import Target
@@ -41,7 +41,10 @@ def probe(launcher: Launcher, target: Target, has_streams: bool) -> frozenset[st
         case, claims = all_cases().get(case_id), frozenset({*found, capability})
         if case and case.needs <= claims and case.ranks <= target.world_size:
             with contextlib.closing(Pool(launcher, dataclasses.replace(target, capabilities=claims))) as pool:
-                pool.prepare_for(case)
+                try:
+                    pool.prepare_for(case)
+                except CannotJoinError:  # The run will say so.
+                    break
                 if not pool.run(case).failures:
                     found.add(capability)
     return frozenset(found)

@@ -13,7 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_VARIABLE_PREFIXES = ("GLOO_", "NCCL_", "CCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "C10DPLUG_")
+OF_TORCH_AND_THE_SUITE = "TORCH_DISTRIBUTED_", "C10DPLUG_"
+_BUILT_IN = "gloo", "nccl", "mpi", "ucc", "xccl"
+#: For a backend that does not name its own.
+_OF_LIBRARIES = "GLOO_", "NCCL_", "CCL_", "TORCH_NCCL_"
 
 
 def survey(backend: str, device: str | None) -> dict[str, Any]:
@@ -22,6 +25,9 @@ def survey(backend: str, device: str | None) -> dict[str, Any]:
         "known_backends": sorted({*dist.Backend.backend_list, *lazy} - {"undefined"}),
         "device": device or _default_device(backend),
     }
+    facts["not_built"] = [name for name in _BUILT_IN if not dist.is_backend_available(name)]
+    if "FAKE" not in dist.Backend._plugins and "fake" not in lazy:  # torch lists it before a module has registered it.
+        facts["known_backends"] = [name for name in facts["known_backends"] if name != "fake"]
     try:
         torch.device(facts["device"])
     except RuntimeError as error:
@@ -55,5 +61,9 @@ def host_environment() -> dict[str, Any]:
         "suite": metadata.version("c10dplug"),
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
-        "variables": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLE_PREFIXES)},
+        "variables": shown_variables((*_OF_LIBRARIES, *OF_TORCH_AND_THE_SUITE)),
     }
+
+
+def shown_variables(prefixes: tuple[str, ...]) -> dict[str, str]:
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)}

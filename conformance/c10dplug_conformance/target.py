@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+DEFAULT_WORLD_SIZE = 4
+
 
 @dataclass(frozen=True)
 class Request:
@@ -15,7 +17,7 @@ class Request:
     world_size: int | None = None
     imports: tuple[str, ...] = ()
     #: ``module:function``, which a rank calls after the imports with the backend and the device. It returns None, or
-    #: what the backend says of itself: its device, capabilities, distribution, unavailability and modules to prepare.
+    #: what the backend says of itself: see ``settling.py``.
     describer: str | None = None
     #: Let several ranks use one accelerator, if there are too few.
     share_device: bool = False
@@ -26,13 +28,23 @@ class Request:
     preload: tuple[str, ...] = ()
     #: Find out the capabilities of a backend that does not describe itself, by trying them.
     probe: bool = False
+    #: ``module:function``, which each rank calls with the backend for the ``pg_options`` of every group.
+    options: str | None = None
     quick: bool = False
+    large: bool = False
     keyword: str | None = None
+    #: The ids of the only cases to run.
+    only: frozenset[str] | None = None
+    exit_first: bool = False
+    #: Neither stop when the core is broken, nor skip cases that are like those that hang.
+    keep_going: bool = False
     #: Run only one part of the cases: its number, from 1, and how many there are.
     part: tuple[int, int] | None = None
     time_scale: float = 1.0
     #: The words of a command that repeats this run, without its filters and report files.
     command: tuple[str, ...] = ()
+    #: The words that the user typed.
+    invocation: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,9 @@ class Target:
     shares_device: bool = False
     #: Each rank sets these before it imports anything, with its own number in place of ``{rank}``.
     variables: dict[str, str] = field(default_factory=dict)
+    options: str | None = None
+    #: ``breakpoint()`` may stop a rank.
+    debuggable: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"capabilities": sorted(self.capabilities)}

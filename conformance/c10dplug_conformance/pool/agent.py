@@ -12,22 +12,6 @@ from .channel import Channel, Requester
 from .launcher import Host
 from .local import LocalLauncher, LocalProcess
 
-_CONNECT_SECONDS = 60
-_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
-
-
-def connect(address: str, port: int, secret: str, greeting: Mapping[str, Any]) -> socket.socket:
-    connection = socket.create_connection((address, port), _CONNECT_SECONDS)
-    connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    # A case may take long, so only a host that has vanished ends the wait for the next request.
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-    for option, value in _KEEPALIVE.items():
-        if hasattr(socket, option):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-    Channel(connection).send("greeting", secret=secret, **greeting)
-    return connection
-
 
 def serve_driver(local: LocalLauncher, dial: Callable[..., socket.socket], host: Mapping[str, Any]) -> int:
     """Returns the exit status of the run."""
@@ -47,6 +31,8 @@ def serve_driver(local: LocalLauncher, dial: Callable[..., socket.socket], host:
                     value = ranks[request["index"]].stacks()
                 case "output":
                     value = ranks[request["index"]].output()
+                case "type":
+                    ranks[request["index"]].type(request["line"])
                 case "exit_status":
                     value = ranks[request["index"]].exit_status(request["timeout"])
                 case "kill":
@@ -89,8 +75,14 @@ class RemoteProcess:
     def output(self) -> str:
         return self._ask("output")
 
+    def type(self, line: str) -> None:
+        self._ask("type", line=line)
+
     def exit_status(self, timeout: float) -> int | None:
         return self._ask("exit_status", timeout=timeout)
+
+    def was_ended_by_launcher(self) -> bool:
+        return False
 
     def kill(self) -> None:
         with contextlib.suppress(CannotRunError):  # Ranks die with their host's launcher.

@@ -7,23 +7,19 @@ ranks, and the first on the first host also drives the run. The others have noth
 from __future__ import annotations
 
 import contextlib
-import hmac
 import json
-import secrets
 import socket
-import time
 from collections.abc import Callable, Sequence
 
 from ..errors import CannotRunError, UsageError
 from ..status import ExitStatus
-from .agent import RemoteProcess, RemoteStarter, connect, serve_driver
-from .channel import Channel, Message
+from .agent import RemoteProcess, RemoteStarter, serve_driver
+from .channel import Channel, Door, Message, connect
 from .launcher import Host, Process
 from .local import LocalLauncher
-from .torchrun import Placement
+from .placement import Placement
 
 _MEETING_SECONDS = 300
-_GREETING_SECONDS = 10
 
 
 class Cluster:
@@ -31,18 +27,17 @@ class Cluster:
 
     def __init__(self, placement: Placement, local: LocalLauncher, seconds: float) -> None:
         self._local, self._address, self._seconds = local, placement.own_address(), seconds
-        self._listener = socket.create_server((self._address, 0), backlog=max(128, placement.size))
-        self._secret = secrets.token_hex(16)
+        self._door = Door(self._address)
         self._starters: list[RemoteStarter] = []
         self.hosts: Sequence[Host] = [Host(name=socket.gethostname(), ranks=placement.local_size)]
 
     @classmethod
-    def run(cls, placement: Placement, time_scale: float, drive: Callable[[Cluster], int]) -> int:
+    def run(cls, placement: Placement, time_scale: float, live: bool, drive: Callable[[Cluster], int]) -> int:
         """Play this process's part, and return the exit status, which is the same on every host."""
         if placement.local_rank:
             return ExitStatus.OK
         seconds = _MEETING_SECONDS * time_scale
-        with contextlib.closing(LocalLauncher(one_host=placement.size == placement.local_size)) as local:
+        with contextlib.closing(LocalLauncher(placement.size == placement.local_size, live)) as local:
             try:
                 store = placement.store(seconds)
                 if placement.rank:
@@ -50,7 +45,7 @@ class Cluster:
                     host = {"rank": placement.rank, "name": socket.gethostname(), "ranks": placement.local_size}
                     return serve_driver(local, lambda **fields: connect(address, port, secret, fields), host)
                 cluster = cls(placement, local, seconds)
-                store.set("driver", json.dumps([*cluster._listener.getsockname(), cluster._secret]))
+                store.set("driver", json.dumps(cluster._door.invitation))
             except (OSError, RuntimeError) as error:
                 raise CannotRunError(f"cannot reach the first host, {placement.address}: {error}") from None
             return cluster._lead(placement.size, drive)
@@ -66,8 +61,11 @@ class Cluster:
         finally:
             for starter in self._starters:
                 starter.dismiss(status)
-            self._listener.close()
+            self.close()
         return status
+
+    def close(self) -> None:
+        self._door.close()
 
     def _gather_hosts(self, size: int) -> None:
         while (missing := size - self.hosts[0]["ranks"] - sum(s.host["ranks"] for s in self._starters)) > 0:
@@ -78,20 +76,8 @@ class Cluster:
         self.hosts = [*self.hosts, *(starter.host for starter in self._starters)]
 
     def _accept(self, awaited: str) -> tuple[Channel, str, Message]:
-        deadline = time.monotonic() + self._seconds
-        while (left := deadline - time.monotonic()) > 0:
-            self._listener.settimeout(left)
-            try:
-                connection, (address, _) = self._listener.accept()
-            except TimeoutError:
-                break
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            channel = Channel(connection)
-            with contextlib.suppress(EOFError, ValueError, TypeError, KeyError):  # A stray client is dropped.
-                greeting = channel.receive(_GREETING_SECONDS)
-                if greeting and hmac.compare_digest(greeting["secret"], self._secret):
-                    return channel, address, greeting
-            channel.close()
+        if arrival := self._door.admit(self._seconds):
+            return arrival
         raise CannotRunError(f"{awaited} did not connect within {self._seconds:g} s")
 
     def launch(self, count: int, preload: Sequence[str] = ()) -> list[Process]:

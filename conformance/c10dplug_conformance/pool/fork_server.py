@@ -6,11 +6,9 @@ It starts no thread and touches no device. When the driver's end of its socket c
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -20,8 +18,9 @@ from typing import Any
 from ..catalog import all_cases
 from . import worker
 from .channel import Channel, Message
+from .processes import die_with
 
-_PR_SET_PDEATHSIG = 1
+_MOST_DESCRIPTORS = 16
 
 
 class ForkServer:
@@ -29,15 +28,15 @@ class ForkServer:
         self._channel, self._descriptors = channel, descriptors
         self._statuses: dict[int, int | None] = {}
 
-    def serve(self) -> int | None:
-        """Returns None in the server once the driver is gone, and in each new rank the descriptor of its socket."""
+    def serve(self) -> list[int] | None:
+        """Returns None in the server once the driver is gone, and in each new rank the arguments of its worker."""
         with contextlib.suppress(EOFError, ConnectionError):
             while request := self._channel.receive():
                 if request["type"] == "fork":
-                    descriptor = socket.recv_fds(self._descriptors, 1, 1)[1][0]
-                    pid = self._fork(descriptor, request["log"])
+                    connection, stdout, stderr, *more = socket.recv_fds(self._descriptors, 1, _MOST_DESCRIPTORS)[1]
+                    pid = self._fork([connection, *more], [stdout, stderr])
                     if pid == 0:
-                        return descriptor
+                        return [connection, *more]
                     reply = {"pid": pid}
                 else:
                     reply = self._answer(request)
@@ -54,35 +53,36 @@ class ForkServer:
                         importlib.import_module(module)
                     except Exception:  # The case that needs the module will fail with the same error.
                         traceback.print_exc()
-            case "signal" if self._status(request["pid"]) is None:
-                os.kill(request["pid"], request["signal"])
+            case "signal":
+                if is_alive := self._status(request["pid"]) is None:
+                    os.kill(request["pid"], request["signal"])
+                return {"sent": is_alive}
             case "status":
                 return {"status": self._status(request["pid"])}
             case "kill":
                 self._kill(request["pid"])
         return {}
 
-    def _fork(self, descriptor: int, log: str) -> int:
+    def _fork(self, arguments: list[int], written: list[int]) -> int:
         gc.freeze()  # A collection in a rank then skips torch's objects, and does not copy their pages.
         server, threaded = os.getpid(), _has_other_threads()
         pid = os.fork()
         if pid:
             self._statuses[pid] = None
-            os.close(descriptor)
+            for descriptor in *arguments, *written:
+                os.close(descriptor)
             return pid
         os.setpgid(0, 0)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != server:
-            os._exit(1)
+        die_with(server)
         self._channel.close()
         self._descriptors.close()
-        with open(log, "ab") as file:
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
+        for number, descriptor in enumerate(written, 1):
+            os.dup2(descriptor, number)
+            os.close(descriptor)
         if threaded:  # Some extension of torch started a thread on import, and a fork would leave the rank without it.
-            os.set_inheritable(descriptor, True)
-            os.execv(sys.executable, [sys.executable, "-m", worker.__name__, str(descriptor)])
+            for descriptor in arguments:
+                os.set_inheritable(descriptor, True)
+            os.execv(sys.executable, [sys.executable, "-m", worker.__name__, *map(str, arguments)])
         return 0
 
     def _status(self, pid: int) -> int | None:
@@ -109,14 +109,12 @@ def _has_other_threads() -> bool:
         return True
 
 
-def main(requests: str, descriptors: str, scratch: str) -> None:
+def main(requests: str, descriptors: str) -> None:
     all_cases()
     server = ForkServer(Channel(socket.socket(fileno=int(requests))), socket.socket(fileno=int(descriptors)))
-    descriptor = server.serve()
-    if descriptor is None:
-        shutil.rmtree(scratch, ignore_errors=True)
+    if (arguments := server.serve()) is None:
         os._exit(0)  # Unloading torch takes a second.
-    worker.serve(socket.socket(fileno=descriptor))
+    worker.serve(*arguments)
 
 
 if __name__ == "__main__":

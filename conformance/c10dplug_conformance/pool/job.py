@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..report import Failure
@@ -17,13 +19,21 @@ _GRACE_SECONDS = 0.3
 
 
 class Job:
-    def __init__(self, processes: Sequence[Process], seconds: float) -> None:
+    def __init__(self, processes: Sequence[Process], seconds: float, dying: Collection[int] = ()) -> None:
         self.failures: list[Failure] = []
         self.notes: dict[str, Any] = {}
         #: Every rank got to the end, so no operation is left half done.
         self.finished = True
         #: Ranks that the check itself killed or stopped.
         self.victims: set[int] = set()
+        #: What each rank wrote, if the job has failed.
+        self.output: dict[int, str] = {}
+        #: What each rank's function returned, and the statuses of those that were told to exit.
+        self.results: dict[int, Any] = {}
+        self.statuses: dict[int, int | None] = {}
+        #: Ranks whose death is no failure.
+        self._dying = dying
+        self._debugged: int | None = None
         self._processes, self._seconds = processes, seconds
         self._running = set(range(len(processes)))
         self._deadline = time.monotonic() + seconds
@@ -33,6 +43,8 @@ class Job:
         self._tell_running(kind, **fields)
         while self._running:
             deadline = min([self._deadline, *(end for end, _ in self._bounds.values())])
+            if self._debugged is not None and self.finished:
+                deadline = math.inf
             channels = {self._processes[rank].channel: rank for rank in self._running}
             ready = readable(list(channels), deadline - time.monotonic())
             if not ready:
@@ -40,7 +52,9 @@ class Job:
                 break
             for channel in ready:
                 self._drain(channels[channel])
-        # Causes come before their consequences.
+        self.put_causes_first()
+
+    def put_causes_first(self) -> None:
         self.failures.sort(key=lambda failure: (failure.kind != "crash", failure.kind == "blocked"))
 
     def _drain(self, rank: int) -> None:
@@ -49,10 +63,11 @@ class Job:
             while rank in self._running and (message := process.channel.receive(0)):
                 self._handle(rank, message)
         except EOFError:
-            observed = describe_exit(process.exit_status(5))
-            self.failures.append(Failure(rank, "crash", "the process", "stays alive", observed, process.output()))
             self._retire(rank)
-            self._abandon()
+            status = process.exit_status(5)
+            if rank not in self._dying:
+                self.failures.append(death(rank, process, "stays alive", status))
+                self._abandon()
 
     def _handle(self, rank: int, message: Message) -> None:
         match message["type"]:
@@ -65,9 +80,19 @@ class Job:
             case "victim":
                 self.victims.add(rank)
                 self._retire(rank)
+            case "breakpoint":  # The first rank to reach one has the terminal, and the others pass theirs by.
+                if self._debugged is None:
+                    self._debugged = rank
+                    print(f"rank {rank} has stopped at a breakpoint, and the case's deadlines are off")
+                self._processes[rank].type("yours" if rank == self._debugged else "taken")
+            case "debugger":
+                print(message["text"], end="", flush=True)
+            case "prompt":
+                self._processes[rank].type((sys.stdin.readline() or "continue").rstrip("\n"))
             case "done":
                 self.failures += [Failure(**fields) for fields in message["failures"]]
                 self.notes = message["notes"] | self.notes
+                self.results[rank] = message["result"]
                 self._retire(rank)
                 if not message["finished"]:
                     self._abandon()
@@ -101,6 +126,12 @@ class Job:
         for rank in self._running:
             with contextlib.suppress(ConnectionError):  # Reading from that rank reports its death.
                 self._processes[rank].channel.send(kind, **fields)
+
+
+def death(rank: int, process: Process, expected: str, status: int | None) -> Failure:
+    if process.was_ended_by_launcher():
+        return Failure(rank, "blocked", "the process", expected, "ended by the launcher")
+    return Failure(rank, "crash", "the process", expected, describe_exit(status), process.stacks() or process.output())
 
 
 def describe_exit(status: int | None) -> str:

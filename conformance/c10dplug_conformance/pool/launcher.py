@@ -18,13 +18,19 @@ class Process(Protocol):
     local_index: int
 
     def stacks(self) -> str:
-        """The Python stack of every thread, even if the process is stuck in native code."""
+        """The Python stack of every thread, even if the process is stuck in native code or has crashed."""
 
     def output(self) -> str:
-        """The end of what the process wrote to stdout and stderr."""
+        """The end of what the process has written to stdout and stderr since its last case."""
+
+    def type(self, line: str) -> None:
+        """Give a line to its debugger."""
 
     def exit_status(self, timeout: float) -> int | None:
         """Negative for a signal; None if the process is still alive after the timeout."""
+
+    def was_ended_by_launcher(self) -> bool:
+        """Of a dead process: whether the user's launcher killed it, as many do when another rank has died."""
 
     def kill(self) -> None:
         """End the process and its children, if they are alive, and release what was held for them."""
@@ -36,11 +42,14 @@ class Host(TypedDict):
 
 
 class Launcher(Protocol):
-    #: In the order of their ranks, if the user's launcher has fixed them. Empty if any number can run here.
-    hosts: Sequence[Host]
+    @property
+    def hosts(self) -> Sequence[Host]:
+        """In the order of their first ranks, if the user's launcher fixes them. Empty if any number can run here."""
 
     def launch(self, count: int, preload: Sequence[str] = ()) -> Sequence[Process]:
-        """Start processes, in rank order. ``preload`` names modules that they will import: a hint, for speed.
+        """Start at least that many processes, in rank order. ``preload`` names modules that they will import: a hint.
 
         Raises CannotRunError. No process may outlive the driver, however the driver ends.
         """
+
+    def close(self) -> None: ...

@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import CannotRunError
-from . import torchrun
 from .channel import Channel, Message, Requester
+from .console import Console, appending_file, tail
 from .launcher import Host
+from .placement import environment_without_a_place
+from .processes import ONE_THREAD, default_variables
 
 _IMPORT_SECONDS = 300
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_ONE_HOST = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
-_DEFAULT_ENVIRONMENT = {
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TORCH_FR_DUMP_ON_TIMEOUT": "0",  # The cases' failures would overwrite the dumps of the user's own jobs.
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Otherwise merely counting GPUs makes them unusable after a fork.
-}
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 class LocalLauncher:
@@ -36,22 +26,20 @@ class LocalLauncher:
 
     hosts: Sequence[Host] = ()
 
-    def __init__(self, one_host: bool = True) -> None:
-        inherits = {name: value for name, value in os.environ.items() if name not in torchrun.OWN_VARIABLES}
-        self._scratch = Path(tempfile.mkdtemp(prefix="c10dplug-conform-"))
-        self._launched = 0
+    def __init__(self, one_host: bool = True, live: bool = False, variables: Mapping[str, str] = ONE_THREAD) -> None:
+        self._live, self._has_launched, self._log = live, False, appending_file()
         requests, their_requests = socket.socketpair()
         self._descriptors, their_descriptors = socket.socketpair()
         self._requests = Requester(Channel(requests))
         inherited = their_requests.fileno(), their_descriptors.fileno()
-        with their_requests, their_descriptors, (self._scratch / "server.log").open("wb") as log:
+        with their_requests, their_descriptors:
             self._server = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.fork_server", *map(str, inherited), str(self._scratch)],
-                env=(_ONE_HOST if one_host else {}) | _DEFAULT_ENVIRONMENT | inherits | _ONE_THREAD,
+                [sys.executable, "-m", f"{__package__}.fork_server", *map(str, inherited)],
+                env={**default_variables(one_host), **environment_without_a_place(), **variables},
                 pass_fds=inherited,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=self._log,
+                stderr=self._log,
                 start_new_session=True,  # Ctrl-C is for the driver, which has a report to write.
             )
 
@@ -65,68 +53,57 @@ class LocalLauncher:
 
     def fork(self, index: int, ours: socket.socket, theirs: socket.socket) -> LocalProcess:
         """The new rank takes over ``theirs``."""
-        self._launched += 1
-        log = self._scratch / f"{self._launched}.log"
-        log.touch()
+        self._has_launched, console = True, Console(self._live)
         with theirs, contextlib.suppress(ConnectionError):  # The request below reports a dead server.
-            socket.send_fds(self._descriptors, [b"."], [theirs.fileno()])
-        return LocalProcess(self, self.ask("fork", log=str(log))["pid"], Channel(ours), log, index)
+            socket.send_fds(self._descriptors, [b"."], [theirs.fileno(), *console.descriptors()])
+        return LocalProcess(self, self.ask("fork")["pid"], Channel(ours), console, index)
 
     def ask(self, request: str, **fields: Any) -> Message:
         self._requests.send(request, **fields)
         if reply := self._requests.reply(_IMPORT_SECONDS):
             return reply
-        raise CannotRunError(f"the process that starts ranks stopped answering\n{_tail(self._scratch / 'server.log')}")
+        said = "" if self._log.closed else tail(self._log)
+        raise CannotRunError(f"the process that starts ranks stopped answering\n{said}")
 
     def close(self) -> None:
         """Closing the channel makes the server kill its ranks and leave."""
         self._requests.close()
         self._descriptors.close()
         try:
-            self._server.wait(5 if self._launched else 0)
+            self._server.wait(5 if self._has_launched else 0)
         except subprocess.TimeoutExpired:
             self._server.kill()
             self._server.wait()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._log.close()
 
 
 class LocalProcess:
     address = "127.0.0.1"
 
-    def __init__(self, launcher: LocalLauncher, pid: int, channel: Channel, log: Path, local_index: int) -> None:
+    def __init__(self, launcher: LocalLauncher, pid: int, channel: Channel, console: Console, local_index: int) -> None:
         self.channel, self.local_index = channel, local_index
-        self._launcher, self._pid, self._log = launcher, pid, log
+        self._launcher, self._pid, self._console = launcher, pid, console
 
     def stacks(self) -> str:
-        start = size = self._log.stat().st_size
-        self._launcher.ask("signal", pid=self._pid, signal=signal.SIGUSR1)
-        for _ in range(100):  # The dump is whole once the file has grown and then stopped growing.
-            time.sleep(0.01)
-            previous, size = size, self._log.stat().st_size
-            if start < previous == size:
-                break
-        return _tail(self._log, start)
+        return self._console.stacks(lambda: self._launcher.ask("signal", pid=self._pid, signal=signal.SIGUSR1)["sent"])
 
     def output(self) -> str:
-        return _tail(self._log)
+        return self._console.output()
+
+    def type(self, line: str) -> None:
+        self._console.type(line)
 
     def exit_status(self, timeout: float) -> int | None:
         deadline = time.monotonic() + timeout
         while (status := self._launcher.ask("status", pid=self._pid)["status"]) is None and time.monotonic() < deadline:
-            time.sleep(0.01)
+            time.sleep(0.005)
         return status
+
+    def was_ended_by_launcher(self) -> bool:
+        return False
 
     def kill(self) -> None:
         with contextlib.suppress(CannotRunError):  # Ranks die with their server.
             self._launcher.ask("kill", pid=self._pid)
         self.channel.close()
-        self._log.unlink(missing_ok=True)
-
-
-def _tail(log: Path, start: int = 0, limit: int = 8000) -> str:
-    try:
-        with log.open("rb") as file:
-            file.seek(max(start, log.stat().st_size - limit))
-            return file.read().decode(errors="replace").strip()
-    except FileNotFoundError:
-        return ""
+        self._console.close()

@@ -3,84 +3,128 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from ..errors import CannotRunError
-from ..model import Case
-from ..report import Failure
+from ..model import Case, Params
+from ..report import INITIALISING, Failure
 from ..target import Target
-from .job import Job, describe_exit
+from .job import Job, death, describe_exit
 from .launcher import Launcher, Process
 
 _START_SECONDS = 120
 _EXIT_SECONDS = 30
 
 
+class CannotJoinError(Exception):
+    """The ranks run, but the backend fails to make its default group."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+
 class Pool:
     def __init__(self, launcher: Launcher, target: Target, preload: Sequence[str] = ()) -> None:
-        self._launcher, self._target = launcher, target
+        self._launcher, self.target = launcher, target
         self._processes: Sequence[Process] = ()
         self._preloaded = list(preload)
 
     def prepare_for(self, case: Case) -> None:
-        """Have ranks that suit the case. Raises CannotRunError."""
+        """Have ranks that suit the case. Raises CannotRunError or CannotJoinError."""
         clause = case.clause
         # On a real accelerator an import may open the device, after which forked ranks could not use it.
-        missing = [name for name in clause.preload if name not in self._preloaded and self._target.device == "cpu"]
+        missing = [name for name in clause.preload if name not in self._preloaded and self.target.device == "cpu"]
         self._preloaded += missing
         if missing or clause.bare:
             self.close()
         if not self._processes:
-            self._start(join=not clause.bare)
+            self._start()
+            self._prepare()
+            if not clause.bare:
+                self._join()
 
-    def run(self, case: Case) -> Job:
-        job = Job(self._processes, case.clause.deadline * self._target.time_scale)
-        job.run("case", id=case.id)
+    def run(self, case: Case, more: Params | None = None, seconds: float | None = None) -> Job:
+        """``more`` are further parameters of its check, and ``seconds`` replaces its deadline."""
+        job = Job(self._processes, (seconds or case.deadline) * self.target.time_scale)
+        job.run("case", id=case.id, more=more or {})
         if not job.finished and not job.failures:
             raise RuntimeError(f"{case.id} stopped early and reported no failure")
         if case.clause.exits and job.finished:
-            job.failures += self._exit(job.victims)
+            self._exit(job, excused=job.victims)
+        if job.victims and job.failures and all(failure.kind == "blocked" for failure in job.failures):
+            job.failures, job.notes["not_run"] = [], "the launcher ends the whole job when one rank dies"
+        if job.failures:
+            job.output = self.output()
         if case.clause.destructive or job.victims or job.failures:  # A failure can leave anything half done.
             self.close()
         return job
+
+    def call(self, function: str, arguments: Sequence[Any], seconds: float, dying: Collection[int]) -> Job:
+        """Start ranks, have them call a function, and let them exit."""
+        self._start()
+        job = self.ask(function, arguments, seconds, dying)
+        if job.finished:
+            self._exit(job, excused=(), dying=dying)
+        job.output = self.output()
+        return job
+
+    def ask(
+        self, function: str, arguments: Sequence[Any] = (), seconds: float = 30, dying: Collection[int] = ()
+    ) -> Job:
+        """Have the present ranks call a function."""
+        job = Job(self._processes, seconds, dying)
+        job.run("call", function=function, arguments=arguments)
+        return job
+
+    def output(self) -> dict[int, str]:
+        return {rank: text for rank, process in enumerate(self._processes) if (text := process.output())}
 
     def close(self) -> None:
         processes, self._processes = self._processes, ()
         for process in reversed(processes):  # Rank 0 holds the store.
             process.kill()
 
-    def _start(self, join: bool) -> None:
-        self._processes = self._launcher.launch(self._target.world_size, self._preloaded)
-        target = self._target.to_json()
+    def _start(self) -> None:
+        self._processes = self._launcher.launch(self.target.world_size, self._preloaded)
+        target = self.target.to_json()
         for index, process in enumerate(self._processes):
             with contextlib.suppress(ConnectionError):  # The first job reports a dead process.
                 process.channel.send(
                     "seat", target=target, index=index, local_index=process.local_index, address=process.address
                 )
-        self._step("prepare", "preparing the process")
-        if join:
-            self._step("join", f"init_process_group({self._target.backend!r})")
 
-    def _step(self, kind: str, description: str) -> None:
-        job = Job(self._processes, _START_SECONDS * self._target.time_scale)
+    def _prepare(self) -> None:
+        if failures := self._step("prepare", _START_SECONDS).failures:
+            first = failures[0]
+            raise CannotRunError(f"preparing rank {first.rank} failed: {first.observed}\n{first.detail}".strip())
+
+    def _join(self) -> None:
+        if (job := self._step("join", _START_SECONDS)).failures:
+            job.failures = [dataclasses.replace(failure, what=INITIALISING) for failure in job.failures]
+            raise CannotJoinError(job)
+
+    def _step(self, kind: str, seconds: float) -> Job:
+        job = Job(self._processes, seconds * self.target.time_scale)
         job.run(kind)
         if job.failures:
+            job.output = self.output()
             self.close()
-            first = job.failures[0]
-            raise CannotRunError(f"{description} failed on rank {first.rank}: {first.observed}\n{first.detail}".strip())
+        return job
 
-    def _exit(self, victims: set[int]) -> list[Failure]:
-        survivors = {rank: process for rank, process in enumerate(self._processes) if rank not in victims}
-        for process in survivors.values():
+    def _exit(self, job: Job, excused: Collection[int], dying: Collection[int] = ()) -> None:
+        leaving = {rank: process for rank, process in enumerate(self._processes) if rank not in excused}
+        for process in leaving.values():
             with contextlib.suppress(ConnectionError):
                 process.channel.send("exit")
-        failures = []
-        patience = _EXIT_SECONDS * self._target.time_scale
-        for rank, process in survivors.items():
-            status = process.exit_status(patience)
+        patience = _EXIT_SECONDS * self.target.time_scale
+        for rank, process in leaving.items():
+            job.statuses[rank] = status = process.exit_status(patience)
             if status is None:
                 patience = 0  # The others have had as long.
-            if status != 0:
-                kind, detail = ("hang", process.stacks()) if status is None else ("crash", process.output())
-                failures.append(Failure(rank, kind, "the process", "exit status 0", describe_exit(status), detail))
-        return failures
+                hang = Failure(rank, "hang", "the process", "exit status 0", describe_exit(None), process.stacks())
+                job.failures.append(hang)
+            elif status and rank not in dying:
+                job.failures.append(death(rank, process, "exit status 0", status))
+        job.put_causes_first()

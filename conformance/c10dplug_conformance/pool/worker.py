@@ -19,16 +19,19 @@ import torch
 
 from ..catalog import all_cases
 from ..kit.rank import AbandonedError, Rank, Seat
+from ..model import Case, Params
 from ..report import Failure
 from ..survey import survey
 from ..target import Target
 from .channel import Channel, Message
+from .debugging import Debugger
 
 
 class Worker:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, output: int, debugger: Debugger) -> None:
+        self._channel, self._output, self._debugger = channel, output, debugger
         self._seat: Seat
+        self._has_run_a_case = False
 
     def serve(self) -> None:
         while (message := self._channel.receive()) and message["type"] != "exit":
@@ -40,7 +43,8 @@ class Worker:
                     for name, value in target.variables.items():
                         os.environ[name] = value.replace("{rank}", str(message["index"]))
                     self._seat = Seat(target, message["index"], message["local_index"], message["address"])
-                case "prepare" | "join" | "case":
+                    self._debugger.is_allowed = target.debuggable
+                case "prepare" | "join" | "case" | "call":
                     self._run(message)
                 # Anything else is side-channel traffic of a case that this rank has finished.
 
@@ -48,6 +52,8 @@ class Worker:
         backend, device = message["backend"], message["device"]
         try:
             _import_all(message["imports"])
+            if message["options"]:
+                _check_options(message["options"], backend)
             described = message["describer"] and pkgutil.resolve_name(message["describer"])(backend, device)
             if described and not described["unavailable"]:
                 _import_all(described["prepare"])
@@ -60,22 +66,22 @@ class Worker:
         if facts.get("units") and message["sharer"]:
             sharer = pkgutil.resolve_name(message["sharer"])
             facts["sharing_variables"] = sharer(backend, facts["device"], message["one_host"])
-        self._channel.send("survey", described=described, **facts)
+        imported = [getattr(sys.modules[name], "__file__", None) for name in message["imports"] if name in sys.modules]
+        sources = [path.removesuffix("__init__.py") for path in imported if path]
+        self._channel.send("survey", described=described, sources=sources, **facts)
 
     def _run(self, job: Message) -> None:
         rank = Rank(self._seat, self._channel, job.get("id") or job["type"])
-        finished = False
+        finished, result = False, None
         try:
             if job["type"] == "prepare":
-                _import_all(self._seat.target.imports)
-                self._seat.select_device()
+                self._prepare()
             elif job["type"] == "join":
                 rank.init_process_group()
+            elif job["type"] == "call":
+                result = pkgutil.resolve_name(job["function"])(rank, *job["arguments"])
             else:
-                case = all_cases()[job["id"]]
-                case.clause.check(rank, **case.params)
-                if not case.clause.destructive:
-                    rank.tidy_up()
+                self._check(rank, all_cases()[job["id"]], job["more"])
             finished = True
         except AbandonedError:
             pass
@@ -85,7 +91,33 @@ class Worker:
                 Failure(rank.index, "exception", "the calls of the case", "no error", summary, traceback.format_exc())
             )
         failures = [asdict(failure) for failure in rank.failures]
-        self._channel.send("done", finished=finished, failures=failures, notes=rank.notes)
+        self._channel.send("done", finished=finished, failures=failures, notes=rank.notes, result=result)
+        if rank.leaves and rank.index:
+            sys.exit()
+
+    def _prepare(self) -> None:
+        os.environ.setdefault("TORCH_FR_DUMP_ON_TIMEOUT", "0")  # Or cases would overwrite the dumps of the user's jobs.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A faulty backend can crash in hundreds of cases.
+        torch.set_num_threads(1)
+        _import_all(self._seat.target.imports)
+        self._seat.select_device()
+
+    def _check(self, rank: Rank, case: Case, more: Params) -> None:
+        if self._has_run_a_case:  # The first keeps what the backend wrote as it started.
+            os.ftruncate(self._output, 0)
+        self._has_run_a_case = True
+        # The suite calls deprecated forms on purpose. Setting a filter also lets each warning show again.
+        warnings.simplefilter("ignore", FutureWarning)
+        case.clause.check(rank, **case.params, **more)
+        if not case.clause.destructive:
+            rank.tidy_up()
+
+
+def _check_options(name: str, backend: str) -> None:
+    try:
+        pkgutil.resolve_name(name)(backend)
+    except Exception as error:
+        raise ImportError(f"--pg-options {name}: {type(error).__name__}: {error}") from error
 
 
 def _import_all(modules: Iterable[str]) -> None:
@@ -96,18 +128,21 @@ def _import_all(modules: Iterable[str]) -> None:
             raise ImportError(f"cannot import {module}: {type(error).__name__}: {error}") from error
 
 
-def serve(connection: socket.socket) -> None:
-    """Returns when the driver asks for a normal exit, or is gone."""
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A faulty backend can crash in hundreds of cases.
-    warnings.simplefilter("ignore", FutureWarning)  # The suite calls deprecated forms on purpose.
-    torch.set_num_threads(1)
-    try:
-        Worker(Channel(connection)).serve()
-    except (EOFError, ConnectionError):
-        sys.exit("the driver is gone")
+def serve(connection: int, output: int, stacks: int, keys: int) -> None:
+    """The arguments are descriptors. Returns when the driver asks for a normal exit, or is gone."""
+    for descriptor in connection, output, stacks, keys:
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+    with socket.socket(fileno=connection) as driver, open(keys, encoding="utf-8") as typed:
+        debugger = Debugger(channel := Channel(driver), typed)
+        if "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = debugger.set_trace
+        try:
+            Worker(channel, output, debugger).serve()
+        except (EOFError, ConnectionError):
+            sys.exit("the driver is gone")
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    serve(*map(int, sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""What torchrun tells a process through its environment."""
+"""What a launcher tells a process through its environment."""
 
 from __future__ import annotations
 
@@ -10,11 +10,42 @@ from typing import Any
 
 from ..errors import UsageError
 
-#: They describe the process that torchrun started, not the ranks that it forks.
-OWN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE")
+#: The variables that hold the rank and the size. A launcher that runs under a later one in this list comes first.
+_PLACES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+    "PMIX_RANK": "",
+}
+_OF_THIS_PROCESS = {
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE"),
+    *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT", "PMIX_RANK"),
+}
 
 
-def is_launcher() -> bool:
+def environment_without_a_place() -> dict[str, str]:
+    """For the ranks that this process starts, which do not have its place in whatever launched it."""
+    return {name: value for name, value in os.environ.items() if name not in _OF_THIS_PROCESS}
+
+
+def launched_place() -> tuple[int, int | None] | None:
+    """The rank and, if the launcher says it, the size."""
+    for rank, size in _PLACES.items():
+        if os.environ.get(rank, "").isdecimal():
+            return int(os.environ[rank]), int(os.environ[size]) if os.environ.get(size, "").isdecimal() else None
+    return None
+
+
+def remark_on_copies(command: str) -> str | None:
+    """What to tell a user whose launcher has started the command itself several times."""
+    if "RANK" in os.environ or (copies := (launched_place() or (0, 1))[1] or 1) < 2:
+        return None
+    advice = f"c10dplug {command} NAME --launcher 'mpiexec -n {{n}}'"
+    return f"c10dplug {command}: each of the {copies} copies of this command starts ranks of its own. Use: {advice}"
+
+
+def is_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
@@ -26,7 +57,7 @@ def rank_and_size(world_size: int | None) -> tuple[int, int] | None:
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
         raise UsageError(f"RANK={rank} and WORLD_SIZE={size} in the environment name no rank")
     if world_size not in (None, int(size)):
-        launcher = "torchrun" if is_launcher() else "the launcher"
+        launcher = "torchrun" if is_torchrun() else "the launcher"
         raise UsageError(f"--world-size is {world_size}, but {launcher} started {size} ranks")
     return int(rank), int(size)
 
@@ -43,7 +74,7 @@ class Placement:
     @classmethod
     def from_environment(cls, world_size: int | None) -> Placement | None:
         """Where torchrun has put this process, or None without torchrun."""
-        if not is_launcher():
+        if not is_torchrun():
             return None
         incomplete = "TORCHELASTIC_RUN_ID is set, but not the rest of torchrun's variables"
         if (place := rank_and_size(world_size)) is None:

@@ -1,0 +1,61 @@
+"""What a rank has in place of a terminal. The files have no names, so nothing is left of them, however a run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from typing import IO
+
+_MOST_BYTES = 8000
+
+
+class Console:
+    def __init__(self, live: bool) -> None:
+        """With ``live`` the rank writes to this process's stdout and stderr, and nothing is kept."""
+        self._output, self._stacks, self._live = appending_file(), appending_file(), live
+        self._their_keys, self._keys = os.pipe()
+
+    def descriptors(self) -> list[int]:
+        """The rank's stdout and stderr, and then what ``worker.serve`` takes after its socket."""
+        written = [1, 2] if self._live else [self._output.fileno()] * 2
+        return [*written, self._output.fileno(), self._stacks.fileno(), self._their_keys]
+
+    def output(self) -> str:
+        return tail(self._output)
+
+    def stacks(self, ask: Callable[[], bool]) -> str:
+        """``ask`` has the rank write them, and says False if it is dead. It then wrote them if it crashed."""
+        size = start = _size(self._stacks)
+        for _ in range(100 if ask() else 0):  # The dump is whole once the file has grown and then stopped growing.
+            time.sleep(0.01)
+            previous, size = size, _size(self._stacks)
+            if start < previous == size:
+                break
+        return tail(self._stacks, 4 * _MOST_BYTES)
+
+    def type(self, line: str) -> None:
+        os.write(self._keys, f"{line}\n".encode(errors="replace"))
+
+    def close(self) -> None:
+        if not self._output.closed:
+            with contextlib.closing(self._output), contextlib.closing(self._stacks):
+                os.close(self._keys)
+                os.close(self._their_keys)
+
+
+def appending_file() -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+    return file
+
+
+def tail(file: IO[bytes], limit: int = _MOST_BYTES) -> str:
+    return os.pread(file.fileno(), limit, max(0, _size(file) - limit)).decode(errors="replace").strip()
+
+
+def _size(file: IO[bytes]) -> int:
+    return os.fstat(file.fileno()).st_size
