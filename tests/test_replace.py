@@ -98,5 +98,13 @@ def test_two_plugins_in_one_group():
 
 
 def test_the_commands_judge_the_backend_that_is_named():
-    output = c10dplug("conform", "gloo", "--world-size=2", "-k", "VAL-16", status=1, C10DPLUG_REPLACE="gloo=plug-shm")
+    output = c10dplug(
+        "conform",
+        "gloo",
+        "--world-size=2",
+        "-k",
+        "ARG-5[reduce_scatter-float32-band]",
+        status=1,
+        C10DPLUG_REPLACE="gloo=plug-shm",
+    )
     assert "nonconformant" in output

@@ -9,18 +9,24 @@ import zlib
 from collections.abc import Mapping
 
 from . import clauses as package
-from .model import Case, Clause, id_order
+from .model import CORE, Case, Clause, id_order
 
 
 @functools.cache
 def all_clauses() -> tuple[Clause, ...]:
-    """In the order in which they run. Those that preload come last, since large processes are slower to replace."""
+    """In the order in which they run."""
     found: dict[str, Clause] = {}
     for module_info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
         for value in vars(importlib.import_module(module_info.name)).values():
             if isinstance(value, Clause) and found.setdefault(value.id, value) is not value:
                 raise ValueError(f"two clauses have the id {value.id}")
-    return tuple(sorted(found.values(), key=lambda clause: (len(clause.preload), id_order(clause.id))))
+    return tuple(sorted(found.values(), key=_turn))
+
+
+def _turn(clause: Clause) -> tuple[object, ...]:
+    """What others rest on comes first. Those that preload come last, since large processes are slower to replace."""
+    is_of_values = id_order(clause.id)[0] == id_order(CORE)[0]
+    return len(clause.preload), not is_of_values, clause.destructive, id_order(clause.id)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,8 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from .capabilities import CAPABILITIES
+from .target import Target
 
 Params = Mapping[str, Any]
+#: Takes a failed case's parameters, the target, and a function that runs the check with more parameters and says
+#: whether it fails again. Returns a script that shows the failure.
+Shrinker = Callable[[Params, Target, Callable[[Params], bool]], str]
 
 
 class Level(enum.Enum):
@@ -20,17 +25,21 @@ class Level(enum.Enum):
 
 
 MUST, SHOULD = Level.MUST, Level.SHOULD
+#: The clause that every operation is right in its plainest form. Most others rest on it.
+CORE = "VAL-1"
+_LARGE_SECONDS = 900
 
 
 class Choice(str):
-    """A parameter value that asks more of the backend, or of the world size, than its clause does."""
+    """A parameter value that asks more of the backend, the world size or the machine than its clause does."""
 
     needs: frozenset[str]
     ranks: int
+    large: bool
 
-    def __new__(cls, name: str, needs: Iterable[str] = (), ranks: int = 1) -> Choice:
+    def __new__(cls, name: str, needs: Iterable[str] = (), ranks: int = 1, large: bool = False) -> Choice:
         choice = super().__new__(cls, name)
-        choice.needs, choice.ranks = frozenset(needs), ranks
+        choice.needs, choice.ranks, choice.large = frozenset(needs), ranks, large
         return choice
 
 
@@ -53,9 +62,15 @@ class Clause:
     destructive: bool
     bare: bool
     exits: bool
+    large: bool
+    retired: tuple[Params, ...]
+    shrink: Shrinker | None
 
     def cases(self) -> list[Case]:
         return [Case(self, params) for params in self.variants]
+
+    def retired_cases(self) -> list[Case]:
+        return [Case(self, params) for params in self.retired]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +78,7 @@ class Case:
     clause: Clause
     params: Params
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         words = [value if isinstance(value, str) else f"{name}{value}" for name, value in self.params.items()]
         return f"{self.clause.id}[{'-'.join(words)}]" if words else self.clause.id
@@ -76,6 +91,14 @@ class Case:
     def ranks(self) -> int:
         """The smallest world that can run this case."""
         return max(self.clause.ranks, self.params.get("ranks", 1), *(choice.ranks for choice in self._choices()))
+
+    @property
+    def large(self) -> bool:
+        return self.clause.large or any(choice.large for choice in self._choices())
+
+    @property
+    def deadline(self) -> float:
+        return _LARGE_SECONDS if self.large and not self.clause.shrink else self.clause.deadline
 
     def _choices(self) -> list[Choice]:
         return [value for value in self.params.values() if isinstance(value, Choice)]
@@ -97,6 +120,9 @@ def clause(
     destructive: bool = False,
     bare: bool = False,
     exits: bool = False,
+    large: bool = False,
+    retired: Iterable[Params] = (),
+    shrink: Shrinker | None = None,
 ) -> Callable[[Callable[..., None]], Clause]:
     """Turn ``check(rank, **params)``, which every rank runs, into a clause.
 
@@ -111,6 +137,9 @@ def clause(
     :param destructive: the ranks are unfit for another case afterwards.
     :param bare: the check gets new processes with no default group, and calls ``rank.init_process_group``.
     :param exits: after the check each process leaves through the interpreter's shutdown, and its status has to be 0.
+    :param large: it needs much memory or time, and runs only with ``--large``.
+    :param retired: cases that a release had. Profiles may still name them.
+    :param shrink: turns a failure into a script.
     """
     if not re.fullmatch(r"[A-Z][A-Z0-9]*-[1-9][0-9]*", id):
         raise ValueError(f"clause id {id!r} does not look like REG-3")
@@ -132,6 +161,9 @@ def clause(
             destructive=destructive or bare or exits,
             bare=bare,
             exits=exits,
+            large=large,
+            retired=tuple(retired),
+            shrink=shrink,
         )
         for case in defined.cases():
             if unknown := case.needs - CAPABILITIES.keys():

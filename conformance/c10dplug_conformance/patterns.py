@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import re
 
@@ -10,13 +11,14 @@ from .model import Case
 
 def matches(pattern: str, case: Case) -> bool:
     """A pattern is a clause id, or a case id in which ``*`` stands for any text. Letter case does not matter."""
-    expression = _compile(pattern)
-    return bool(expression.fullmatch(case.clause.id) or expression.fullmatch(case.id))
+    expression = compiled(pattern)
+    return bool(expression.match(case.clause.id) or expression.match(case.id))
 
 
 @functools.cache
-def _compile(pattern: str) -> re.Pattern[str]:
-    return re.compile(".*".join(map(re.escape, pattern.split("*"))), re.IGNORECASE)
+def compiled(pattern: str) -> re.Pattern[str]:
+    """fnmatch's expressions take linear time, however many stars they have."""
+    return re.compile(fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", pattern)), re.IGNORECASE)
 
 
 def release_of(version: str) -> str:

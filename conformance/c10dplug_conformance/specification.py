@@ -6,6 +6,7 @@ import difflib
 import itertools
 import textwrap
 
+from . import bases
 from .capabilities import CAPABILITIES
 from .catalog import all_clauses
 from .errors import UsageError
@@ -16,6 +17,9 @@ _SECTIONS = {
     "VAL": "Values",
     "LAY": "Memory layouts",
     "ARG": "Bad arguments",
+    "NUM": "Numerics",
+    "LIM": "Limits",
+    "COMB": "Combinations",
     "OBJ": "Objects",
     "WORK": "Works and futures",
     "REG": "wait_tensor and the work registry",
@@ -23,6 +27,8 @@ _SECTIONS = {
     "HOOK": "Completion hooks",
     "P2P": "Point to point",
     "COAL": "Coalescing",
+    "CONC": "Concurrency",
+    "PROC": "The process",
     "GRP": "Groups",
     "MIX": "Mixed groups",
     "STORE": "Stores",
@@ -50,6 +56,11 @@ These are the rules that `c10dplug conform` checks, on any backend. A backend is
 applies to it. A clause that needs a capability applies only to backends that claim it. Ids are permanent.
 [conformance.md](conformance.md) explains how to run them.
 
+Each clause states its basis: torch's documentation, one of torch's tests, code in torch that relies on it, or this
+project's own rule. A source is a path in torch's repository and a name in that file. A MUST has one of the first three,
+or guards against silently wrong data, a crash or a hang. Every clause that guards against those is a MUST, unless torch
+itself does the harm. A SHOULD is advice, and does not change the verdict.
+
 ## Capabilities
 """
 
@@ -63,6 +74,7 @@ def explain(name: str) -> str:
         raise UsageError(f"no clause has the id {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
     clause = clauses[wanted]
     paragraphs = [f"{clause.id} {clause.level.value}: {clause.rule}", f"Why: {clause.why}", f"Fix: {clause.fix}"]
+    paragraphs.append(f"Basis: {bases.describe(bases.all_bases()[clause.id])}")
     paragraphs.append(f"Needs: {_needs(clause) or 'nothing'}. It has {len(clause.variants)} cases on this torch.")
     return "\n\n".join(textwrap.fill(paragraph, 100) for paragraph in paragraphs)
 
@@ -80,12 +92,16 @@ def to_markdown() -> str:
         for clause in members:
             needs = f" (needs {_needs(clause)})" if _needs(clause) else ""
             rule, why, fix = map(markdown_text, (clause.rule, clause.why, clause.fix))
-            parts.append(f"**{clause.id}** {clause.level.value}{needs}: {rule}\n\n- Why: {why}\n- Fix: {fix}\n")
+            basis = markdown_text(bases.describe(bases.all_bases()[clause.id]))
+            notes = f"- Why: {why}\n- Fix: {fix}\n- Basis: {basis}\n"
+            parts.append(f"**{clause.id}** {clause.level.value}{needs}: {rule}\n\n{notes}")
     return "\n".join(parts)
 
 
 def _needs(clause: Clause) -> str:
-    return ", ".join([*sorted(clause.needs), *([f"{clause.ranks} ranks"] if clause.ranks > 2 else [])])
+    return ", ".join(
+        [*sorted(clause.needs), *([f"{clause.ranks} ranks"] if clause.ranks > 2 else []), *["--large"] * clause.large]
+    )
 
 
 if __name__ == "__main__":

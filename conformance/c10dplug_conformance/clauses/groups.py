@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..kit import internals
 from ..kit.call import Call, expect_usable
-from ..kit.operations import ALL_OPS, BASIC_OPS
+from ..kit.operations import ALL_OPS, BASIC_OPS, ROOTED_OPS
 from ..kit.rank import Rank
 from ..kit.waiting import warm_up
 from ..model import MUST, Choice, clause, grid
@@ -218,3 +218,23 @@ def _verify_split(rank: Rank, splits: list[list[int]]) -> None:
         rank.expect(not isinstance(group, dist.ProcessGroup), "what a rank that is left out gets", "no group", group)
     expect_usable(rank)
     rank.meet()
+
+
+@clause(
+    "GRP-12",
+    MUST,
+    rule="Every operation is right in a group that numbers its ranks in another order than the world.",
+    why="A backend that takes a global rank for a rank of the group sends to the wrong peer. At two ranks nothing else "
+    "shows that.",
+    fix="Roots and peers arrive as ranks of the group. Do not sort its members.",
+    ranks=2,
+    cases=grid(op=ALL_OPS),
+    quick=4,
+)
+def reordered(rank: Rank, op: str) -> None:
+    if not internals.CAN_REORDER_RANKS:
+        rank.notes["not_run"] = "this torch sorts a group's ranks, so only three ranks can tell them from global ones"
+        return
+    group = rank.lasting_group([*range(1, rank.size), 0])
+    for root in range(rank.size) if op in ROOTED_OPS else [None]:
+        Call(rank, op, group=group, root=root, seed=root or 0).verify()

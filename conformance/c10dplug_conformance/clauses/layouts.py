@@ -15,6 +15,7 @@ from ..kit.waiting import complete_with_late_peer
 from ..model import MUST, SHOULD, Choice, clause, grid
 
 _SIDES = ("input", "output")
+_OTHER_FORMS = [op for op in DATA_OPS if op not in BASIC_OPS]
 #: When all ranks share a dense layout, a backend that ignores it still gets some operations right.
 _ON_ONE_RANK = Choice("one_rank", ranks=2)
 
@@ -61,9 +62,10 @@ def _right_or_refused(rank: Rank, op: str, side: str, layout: str, on: str = "al
     rule="A strided tensor gives the right result with nothing written outside it, or is refused before any transfer.",
     why="A backend that takes data_ptr() and numel() scrambles a transposed tensor and writes outside a slice.",
     fix="Work on a contiguous copy and copy the result back before the work completes, or raise when the call is made.",
-    cases=grid(_has_side, op=DATA_OPS, side=_SIDES, layout=STRIDED_LAYOUTS[:-1], on=("all_ranks",))
+    cases=grid(_has_side, op=BASIC_OPS, side=_SIDES, layout=STRIDED_LAYOUTS[:-1], on=("all_ranks",))
     + grid(_has_side, op=DATA_OPS, side=_SIDES, layout=("transposed",), on=(_ON_ONE_RANK,))
     + grid(_has_side, op=BASIC_OPS, side=_SIDES, layout=("channels_last",), on=(_ON_ONE_RANK,)),
+    retired=grid(_has_side, op=_OTHER_FORMS, side=_SIDES, layout=STRIDED_LAYOUTS[:-1], on=("all_ranks",)),
 )
 def strided(rank: Rank, op: str, side: str, layout: str, on: str) -> None:
     _right_or_refused(rank, op, side, layout, on)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ..kit import internals
 from ..kit.call import Call, expect_usable
 from ..kit.rank import Rank
-from ..model import MUST, SHOULD, clause, grid
+from ..model import MUST, clause, grid
 
 
 def _expect_alone(rank: Rank, store: dist.Store) -> None:
@@ -55,7 +55,7 @@ def stores(rank: Rank, store: str) -> None:
 
 @clause(
     "STORE-2",
-    SHOULD,
+    MUST,
     rule="A group can be created again through a store that an earlier one has used.",
     why="torch reuses group names after a restart, so a rank can read the address that its peer had before.",
     fix="Have the ranks agree on a fresh prefix first.",

@@ -22,7 +22,7 @@ _LATE_SECONDS = 0.3
 
 @clause(
     "COMP-3",
-    MUST,
+    SHOULD,
     rule="Compiled code that breaks its graph around a collective, or asks a group for its size, runs as eager code.",
     why="Most compiled programs do, DDP among them. Dynamo then meets whatever part of the backend is in Python.",
     fix="Keep dynamo out of the backend's Python methods, and give a Python group no __getattr__.",

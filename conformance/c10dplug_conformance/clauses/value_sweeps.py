@@ -1,10 +1,9 @@
-"""Values where two conditions have to meet: a dtype with a size, or an operation with those before it."""
+"""Values where two conditions have to meet: a dtype with a size, or rounding with a size."""
 
 from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -19,7 +18,6 @@ from ..model import MUST, clause, grid
 #: One size is drawn from each, since libraries change algorithm somewhere in every such range.
 _RANGES = (66, 500), (500, 5000), (5000, 50_000)
 _LARGE = (300_000, 400_000)
-_REPEATS = 260  # More than a byte can count.
 
 
 @clause(
@@ -56,29 +54,3 @@ def same_bits(rank: Rank, size: int) -> None:
     rank.expect_tensor("the sum", tensor.cpu().double(), exact, tolerance=1e-5 * rank.size)
     digests = rank.exchange(hashlib.sha256(raw_bytes(tensor.cpu()).numpy().tobytes()).hexdigest()[:12])
     rank.expect(len(set(digests)) == 1, "digests of the ranks' results", "all equal", digests)
-
-
-@clause(
-    "VAL-25",
-    MUST,
-    rule="Hundreds of calls in a row on the same tensors are each right.",
-    why="Training repeats its calls. Counters wrap, and whatever is cached by address goes stale.",
-    fix="Read the tensors afresh in every call, and let sequence numbers wrap correctly.",
-    cases=grid(op=("all_reduce", "broadcast", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")),
-    quick=0,
-    deadline=120,
-)
-def repeated(rank: Rank, op: str) -> None:
-    call = Call(rank, op, dtype="int64", data=_small)
-    sources = [buffer.tensor for buffer in call.inputs or call.outputs]
-    originals, (result,), (expected,) = [tensor.clone() for tensor in sources], call.results, call.expected
-    assert expected is not None
-    for factor in range(1, _REPEATS + 1):  # Every one of these operations is linear.
-        for tensor, original in zip(sources, originals, strict=True):
-            tensor.copy_(original * factor)
-        call.run()
-        rank.expect_tensor(f"the result of call {factor}", result, expected * factor)
-
-
-def _small(member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
-    return torch.arange(torch.Size(shape).numel()).view(tuple(shape)) + 100 * member + 10_000 * part + 1

@@ -131,8 +131,7 @@ def scalars(rank: Rank, op: str) -> None:
 
 
 def _is_optional(dtype: str, reduction: str, **_: object) -> bool:
-    is_core = dtype in oracle.CORE_DTYPES and reduction in oracle.CORE_REDUCTIONS
-    return oracle.is_defined(reduction, dtype) and not is_core
+    return oracle.is_defined(reduction, dtype) and not oracle.is_core(dtype, reduction)
 
 
 @clause(
@@ -142,8 +141,8 @@ def _is_optional(dtype: str, reduction: str, **_: object) -> bool:
     why="Backends have summed bool as uint8, misread PREMUL_SUM's factor, and raised with the sum left in the tensor.",
     fix="Check dtype and reduction before the first transfer. On bool, SUM and MAX are OR; PRODUCT and MIN are AND. "
     "Integer AVG truncates towards zero.",
-    cases=grid(_is_optional, op=_BASIC_REDUCING, dtype=oracle.DTYPES, reduction=(*oracle.REDUCTIONS, "premul_sum"))
-    + grid(
+    cases=grid(_is_optional, op=_BASIC_REDUCING, dtype=oracle.DTYPES, reduction=(*oracle.REDUCTIONS, "premul_sum")),
+    retired=grid(
         _is_optional,
         op=[op for op in REDUCING_OPS if op not in BASIC_OPS],
         dtype=("bfloat16", "float32"),
@@ -224,8 +223,8 @@ def average(rank: Rank, op: str, sizes: str | None = None, ranks: int | None = N
 
 @clause(
     "VAL-13",
-    SHOULD,
-    rule="AVG of float16 values does not overflow when the average itself fits.",
+    MUST,
+    rule="AVG of float16 values is refused, or does not overflow when the average itself fits.",
     why="Summing first turns the average of 60000 and 60000 into infinity.",
     fix="Divide before the sum, or accumulate in float32.",
     ranks=2,
@@ -261,8 +260,8 @@ def _with_nan(member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
 def nan_agreement(rank: Rank, op: str, reduction: str) -> None:
     call = Call(rank, op, reduction=reduction, shape=(29,), data=_with_nan)
     call.run()
-    results = rank.exchange([str(result.tolist()) for result in call.results])
-    rank.expect_equal("the result, against rank 0's", results[rank.index], results[0])
+    mine = torch.cat(call.results).cpu()
+    rank.expect_tensor(f"the result of {op}, against rank 0's", mine, torch.tensor(rank.exchange(mine.tolist())[0]))
 
 
 @clause(
@@ -280,7 +279,7 @@ def nan_propagation(rank: Rank, op: str, reduction: str) -> None:
 
 @clause(
     "VAL-16",
-    MUST,
+    SHOULD,
     rule="reduce leaves the tensors of the ranks other than the root unchanged.",
     why="A program that goes on using its contribution would read partial sums.",
     fix="Accumulate in scratch memory on the ranks other than the root.",

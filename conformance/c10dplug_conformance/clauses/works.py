@@ -24,6 +24,7 @@ from ..kit.waiting import (
     complete,
     complete_with_late_peer,
     future_of,
+    has_futures,
     is_complete,
     post_from_thread,
     shows_completion,
@@ -57,7 +58,8 @@ def waits(rank: Rank, op: str, way: str) -> None:
 @clause(
     "WORK-2",
     MUST,
-    rule="Every work has a future, which completes without a call of wait() and not before the outputs are filled.",
+    rule="Every work has a future, which completes without a call of wait() and not before the outputs are filled. "
+    "That of a send or a receive may be refused.",
     why="DDP is built on futures, and reads gradients in their callbacks.",
     fix="Implement getFuture() for every operation, and complete it from the code that sees the transfer end.",
     ranks=2,
@@ -179,6 +181,9 @@ _SINGLE_WORK_OPS = [op for op in BASIC_OPS if OPERATIONS[op].returns == "works" 
 def future_value(rank: Rank, op: str, asked: str) -> None:
     call = Call(rank, op)
     for work in call.start():
+        if not has_futures(call, [work]):
+            work.wait()
+            continue
         if asked == "after_wait":
             work.wait()
         with rank.promptly("waiting on the future"):
@@ -316,3 +321,17 @@ def releases_the_gil(rank: Rank, op: str, way: str) -> None:
         rank.has_posted([peer for peer in call.members if peer != rank.index], "ticked", None)
     with rank.promptly("another thread's turn, and then the wait", seconds=5):
         call.check(complete(call, way, lambda: post_from_thread(rank, "ticked")))
+
+
+@clause(
+    "WORK-14",
+    SHOULD,
+    rule="The work of a send or a receive has a future.",
+    why="Without one, a program needs a thread for each message that it wants to be told of.",
+    fix="Implement getFuture() for sends, receives and batches of them.",
+    cases=grid(op=[op for op in BASIC_OPS if op not in COLLECTIVES]),
+)
+def message_futures(rank: Rank, op: str) -> None:
+    call = Call(rank, op)
+    call.check(complete(call, "future"))
+    rank.expect("refused" not in rank.notes, f"get_future() of {op}", "a future", rank.notes.get("refused"))

@@ -24,10 +24,12 @@ def poison(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 class Buffer:
     """``tensor`` is on the device and holds ``values``. For "expanded" they have to be equal along the last axis."""
 
-    def __init__(self, values: torch.Tensor, device: torch.device, layout: str = "contiguous") -> None:
+    def __init__(
+        self, values: torch.Tensor, device: torch.device, layout: str = "contiguous", unaligned: bool = False
+    ) -> None:
         self._dtype, self._shape = values.dtype, values.shape
         self._strides = _strides(values.shape, layout)
-        self._offset = _GUARD_BYTES // values.element_size() + (layout == "unaligned")
+        self._offset = _GUARD_BYTES // values.element_size() + (unaligned or layout == "unaligned")
         # Room for the whole shape even if it is expanded, so that a backend that ignores strides hits only guards.
         reach = max(values.numel(), 1 + sum((n - 1) * s for n, s in zip(values.shape, self._strides, strict=True)))
         size = (self._offset + reach) * values.element_size() + _GUARD_BYTES

@@ -58,10 +58,16 @@ class Call(Operands):
         return (self.root + 1) % self.size if self.operation.flow == "to_root" else self.root
 
     @property
+    def receiver(self) -> int:
+        """A member that needs the data of the awaited one."""
+        return {"to_root": self.root, "pairs": self.awaited - 1}.get(
+            self.operation.flow, (self.awaited + 1) % self.size
+        )
+
+    @property
     def needs_awaited(self) -> bool:
         """Whether this rank cannot finish before that member has started."""
-        only = {"to_root": self.root, "pairs": self.awaited - 1, "ring": (self.awaited + 1) % self.size}
-        return self.me != self.awaited and self.me == only.get(self.operation.flow, self.me)
+        return self.me != self.awaited and (self.me == self.receiver or self.operation.flow in ("all", "from_root"))
 
     def start(self) -> list[Any]:
         """Issue it asynchronously. Returns its works, or futures; a functional operation has none."""
@@ -115,10 +121,13 @@ class Call(Operands):
         self.run()
         self.check()
 
-    def attempt(self) -> bool:
-        """Verify something optional. Returns False if it was refused, which has to leave every buffer as it was."""
+    def attempt(self, finish: Callable[[], list[torch.Tensor]] | None = None) -> bool:
+        """Verify something optional. Returns False if it was refused, which has to leave every buffer as it was.
+
+        ``finish`` replaces the blocking form, and returns a snapshot.
+        """
         try:
-            self.run()
+            snapshot = (finish or self.run)()
         except (RuntimeError, ValueError, TypeError) as error:
             message = str(error).strip().partition("\n")[0]
             self.rank.notes["refused"] = message
@@ -126,7 +135,7 @@ class Call(Operands):
             untouched = all(buffer.is_untouched() for buffer in self.inputs + self.outputs)
             self.rank.expect(untouched, f"the buffers after the error {message!r}", "unchanged", "written to")
             return False
-        self.check()
+        self.check(snapshot)
         return True
 
 
@@ -135,14 +144,15 @@ def expect_usable(rank: Rank, group: dist.ProcessGroup | None = None) -> None:
     Call(rank, "all_reduce", group=group, seed=-2).verify()
 
 
-def verify_or_refuse(call: Call) -> None:
-    """The call is right, or all ranks that take part refuse it and the group stays usable."""
+def verify_or_refuse(call: Call) -> bool:
+    """The call is right, or all ranks that take part refuse it and the group stays usable. Returns False for that."""
     accepted = call.attempt()
     takes_part = bool(call.inputs or call.outputs)
     answers = call.rank.exchange(accepted if takes_part else None, among=call.members)
     if False in answers:
         call.rank.expect(True not in answers, "which ranks accepted the call", "all or none", answers)
         expect_usable(call.rank, call.group)
+    return False not in answers
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

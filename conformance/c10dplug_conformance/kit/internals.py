@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -19,6 +20,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 functional: Any = torch.ops._c10d_functional
 #: Their Python wrappers, which return tensors that wait when they are first used.
 wrappers: Any = _functional_collectives
+
+#: Whether ``new_group`` can number its ranks in another order than the world's.
+CAN_REORDER_RANKS = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
 _c10d: Any = _distributed_c10d
 
@@ -79,6 +83,16 @@ def negative_view(tensor: torch.Tensor) -> torch.Tensor:
 def watch_storage(tensor: torch.Tensor) -> StorageWeakRef:
     """Its ``expired()`` says whether the memory was freed, whichever tensors or native code held it."""
     return StorageWeakRef(tensor.untyped_storage())
+
+
+@contextlib.contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    """It fills new memory with NaN, too. The public switch would import Inductor."""
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
 
 
 def fake_tensor_mode() -> Any:

@@ -37,6 +37,10 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+def is_core(dtype: str, reduction: str) -> bool:
+    return dtype in CORE_DTYPES and reduction in CORE_REDUCTIONS
+
+
 def is_defined(reduction: str, dtype: str) -> bool:
     if dtype.startswith("complex"):
         return reduction in ("sum", "avg")

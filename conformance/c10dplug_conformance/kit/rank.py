@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import os
+import pkgutil
 import signal
 import socket
 import threading
@@ -47,7 +48,7 @@ class Seat:
     local_index: int
     address: str
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    subgroups: dict[int, dist.ProcessGroup | None] = field(default_factory=dict)
+    groups: dict[tuple[int, ...], dist.ProcessGroup | None] = field(default_factory=dict)
     #: Stores and groups that have to outlive the case that made them.
     kept: list[object] = field(default_factory=list)
 
@@ -69,6 +70,7 @@ class Seat:
 class Rank:
     def __init__(self, seat: Seat, channel: Channel, case_id: str) -> None:
         self.index, self.size, self.device = seat.index, seat.target.world_size, seat.device
+        self.target, self.local_index = seat.target, seat.local_index
         self.backend, self.capabilities = seat.target.backend, seat.target.capabilities
         self.shares_device = seat.target.shares_device
         #: The same on every rank and in every run, and different for every case.
@@ -78,6 +80,8 @@ class Rank:
         self.notes: dict[str, Any] = {}
         #: Threads that have to end before the case does, so that what they post cannot reach the next case.
         self.helpers: list[concurrent.futures.Future[Any]] = []
+        #: In a destructive clause, exit as soon as the check returns, unless this rank holds the store.
+        self.leaves = False
         self._seat, self._channel = seat, channel
         self._mail: dict[tuple[int, str], Any] = {}
         self._exchanges = 0
@@ -206,8 +210,12 @@ class Rank:
         if store is None:
             store = self.new_store()
             self.keep(store)
-        arguments = {"backend": self.backend, "rank": self.index, "world_size": self.size} | more
+        arguments = {"backend": self.backend, "rank": self.index, "world_size": self.size} | self._options() | more
         dist.init_process_group(store=store, timeout=datetime.timedelta(seconds=timeout), **arguments)
+
+    def _options(self) -> dict[str, Any]:
+        """New ones for each group, since torch writes the group's name and ranks into them."""
+        return {"pg_options": pkgutil.resolve_name(self.target.options)(self.backend)} if self.target.options else {}
 
     def new_store(self, host: int = 0, timeout: float = _GROUP_TIMEOUT) -> dist.TCPStore:
         """A TCP store. It takes over a socket that listens on the host rank's address alone."""
@@ -227,15 +235,19 @@ class Rank:
 
     def subgroup(self, size: int) -> dist.ProcessGroup | None:
         """A long-lived group of the last ranks, so that group ranks differ from global ones. None for the others."""
-        if size == self.size:
+        return self.lasting_group(range(self.size - size, self.size))
+
+    def lasting_group(self, members: Sequence[int]) -> dist.ProcessGroup | None:
+        """A group that later cases use too. None for the ranks outside it."""
+        if (key := tuple(members)) == tuple(range(self.size)):
             return self.world
-        if size not in self._seat.subgroups:
-            self._seat.subgroups[size] = self._make_group(range(self.size - size, self.size), _GROUP_TIMEOUT)
-        return self._seat.subgroups[size]
+        if key not in self._seat.groups:
+            self._seat.groups[key] = self.make_group(key)
+        return self._seat.groups[key]
 
     def new_group(self, members: Sequence[int], timeout: float = _GROUP_TIMEOUT) -> dist.ProcessGroup | None:
         """A group that is destroyed after the case. None for the ranks outside it."""
-        self._new_groups.append(self._make_group(members, timeout))
+        self._new_groups.append(self.make_group(members, timeout))
         return self._new_groups[-1]
 
     def new_world(self, timeout: float = _GROUP_TIMEOUT) -> dist.ProcessGroup:
@@ -254,6 +266,8 @@ class Rank:
             if (group := self._new_groups.pop()) is not None:
                 dist.destroy_process_group(group)
 
-    def _make_group(self, members: Sequence[int], timeout: float) -> dist.ProcessGroup | None:
-        group = dist.new_group(list(members), timeout=datetime.timedelta(seconds=timeout))
+    def make_group(self, members: Sequence[int], timeout: float = _GROUP_TIMEOUT) -> dist.ProcessGroup | None:
+        """A group that the caller has to destroy. Its ranks are in the order given."""
+        order = {} if list(members) == sorted(members) else {"sort_ranks": False}
+        group = dist.new_group(list(members), timeout=datetime.timedelta(seconds=timeout), **order, **self._options())
         return group if self.index in members else None

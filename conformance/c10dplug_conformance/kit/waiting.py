@@ -62,7 +62,20 @@ def complete(call: Call, way: str, issued: Callable[[], object] = lambda: None) 
     with internals.in_flight_context() if registers else contextlib.nullcontext():
         handles = call.start()
         issued()
+        if way in ("future", "callback") and not has_futures(call, handles):
+            way = "wait"
         return _WAITS[way](call, handles)
+
+
+def has_futures(call: Call, handles: list[Any]) -> bool:
+    """torch's documentation lets a send or a receive refuse to give one."""
+    try:
+        for work in handles if call.operation.flow in ("pairs", "ring") else ():
+            work.get_future()
+    except RuntimeError as error:
+        call.rank.notes["refused"] = str(error).partition("\n")[0]
+        return False
+    return True
 
 
 def complete_with_late_peer(call: Call, way: str) -> list[torch.Tensor]:
