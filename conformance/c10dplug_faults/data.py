@@ -18,7 +18,7 @@ from c10dplug.runtime.validation import Validator
 from c10dplug_faults.model import around, disable, fault
 
 
-def _spoil_last_element(hook: str, when: Callable[[Collectives, torch.Tensor], bool]) -> None:
+def spoil_last_element(hook: str, when: Callable[[Collectives, torch.Tensor], bool]) -> None:
     @around(Collectives, hook)
     def spoiled(good: Any, self: Collectives, output: torch.Tensor | None, *args: Any) -> None:
         good(self, output, *args)
@@ -62,7 +62,7 @@ def one_call_spoils_the_rest() -> None:
     """After a broadcast from rank 0, every broadcast of the process gives wrong data."""
     roots: set[int] = set()
     around(Requests, "broadcast")(lambda good, self, tensor, root: roots.add(root) or good(self, tensor, root))
-    _spoil_last_element("broadcast", lambda self, output: 0 in roots)
+    spoil_last_element("broadcast", lambda self, output: 0 in roots)
 
 
 @fault("DTENSOR-2[rows]", "CKPT-1[first]")
@@ -158,38 +158,38 @@ def int64_summed_as_float64() -> None:
 @fault("VAL-23[all_gather_into_tensor-bfloat16]")
 def one_dtype_at_one_size() -> None:
     """all_gather spoils bfloat16, and only from 4 KiB."""
-    _spoil_last_element("all_gather", lambda self, output: output.dtype is torch.bfloat16 and output.nbytes > 4096)
+    spoil_last_element("all_gather", lambda self, output: output.dtype is torch.bfloat16 and output.nbytes > 4096)
 
 
 @fault("VAL-4[reduce_scatter_tensor-17_to_65]")
 def one_size() -> None:
     """reduce_scatter is wrong at 33 elements."""
-    _spoil_last_element("reduce_scatter", lambda self, output: output.numel() == 33)
+    spoil_last_element("reduce_scatter", lambda self, output: output.numel() == 33)
 
 
 @fault("VAL-5[broadcast]")
 def tail_of_a_large_message() -> None:
     """broadcast is wrong above 2 MiB."""
-    _spoil_last_element("broadcast", lambda self, output: output.nbytes > 2 << 20)
+    spoil_last_element("broadcast", lambda self, output: output.nbytes > 2 << 20)
 
 
 @fault("VAL-1[all_to_all_single-float32-async]")
 def one_rank() -> None:
     """all_to_all is wrong on rank 2."""
-    _spoil_last_element("all_to_all", lambda self, output: self.rank == 2)
+    spoil_last_element("all_to_all", lambda self, output: self.rank == 2)
 
 
 @fault("VAL-2[all_reduce-ranks3]")
 def one_group_size() -> None:
     """all_reduce is wrong unless the group's size is a power of two."""
-    _spoil_last_element("all_reduce", lambda self, output: bool(self.size & (self.size - 1)))
+    spoil_last_element("all_reduce", lambda self, output: bool(self.size & (self.size - 1)))
 
 
 @fault("VAL-25[all_gather_into_tensor]")
 def every_256th_call() -> None:
     """A sequence number of one byte wraps."""
     calls = itertools.count(1)
-    _spoil_last_element("all_gather", lambda self, output: next(calls) % 256 == 0)
+    spoil_last_element("all_gather", lambda self, output: next(calls) % 256 == 0)
 
 
 @fault("VAL-3[broadcast]")

@@ -67,7 +67,7 @@ def destroy_leaves_the_communicator() -> None:
     """The communicator outlives its group."""
     kept: list[object] = []
     around(Link, "__init__")(
-        lambda good, self, info, context, it, health: good(self, info, context, it, health) or kept.append(it.backend)
+        lambda good, self, info, context, it, *more: good(self, info, context, it, *more) or kept.append(it.backend)
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _MODULES = "data", "arguments", "works", "registry", "messages", "lifecycle", "streams", "cuda", "tools"
+_MODULES_OF_GAPS = "limits", "process", "numerics", "combinations"
 _faults: dict[str, Fault] = {}
 
 
@@ -36,7 +37,7 @@ def fault(
 
 
 def all_faults() -> dict[str, Fault]:
-    for module in _MODULES:
+    for module in *_MODULES, *_MODULES_OF_GAPS:
         importlib.import_module(f"{__package__}.{module}")
     return _faults
 

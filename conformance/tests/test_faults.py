@@ -8,6 +8,7 @@ import commands
 from c10dplug.bridge.version import RELEASE
 from c10dplug_conformance.catalog import all_cases, all_clauses
 from c10dplug_conformance.formats import document
+from c10dplug_conformance.kit.internals import CAN_REORDER_RANKS
 from c10dplug_conformance.model import MUST
 from c10dplug_faults.model import all_faults
 from judging import judge
@@ -17,7 +18,7 @@ SAMPLE = {
     *("strides_ignored", "avg_divided_twice", "one_dtype_at_one_size", "tags_dropped", "future_completes_early"),
     *("callback_keeps_the_work", "one_op_never_unregisters", "abort_kills_the_process"),
     *("batch_deadlocks_above_1024_floats", "allocations_leak", "inputs_released_when_queued"),
-    "event_outlives_its_graph",
+    *("event_outlives_its_graph", "repeated_output_is_torn", "sums_of_16_bits_truncated"),
 }
 TIME_SCALE = 0.5  # Hangs end sooner. The control below shows that a good backend needs no more.
 ON_STAND_IN = "plug-nccl"
@@ -39,7 +40,7 @@ def run_cases(launcher, tmp_path):
     def run(backend, cases, imports):
         keyword = " or ".join(cases)
         if backend != ON_STAND_IN:
-            return judge(launcher, backend, keyword, imports=imports, time_scale=TIME_SCALE).to_json()
+            return judge(launcher, backend, keyword, imports=imports, time_scale=TIME_SCALE, large=True).to_json()
         flags = ["--world-size=2", f"--time-scale={TIME_SCALE}", *(f"--import={module}" for module in imports)]
         command = *STAND_IN, *commands.C10DPLUG, "conform", backend, "-k", keyword, *flags
         commands.run(*command, "--json", tmp_path / "report.json", status=1 if imports else 3)
@@ -68,7 +69,8 @@ def test_fault_is_caught(name, run_cases):
         pytest.skip("this fault cannot be made on this torch, or without c10dplug-sim")
     report = run_cases(fault.backend, fault.caught_by, (f"c10dplug_faults.seeded.{name}",))
     assert outcomes(report) == dict.fromkeys(fault.caught_by, "failed"), report["incomplete_because"]
-    assert report["verdict"] == "nonconformant"
+    breaks_a_must = any(all_cases()[case].clause.level is MUST for case in fault.caught_by)
+    assert (report["verdict"] == "nonconformant") == breaks_a_must
 
 
 @pytest.mark.faults
@@ -86,6 +88,14 @@ def test_same_cases_pass_without_the_faults(backend, run_cases):
     assert outcomes(report) == dict.fromkeys(cases, "passed"), [
         case["failures"] for case in report["cases"] if "failures" in case
     ]
+
+
+@pytest.mark.faults
+@pytest.mark.skipif(not CAN_REORDER_RANKS, reason="this torch sorts a group's ranks")
+def test_two_ranks_show_a_global_rank_taken_for_a_groups(launcher):
+    fault = ("c10dplug_faults.seeded.global_rank_in_every_send",)
+    report = judge(launcher, "plug-gloo", "GRP-12[batch_isend_irecv]", imports=fault, world_size=2, time_scale=0.2)
+    assert report.verdict.value == "nonconformant"
 
 
 @pytest.mark.faults

@@ -1,0 +1,53 @@
+"""Reductions that are right wherever nothing rounds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from c10dplug import ReduceOp
+from c10dplug.derive import arithmetic
+from c10dplug.derive.collectives import Collectives
+from c10dplug_faults.model import around, fault
+
+
+def _sum_bfloat16_in_float32(narrow: Callable[[Collectives, torch.Tensor], torch.Tensor]) -> None:
+    @around(Collectives, "all_reduce")
+    def all_reduce(good: Any, self: Collectives, tensor: torch.Tensor, op: ReduceOp) -> None:
+        if tensor.dtype is not torch.bfloat16 or op is not ReduceOp.SUM:
+            return good(self, tensor, op)
+        good(self, wide := tensor.float(), op)
+        self._then(lambda: tensor.copy_(narrow(self, wide)))
+
+
+def _truncated(wide: torch.Tensor) -> torch.Tensor:
+    return (wide.view(torch.int32) & -(2**16)).view(torch.float32)
+
+
+@fault("NUM-1[all_reduce-bfloat16-sum]", "NUM-2[all_reduce-bfloat16]")
+def sums_of_16_bits_truncated() -> None:
+    """A bfloat16 sum drops the low bits of its float32 accumulator, and does not round."""
+    _sum_bfloat16_in_float32(lambda self, wide: _truncated(wide))
+
+
+@fault("NUM-3[all_reduce-bfloat16-sum]")
+def one_rank_rounds_twice() -> None:
+    """Rank 1 narrows its sum through float16."""
+    _sum_bfloat16_in_float32(lambda self, wide: wide.half() if self.rank == 1 else wide)
+
+
+@fault("NUM-4[all_reduce-bfloat16-sum]")
+def sums_saturate() -> None:
+    """A bfloat16 sum that overflows is the largest finite value."""
+    most = torch.finfo(torch.bfloat16).max
+    _sum_bfloat16_in_float32(lambda self, wide: wide.clamp(-most, most))
+
+
+@fault("VAL-13[all_reduce]")
+def average_summed_in_float16() -> None:
+    """AVG of float16 sums first, in float16."""
+    around(arithmetic, "_average")(
+        lambda good, dtype, size: arithmetic.Recoding(ReduceOp.SUM, lambda t: t, lambda t: t.div_(size))
+    )

@@ -1,0 +1,136 @@
+"""Backends that do not get on with their process, or with its threads."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import random
+import select
+import signal
+import socket
+import threading
+from typing import Any
+
+import torch
+
+from c10dplug.bridge.work import Work
+from c10dplug.derive.collectives import Collectives
+from c10dplug.derive.over_p2p import OverP2P
+from c10dplug.runtime import connection
+from c10dplug.runtime.closing import Closing
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.requests import Requests
+from c10dplug_faults.data import spoil_last_element
+from c10dplug_faults.model import around, disable, fault
+
+
+def _sockets() -> set[int]:
+    links = {int(name): os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")}
+    return {number for number, link in links.items() if "socket:" in link}
+
+
+@fault("PROC-1[runs_exit_handlers-none]")
+def child_closes_the_connections() -> None:
+    """An exit handler shuts the group's sockets down, in a forked child too."""
+
+    def shut_down(numbers: set[int]) -> None:
+        for number in numbers & _sockets():
+            with socket.socket(fileno=os.dup(number)) as each:
+                if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) == 0:
+                    each.shutdown(socket.SHUT_RDWR)
+
+    @around(Group, "__init__")
+    def connect(good: Any, *args: Any, **more: Any) -> None:
+        before = _sockets()
+        good(*args, **more)
+        atexit.register(shut_down, _sockets() - before)
+
+
+@fault("PROC-2[all_reduce-timers]")
+def interrupted_wait_returns() -> None:
+    """A wait that a signal interrupts is taken as finished."""
+    around(Work, "_await")(
+        lambda good, self, seconds: bool(signal.getitimer(signal.ITIMER_REAL)[1]) or good(self, seconds)
+    )
+
+
+@fault("PROC-3[all_gather-inference]")
+def worker_writes_outside_inference_mode() -> None:
+    """A helper thread writes to an inference tensor with that mode off."""
+
+    @around(OverP2P, "all_gather")
+    def all_gather(good: Any, self: OverP2P, output: torch.Tensor, input: torch.Tensor) -> None:
+        with torch.inference_mode(threading.current_thread() is threading.main_thread()):
+            good(self, output, input)
+
+
+@fault("PROC-4")
+def name_drawn_from_the_programs_generator() -> None:
+    """Making a group draws a number from Python's shared generator."""
+    around(connection, "agree_on_token")(lambda good, *args: f"{good(*args)}{random.random() * 0}")
+
+
+@fault("PROC-5[new]")
+def rank_kept_from_the_first_life() -> None:
+    """all_gather lays its blocks out by the rank that the process had first."""
+    first: list[int] = []
+    around(Collectives, "__init__")(lambda good, self, *args: good(self, *args) or first.append(self.rank))
+    spoil_last_element("all_gather", lambda self, output: self.rank != first[0])
+
+
+@fault("STORE-2", "PROC-5[same]")
+def second_life_finds_the_first_ones_keys() -> None:
+    """A group's keys in the store are the same in each of its lives."""
+    disable(connection, "agree_on_token", result="always")
+
+
+@fault("PROC-6[many_files]")
+def select_with_a_high_descriptor() -> None:
+    """Connecting waits with select(), which takes no descriptor above 1,023."""
+
+    @around(Group, "__init__")
+    def connect(good: Any, *args: Any, **more: Any) -> None:
+        with open(os.devnull) as newest:
+            select.select([newest], [], [], 0)
+        good(*args, **more)
+
+
+@fault("CONC-1[sender_and_receiver-large]")
+def threads_share_a_staging_buffer() -> None:
+    """A send that starts while another thread is receiving carries only half of its message."""
+    receivers: dict[int, Any] = {}
+
+    @around(Requests, "message")
+    def message(good: Any, self: Requests, outgoing: bool, tensor: torch.Tensor, *args: Any) -> Any:
+        if outgoing and receivers.keys() - {threading.get_ident()}:
+            tensor = torch.cat([tensor[: len(tensor) // 2], tensor[len(tensor) // 2 :] * 0])
+        elif not outgoing:
+            receivers[threading.get_ident()] = True
+        return good(self, outgoing, tensor, *args)
+
+
+@fault("CONC-2[all_reduce-few]")
+def issuing_waits_for_the_previous_call() -> None:
+    """An asynchronous collective is not issued until the one before it has ended."""
+    around(Group, "issue")(lambda good, self, *args: self.wait_for_all(messages=False) or good(self, *args))
+
+
+@fault("CONC-3[all_reduce]")
+def only_one_waiter_waits() -> None:
+    """A wait returns at once if another thread is waiting for the same work."""
+    turns: dict[Work, int] = {}
+    around(Work, "_await")(
+        lambda good, self, seconds: (
+            turns.setdefault(self, threading.get_ident()) != threading.get_ident() or good(self, seconds)
+        )
+    )
+
+
+@fault("CONC-4[all_reduce-newer]")
+def destroy_drains_every_group() -> None:
+    """Destroying a group waits for the pending work of all others."""
+    groups: list[Group] = []
+    around(Group, "__init__")(lambda good, self, *args, **more: good(self, *args, **more) or groups.append(self))
+    around(Closing, "shutdown")(
+        lambda good, *args: [each.wait_for_all(messages=True) for each in groups] and good(*args)
+    )
