@@ -3,11 +3,21 @@ import contextlib
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Runs of the suite note their failures there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def launcher():
     from c10dplug_conformance.pool.local import LocalLauncher
+    from c10dplug_conformance.pool.processes import ONE_THREAD
+    from commands import SUPPORT
 
-    with contextlib.closing(LocalLauncher()) as launcher:
+    with contextlib.closing(LocalLauncher(variables=ONE_THREAD | {"PYTHONPATH": SUPPORT})) as launcher:
         yield launcher
 
 

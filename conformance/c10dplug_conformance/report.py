@@ -9,12 +9,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .model import MUST, Case
+from .bases import all_bases
+from .model import MUST, Case, Clause
 from .status import ExitStatus
 
 SCHEMA = 1
 #: The last reason why a run on a stand-in is incomplete. Scripts look for these words.
 SIMULATED = "the device was simulated"
+#: The ``what`` of a failure that came before its case could start.
+INITIALISING = "init_process_group"
 
 
 class Outcome(enum.Enum):
@@ -45,7 +48,7 @@ class Evidence:
     #: The outcome of each MUST case, by id.
     must: Mapping[str, Outcome]
     world_size: int
-    #: The cases that this world, hardware or simulation cannot run. They are named beside the verdict.
+    #: The cases that this world, hardware or simulation cannot run, or that are large. Reports name them.
     excused: Collection[str]
     shortfalls: Sequence[str]
     simulated: bool
@@ -86,7 +89,7 @@ class Failure:
     what: str
     expected: str
     observed: str
-    #: A traceback, the stacks of a hung process, or the last output of a dead one.
+    #: A traceback, or the stacks of a process that hung or crashed. For one that left none, its last output.
     detail: str = ""
 
 
@@ -97,9 +100,13 @@ class Result:
     #: Why the outcome is neither passed nor failed.
     reason: str = ""
     seconds: float = 0.0
+    #: Of those, the seconds after its ranks were ready.
+    waited: float = 0.0
     failures: list[Failure] = field(default_factory=list)
     #: What the check chose to record, such as the error with which an optional feature was ``refused``.
     notes: dict[str, Any] = field(default_factory=dict)
+    #: What each rank wrote, if it failed.
+    output: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,8 @@ class Report:
     world_size: int = 0
     environment: dict[str, Any] = field(default_factory=dict)
     command: tuple[str, ...] = ()
+    invocation: tuple[str, ...] = ()
+    large: bool = False
     #: Why this run cannot end as conformant, whatever its cases show.
     shortfalls: list[str] = field(default_factory=list)
     #: Cases that the profile lists as deviations, but that passed.
@@ -162,7 +171,7 @@ class Report:
 
     def _evidence(self) -> Evidence:
         must = {result.case.id: result.outcome for result in self.results if result.case.clause.level is MUST}
-        excused = {*self.needing_more_ranks(), *self.out_of_reach(), *self.beyond_simulation}
+        excused = {*self.needing_more_ranks(), *self.needing_large(), *self.out_of_reach(), *self.beyond_simulation}
         shortfalls = list(self.shortfalls)
         if self.part:
             shortfalls.append(f"this is only part {self.part.index}/{self.part.count}")
@@ -172,8 +181,12 @@ class Report:
         applicable = (result.case for result in self.results if result.case.needs <= self.capabilities)
         return [case.id for case in applicable if 0 < self.world_size < case.ranks]
 
+    def needing_large(self) -> list[str]:
+        applicable = (result.case for result in self.results if result.case.needs <= self.capabilities)
+        return [case.id for case in applicable if case.large and not self.large]
+
     def out_of_reach(self) -> list[str]:
-        """The cases whose checks found that this hardware cannot show their rule."""
+        """The cases that found that this hardware, torch or launcher cannot show their rule."""
         declined = (result for result in self.results if "not_run" in result.notes)
         return [result.case.id for result in declined if result.outcome is Outcome.NOT_RUN]
 
@@ -198,42 +211,42 @@ class Report:
             "capabilities": sorted(self.capabilities),
             "environment": self.environment,
             "command": shlex.join(self.command),
+            "invocation": shlex.join(self.invocation or self.command),
+            "large": self.large,
             "seconds": round(self.seconds, 1),
             "counts": {outcome.value: counts[outcome] for outcome in Outcome},
             "needing_more_ranks": self.needing_more_ranks(),
+            "needing_large": self.needing_large(),
             "out_of_reach": self.out_of_reach(),
             "stale_deviations": self.stale_deviations,
-            "clauses": [
-                {
-                    "id": clause.id,
-                    "level": clause.level.value,
-                    "rule": clause.rule,
-                    "why": clause.why,
-                    "fix": clause.fix,
-                    "needs": sorted(clause.needs),
-                }
-                for clause in clauses.values()
-            ],
-            "cases": [self._case_json(result) for result in self.results],
+            "clauses": [clause_to_json(clause) for clause in clauses.values()],
+            "cases": [case_to_json(result, self.command) for result in self.results],
         }
 
     def _part_json(self, part: Part) -> dict[str, Any]:
         return asdict(part) | {"shortfalls": [reason for reason in self.shortfalls if reason != part.stopped]}
 
-    def _case_json(self, result: Result) -> dict[str, Any]:
-        case = result.case
-        optional = {
-            "reason": result.reason,
-            "notes": result.notes,
-            "failures": [asdict(failure) for failure in result.failures],
-            "rerun": shlex.join([*self.command, "-k", case.id]) if result.failures else "",
-        }
-        return {
-            "id": case.id,
-            "clause": case.clause.id,
-            "level": case.clause.level.value,
-            "outcome": result.outcome.value,
-            "params": dict(case.params),
-            "seconds": round(result.seconds, 3),
-            **{key: value for key, value in optional.items() if value},
-        }
+
+def clause_to_json(clause: Clause) -> dict[str, Any]:
+    texts = {"id": clause.id, "level": clause.level.value, "rule": clause.rule, "why": clause.why, "fix": clause.fix}
+    return texts | {"needs": sorted(clause.needs), "basis": all_bases()[clause.id]}
+
+
+def case_to_json(result: Result, command: Sequence[str]) -> dict[str, Any]:
+    case = result.case
+    optional = {
+        "reason": result.reason,
+        "notes": result.notes,
+        "failures": [asdict(failure) for failure in result.failures],
+        "output": {str(rank): text for rank, text in result.output.items()},
+        "rerun": shlex.join([*command, *(["--large"] if case.large else []), "-k", case.id]) if result.failures else "",
+    }
+    return {
+        "id": case.id,
+        "clause": case.clause.id,
+        "level": case.clause.level.value,
+        "outcome": result.outcome.value,
+        "params": dict(case.params),
+        "seconds": round(result.seconds, 3),
+        **{key: value for key, value in optional.items() if value},
+    }

@@ -1,30 +1,28 @@
-"""One run of the suite, from a request to a report."""
+"""One run of the suite, from a request to a report: which cases run, and when the run stops."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import datetime
 import itertools
 import time
 from typing import Protocol
 
 from .catalog import all_cases, quick_sample
-from .errors import CannotRunError
+from .errors import CannotRunError, UsageError
+from .hanging import Hangs
 from .items import run_items
-from .model import Case
+from .judging import Judge
+from .model import CORE, MUST, Case
 from .parts import deal
-from .patterns import release_of
 from .pool.launcher import Launcher
-from .pool.pool import Pool
-from .probing import probe
+from .pool.pool import CannotJoinError
 from .profile import Profile
 from .report import Outcome, Part, Report, Result
-from .settling import settle
-from .simulation import current_simulation
-from .survey import host_environment
 from .target import Request
-from .torch_limits import limit_for
+
+_MOST_HANGS_OF_THE_CORE, _MOST_HANGS = 3, 12
+_KEEP_GOING = "--keep-going runs the rest"
 
 
 class Listener(Protocol):
@@ -34,52 +32,38 @@ class Listener(Protocol):
 
     def judged(self, result: Result) -> None: ...
 
+    def shrunk(self, result: Result) -> None: ...
+
+    def heard(self, case: Case, rank: int, text: str) -> None:
+        """Once: a rank wrote something in a case of the core, which passed."""
+
+
+class _Stop(Exception):
+    pass
+
 
 class Session:
     """Raises UsageError for a bad request. Whatever else stops the run, ``report`` holds what it found."""
 
     def __init__(self, request: Request, profile: Profile, launcher: Launcher, listener: Listener) -> None:
-        self._request, self._launcher, self._listener = request, launcher, listener
-        self._results = {case_id: Result(case) for case_id, case in all_cases().items()}
-        self.report = Report(
-            backend=request.backend,
-            results=list(self._results.values()),
-            capabilities=profile.capabilities,
-            environment={
-                **host_environment(),
-                "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-                "distribution": None,
-                "device": request.device,
-                "imports": list(request.imports),
-                "profile": profile.source or None,
-                "time_scale": request.time_scale,
-            },
-            command=request.command,
-        )
-        self._release = release_of(self.report.environment["torch"])
-        self._deviations = profile.deviations_by_case(all_cases().values(), self._release)
-        self._beyond_simulation: dict[str, str] = {}
-        if simulation := current_simulation():
-            self._beyond_simulation = simulation.reasons_by_case(all_cases().values(), self._release)
-            self.report.simulation = simulation.description
-            self.report.beyond_simulation = list(self._beyond_simulation)
+        self._request, self._listener = request, listener
+        self._judge = Judge(request, profile, launcher)
+        self.report, self._results = self._judge.report, self._judge.results
         if request.part:
-            filters = {"quick": request.quick, "keyword": request.keyword}
+            filters = {"quick": request.quick, "keyword": request.keyword, "large": request.large}
             self.report.part = Part(*request.part, filters=filters, profile=profile.fingerprint())
-        self._pool: Pool
-        self._left_to_other_parts: set[str] = set()
+        self._own: dict[Case, None] = {}
+        self._hangs = Hangs(request.time_scale)
+        self._is_core_broken = self._has_shrunk = self._has_heard = False
+        self._passed = 0
 
     def run(self) -> Report:
         began = time.monotonic()
         try:
-            target, has_streams = settle(self._request, self._launcher, self.report)
-            if self._request.probe and self.report.environment["distribution"] is None:
-                self.report.capabilities = probe(self._launcher, target, has_streams)
-                target = dataclasses.replace(target, capabilities=self.report.capabilities)
-            self._pool = Pool(self._launcher, target, self._request.preload)
-            with contextlib.closing(self._pool):
-                run_items(self._plan(), self._request.keyword, self._selected, self._judge)
-        except CannotRunError as error:
+            with contextlib.closing(self._judge):
+                self._judge.open()
+                run_items(self._plan(), self._request.keyword, self._selected, self._run_case)
+        except (CannotRunError, _Stop) as error:
             self.report.stop(str(error))
         except KeyboardInterrupt:
             self.report.stop("the run was interrupted")
@@ -87,66 +71,94 @@ class Session:
         return self.report
 
     def _plan(self) -> list[Case]:
-        cases = list(all_cases().values())
-        if not self._request.quick:
-            return cases
-        self.report.shortfalls.append("--quick runs only a sample of the cases")
-        planned = {case for case in cases if not self._applies(case)}
-        for _, runnable in itertools.groupby(filter(self._applies, cases), key=lambda case: case.clause):
-            planned.update(quick_sample(list(runnable)))
-        for case in set(cases) - planned:
-            self._results[case.id].reason = "left out by --quick"
-        return [case for case in cases if case in planned]
+        cases, applies = list(all_cases().values()), self._judge.applies
+        if self._request.only is not None:
+            self.report.shortfalls.append("--last-failed runs only the cases that failed")
+            cases = self._keep({case for case in cases if case.id in self._request.only}, cases, "--last-failed")
+            if not cases:
+                raise UsageError("--last-failed: the cases that failed are no longer in the suite")
+        if self._request.quick:
+            self.report.shortfalls.append("--quick runs only a sample of the cases")
+            planned = {case for case in cases if not applies(case)}
+            for _, runnable in itertools.groupby(filter(applies, cases), key=lambda case: case.clause):
+                planned.update(quick_sample(list(runnable)))
+            cases = self._keep(planned, cases, "--quick")
+        return cases
 
-    def _applies(self, case: Case) -> bool:
-        fits = case.needs <= self.report.capabilities and case.ranks <= self.report.world_size
-        return fits and case.id not in self._beyond_simulation
+    def _keep(self, kept: set[Case], cases: list[Case], flag: str) -> list[Case]:
+        for result in (self._results[case.id] for case in cases if case not in kept):
+            result.reason = result.reason or f"left out by {flag}"
+        return [case for case in cases if case in kept]
 
     def _selected(self, cases: list[Case]) -> None:
         if self._request.keyword:
             self.report.shortfalls.append(f"-k {self._request.keyword!r} filters the cases")
-            for case_id in self._results.keys() - {case.id for case in cases}:
-                self._results[case_id].reason = self._results[case_id].reason or "left out by -k"
+            self._keep(set(cases), list(all_cases().values()), "-k")
         if part := self.report.part:
-            for case_id, index in deal(cases, part.count, self._applies).items():
+            for case_id, index in deal(cases, part.count, self._judge.applies).items():
                 if index == part.index:
                     part.cases.append(case_id)
                 else:
-                    self._left_to_other_parts.add(case_id)
                     self._results[case_id].reason = f"left to part {index}/{part.count}"
-        self._listener.started(self.report, len(cases) - len(self._left_to_other_parts))
+            dealt = set(part.cases)
+            cases = [case for case in cases if case.id in dealt]
+        self._own = dict.fromkeys(cases)
+        self._judge.pool.target = dataclasses.replace(self._judge.pool.target, debuggable=len(cases) == 1)
+        self._listener.started(self.report, len(cases))
 
-    def _judge(self, case: Case) -> bool:
-        if case.id in self._left_to_other_parts:
+    def _run_case(self, case: Case) -> bool:
+        if case not in self._own:
             return True
+        self._stop_if_hopeless(case)
         result = self._results[case.id]
-        if unclaimed := case.needs - self.report.capabilities:
-            result.outcome, result.reason = Outcome.NOT_CLAIMED, f"needs {', '.join(sorted(unclaimed))}"
-        elif case.ranks > self.report.world_size:
-            result.reason = f"needs {case.ranks} ranks"
-        elif case.id in self._beyond_simulation:
-            result.reason = self._beyond_simulation[case.id]
+        if self._judge.applies(case) and not self._request.keep_going and (why := self._hangs.reason_to_skip(case)):
+            result.reason = f"{why}; {_KEEP_GOING}"
         else:
-            self._execute(result)
+            self._execute(case)
+        self._hangs.note(result)
         self._listener.judged(result)
+        if result.outcome is Outcome.FAILED:
+            self._after_failure(result)
+        elif result.outcome is Outcome.PASSED and case.clause.id == CORE:
+            self._listen(case)
         return result.outcome is not Outcome.FAILED
 
-    def _execute(self, result: Result) -> None:
-        case = result.case
-        began = time.monotonic()
-        self._pool.prepare_for(case)
-        job = self._pool.run(case)
-        result.seconds, result.failures, result.notes = time.monotonic() - began, job.failures, job.notes
-        deviation = self._deviations.get(case.id)
-        if not job.failures and "not_run" in job.notes:
-            result.reason = str(job.notes["not_run"])
-        elif not job.failures:
-            result.outcome = Outcome.PASSED
-            if deviation and not deviation.intermittent:
-                self.report.stale_deviations.append(case.id)
-        elif limit := limit_for(case, self._release, job.failures):
-            result.outcome, result.reason = Outcome.TORCH_LIMIT, limit.evidence
-        elif deviation:
-            result.outcome, result.reason = Outcome.KNOWN_DEVIATION, deviation.reason
-        else:
-            result.outcome = Outcome.FAILED
+    def _execute(self, case: Case) -> None:
+        try:
+            self._judge.judge(case)
+        except CannotJoinError as error:  # It breaks every MUST, so it fails one even if none is selected.
+            candidates = case, *self._own, *(() if self.report.part else all_cases().values())
+            blamed = next(
+                (each for each in candidates if each.clause.level is MUST and self._judge.applies(each)), case
+            )
+            self._listener.judged(self._judge.fail(blamed, error.job))
+            raise _Stop("the backend cannot initialise") from None
+
+    def _after_failure(self, result: Result) -> None:
+        self._is_core_broken |= result.case.clause.id == CORE
+        if result.case.clause.shrink and not self._has_shrunk:
+            self._has_shrunk = True
+            self._judge.shrink(result)
+            self._listener.shrunk(result)
+        if self._request.exit_first and result.case is not next(reversed(self._own)):
+            raise _Stop("-x stopped it at the first failure")
+
+    def _stop_if_hopeless(self, case: Case) -> None:
+        if self._request.keep_going:
+            return
+        is_chosen = self._request.keyword or self._request.only is not None
+        if (
+            self._is_core_broken
+            and not is_chosen
+            and (case.clause.id != CORE or self._hangs.count >= _MOST_HANGS_OF_THE_CORE)
+        ):
+            raise _Stop(f"the core is broken, and most other cases would fail through it; {_KEEP_GOING}")
+        if self._hangs.count >= _MOST_HANGS:
+            raise _Stop(f"{_MOST_HANGS} cases have hung; {_KEEP_GOING}")
+
+    def _listen(self, case: Case) -> None:
+        self._passed += 1
+        if self._passed > 1 and not (self._has_heard or self._is_core_broken):  # A first case has the start's output.
+            for rank, text in itertools.islice(self._judge.pool.output().items(), 1):
+                self._has_heard = True
+                self._listener.heard(case, rank, text)

@@ -11,13 +11,13 @@ from .pool.channel import Message
 from .pool.job import describe_exit
 from .pool.launcher import Launcher, Process
 from .report import Report, Sharing
-from .target import Request, Target
+from .survey import OF_TORCH_AND_THE_SUITE, shown_variables
+from .target import DEFAULT_WORLD_SIZE, Request, Target
 
-_DEFAULT_WORLD_SIZE = 4
 #: The fewest that give a verdict. Ranks that share a device take turns on it, so more would be slow.
 _LEAST_WORLD_SIZE = 2
 _SURVEY_SECONDS = 120
-_ASKED = "imports", "backend", "device", "describer"
+_ASKED = "imports", "backend", "device", "describer", "options"
 
 
 class UnknownBackendError(UsageError):
@@ -44,6 +44,7 @@ def settle(request: Request, launcher: Launcher, report: Report) -> tuple[Target
         time_scale=request.time_scale,
         shares_device=report.sharing is not None,
         variables=report.sharing.variables if report.sharing else {},
+        options=request.options,
     )
     return target, facts["units"] is not None
 
@@ -55,11 +56,11 @@ def _survey_hosts(request: Request, launcher: Launcher) -> list[Message]:
     count = 1 if asked["one_host"] else sum(host["ranks"] for host in launcher.hosts)
     processes = launcher.launch(count, request.preload)
     try:
-        surveyors = [process for process in processes if process.local_index == 0]
-        for process in surveyors:
+        for process in processes:  # All of them, since a library may wait for its peers as it is imported.
             with contextlib.suppress(ConnectionError):  # Its answer reports its death.
                 process.channel.send("survey", **asked)
-        return [_answer(process, _SURVEY_SECONDS * request.time_scale) for process in surveyors]
+        answers = [(process, _answer(process, _SURVEY_SECONDS * request.time_scale)) for process in processes]
+        return [facts for process, facts in answers if process.local_index == 0]
     finally:
         for process in processes:
             process.kill()
@@ -78,13 +79,20 @@ def _accept(request: Request, facts: Message, report: Report) -> None:
     if "usage_error" in facts:
         raise UsageError(facts["usage_error"])
     names = {part.rpartition(":")[2].strip() for part in request.backend.lower().split(",")}
+    report.environment["sources"] = facts["sources"]
     if described := facts["described"]:
+        report.environment |= {name: described[name] for name in ("plugin", "library")}
+        report.environment["sources"] += described["sources"]
+        if described["variables"] is not None:
+            report.environment["variables"] = described["variables"] | shown_variables(OF_TORCH_AND_THE_SUITE)
         report.capabilities |= frozenset(described["capabilities"])
         report.environment |= {"distribution": described["distribution"], "device": described["device"]}
         if described["unavailable"]:
             raise CannotRunError(f"{request.backend} cannot run here: {described['unavailable']}")
     elif not names <= set(facts["known_backends"]):
         raise UnknownBackendError(request.backend, facts["known_backends"])
+    elif absent := names.intersection(facts["not_built"]):
+        raise CannotRunError(f"{request.backend} cannot run here: this torch was built without {min(absent)}")
     if "device_error" in facts:
         raise UsageError(f"unknown device {facts['device']!r}: {facts['device_error']}")
     if facts["units"] == 0:
@@ -107,9 +115,9 @@ def _place_ranks(request: Request, launcher: Launcher, surveys: Sequence[Message
         report.environment["hosts"] = list(hosts)
         return most
     if units is None:
-        report.world_size = request.world_size or _DEFAULT_WORLD_SIZE
+        report.world_size = request.world_size or DEFAULT_WORLD_SIZE
         return 1
-    report.world_size = request.world_size or max(_LEAST_WORLD_SIZE, min(_DEFAULT_WORLD_SIZE, units))
+    report.world_size = request.world_size or max(_LEAST_WORLD_SIZE, min(DEFAULT_WORLD_SIZE, units))
     if units < report.world_size and not request.share_device:
         report.shortfalls.append(f"{report.world_size} ranks need more {device} devices than {units}; {advice}")
         report.world_size = units

@@ -1,18 +1,23 @@
-"""What the user sees: a progress bar, then the failures, a summary by clause and the verdict."""
+"""What the user sees: each cause when it first shows, then a summary by clause, what works, and the verdict."""
 
 from __future__ import annotations
 
+import os
 import sys
+from typing import Any
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from . import bases
 from .formats import document
+from .formats.causes import Cause, Causes, causes_of
 from .formats.document import Document
-from .report import Outcome, Report, Result, Verdict
+from .formats.features import STATES, features
+from .model import Case
+from .report import Outcome, Report, Result, Verdict, case_to_json, clause_to_json
 
 _COLOURS = {
     Outcome.PASSED: "green",
@@ -23,14 +28,31 @@ _COLOURS = {
     Outcome.NOT_RUN: "dim",
 }
 _VERDICT_COLOURS = {Verdict.CONFORMANT: "green", Verdict.NONCONFORMANT: "red", Verdict.INCOMPLETE: "yellow"}
-#: With no more failed cases than this, each is shown with every rank's traceback or stack.
-_FEW = 3
+_CASES_OF_A_CAUSE = 4
+_LINES_OF_OUTPUT = 6
+
+
+class _Stdout:
+    """When nobody reads any more, the run goes on to write its reports."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stdout, name)
+
+    def write(self, text: str) -> None:
+        try:
+            sys.stdout.write(text)
+            sys.stdout.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, shares_screen: bool = False) -> None:
+        """``shares_screen``: the ranks write to it too."""
+        stdout: Any = _Stdout()
         width = None if sys.stdout.isatty() else 120
-        self._console = Console(highlight=False, markup=False, emoji=False, width=width)
+        self._console = Console(file=stdout, highlight=False, markup=False, emoji=False, width=width)
         columns = TextColumn("{task.description:<9}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         self._progress = Progress(
             *columns,
@@ -38,10 +60,14 @@ class Terminal:
             console=self._console,
             transient=True,
             refresh_per_second=4,
+            redirect_stdout=False,
             redirect_stderr=False,
         )
         self._task = self._progress.add_task("starting", failed="")
+        self._shares_screen, self._has_bar = shares_screen, False
         self._selected = self._judged = self._failed = 0
+        self._report: Report | None = None
+        self._causes: Causes
 
     def started(self, report: Report, selected: int) -> None:
         environment = report.environment
@@ -52,49 +78,67 @@ class Terminal:
             f"torch {environment['torch']}, Python {environment['python']}",
             "bold",
         )
+        if environment.get("library"):
+            self._line(f"library: {environment['library']}")
         self._line(f"claims: {', '.join(['core', *sorted(report.capabilities)])}")
         if environment["variables"]:
             self._line(" ".join(f"{name}={value}" for name, value in environment["variables"].items()))
         if report.sharing:
             variables = " ".join(f"{name}={value}" for name, value in report.sharing.variables.items())
             self._line(f"ranks share a device{', with ' if variables else ''}{variables}")
-        self._selected = selected
+        for warning in environment.get("plugin", {}).get("warnings", ()):
+            self._line(f"warning: {warning}", "yellow")
+        self._report, self._causes, self._selected = report, Causes(environment), selected
         self._progress.reset(self._task, total=selected, failed="")
-        if self._console.is_terminal:
+        self._has_bar = self._console.is_terminal and selected > 1 and not self._shares_screen  # One may be debugged.
+        if self._has_bar:
             self._progress.start()
 
     def judged(self, result: Result) -> None:
         self._judged += 1
-        self._failed += result.outcome is Outcome.FAILED
+        if result.outcome is Outcome.FAILED:
+            self._failed += 1
+            self._show_failure(result)
         failed = f"{self._failed} failed" if self._failed else ""
         self._progress.update(self._task, completed=self._judged, description=result.case.clause.id, failed=failed)
-        if not self._console.is_terminal and self._judged % 250 == 0:
+        if not self._has_bar and self._judged % 250 == 0:
             self._line(f"{self._judged}/{self._selected} {failed}".strip())
 
+    def _show_failure(self, result: Result) -> None:
+        assert self._report is not None
+        cause = self._causes.add(case_to_json(result, self._report.command))
+        if len(cause.cases) == 1:
+            self._console.print()
+            for style, line in describe_cause(cause, clause_to_json(result.case.clause)):
+                self._line(line, style)
+        elif len(cause.cases) <= _CASES_OF_A_CAUSE:
+            more = ", and more that are not listed" if len(cause.cases) == _CASES_OF_A_CAUSE else ""
+            self._line(f"also {result.case.id}{more}: {cause.headline[:80]}", "dim")
+
+    def shrunk(self, result: Result) -> None:
+        self._line(f"\nThe shortest program that was found to fail like {result.case.id}:\n", "bold")
+        self._line(result.notes["script"])
+
+    def heard(self, case: Case, rank: int, text: str) -> None:
+        self._line(f"rank {rank} wrote this in {case.id}, which passed; -s shows all that the ranks write:", "yellow")
+        self._line("\n".join(f"  {line}" for line in text.splitlines()[:_LINES_OF_OUTPUT]))
+
     def close(self) -> None:
-        if self._console.is_terminal:
+        if self._has_bar:
             self._progress.stop()
 
     def summarise(self, report: Document) -> None:
-        by_clause = document.by_clause(report)
-        in_full = report["counts"].get("failed", 0) <= _FEW
-        for clause, cases in by_clause:
-            if failed := [case for case in cases if case["outcome"] == "failed"]:
-                self._failures(clause, failed, in_full)
+        by_clause, causes = document.by_clause(report), causes_of(report)
+        clauses = {clause["id"]: clause for clause in report["clauses"]}
+        for cause in causes if self._report is None else ():  # A run has shown them already.
+            self._console.print()
+            for style, line in describe_cause(cause, clauses[cause.cases[0]["clause"]]):
+                self._line(line, style)
         self._table(by_clause)
-        self._verdict(report)
-
-    def _failures(self, clause: Document, cases: list[Document], in_full: bool) -> None:
         self._console.print()
-        self._console.print(f"{clause['id']} {clause['level']}: {clause['rule']}", style="bold red")
-        self._console.print(Padding(f"fix: {clause['fix']}", (0, 2), expand=False))
-        for case in cases:
-            self._line(f"  {case['id']}", "bold")
-            for failure in case["failures"] if in_full else case["failures"][:1]:
-                self._line(f"    {document.describe_failure(failure, in_full)}")
-                if in_full and failure["detail"]:
-                    self._line("\n".join(f"      {line}" for line in failure["detail"].splitlines()), "dim")
-            self._line(f"    rerun: {case['rerun']}", "dim")
+        self._features(report)
+        self._causes_in_short(causes)
+        self._verdict(report)
 
     def _table(self, by_clause: list[tuple[Document, list[Document]]]) -> None:
         table = Table(box=None, pad_edge=False, expand=True)
@@ -104,27 +148,37 @@ class Terminal:
         for clause, cases in by_clause:
             if any(case["outcome"] != "not-run" for case in cases):
                 table.add_row(clause["id"], clause["level"], _counts(cases), clause["rule"])
-        if table.rows:
+        if len(table.rows) > 1:
             self._console.print()
             self._console.print(table)
 
+    def _features(self, report: Document) -> None:
+        found = features(report)
+        for state in STATES if set(found.values()) != {"not run"} else ():
+            if names := [name for name, its_state in found.items() if its_state == state]:
+                self._line(f"{state}: {', '.join(names)}", {"works": "green", "fails": "red"}.get(state))
+
+    def _causes_in_short(self, causes: list[Cause]) -> None:
+        for cause in causes if sum(len(cause.cases) for cause in causes) > 1 else ():
+            shared = f", all with {cause.shared}" if cause.shared else ""
+            where = f"{len(cause.cases)} case{'s' * (len(cause.cases) > 1)} of {', '.join(cause.clauses)}{shared}"
+            self._line(f"cause: {cause.headline} ({where})", "red" if cause.cases[0]["level"] == "MUST" else "yellow")
+
     def _verdict(self, report: Document) -> None:
-        self._console.print()
         self._console.print((_counts(report["cases"]) or "no case") + f" in {report['seconds']:.0f} s")
         if refused := sum(map(document.is_refusal, report["cases"])):
             self._line(f"{refused} of the passes are clean refusals of something optional")
         unclaimed = (case.get("reason", "") for case in report["cases"] if case["outcome"] == "not-claimed")
         if names := sorted({name for reason in unclaimed for name in reason.removeprefix("needs ").split(", ")}):
             self._line(f"not claimed: {', '.join(names)}")
-        if more := set(report["needing_more_ranks"]):
-            clauses = ", ".join(document.clauses_of(report, more))
-            self._line(f"{len(more)} cases need a world size above {report['world_size']}, in {clauses}")
         for caveat in *document.caveats(report), *document.gaps(report):
             self._line(caveat, "yellow")
         for case_id in report["stale_deviations"]:
             self._line(f"error: {case_id} passed, but the profile lists it as a deviation", "red")
         if broken := document.broken_clauses(report):
             self._line(f"MUST clauses broken: {', '.join(broken)}", "red")
+        for meaning, ids in document.breaches(report).items():
+            self._line(f"{meaning}: {', '.join(ids)}")
         size = f" at world size {report['world_size']}" if report["world_size"] else ""
         colour = _VERDICT_COLOURS[Verdict(report["verdict"])]
         self._line(f"{report['backend']}{size}: {report['verdict']}", f"bold {colour}")
@@ -132,6 +186,26 @@ class Terminal:
     def _line(self, text: str, style: str | None = None) -> None:
         """Never wrapped, so that commands can be copied and logs searched."""
         self._console.print(document.printable(text), style=style, soft_wrap=True)
+
+
+def describe_cause(cause: Cause, clause: Document) -> list[tuple[str | None, str]]:
+    """The style and the text of each line."""
+    case, failure = cause.cases[0], cause.failure
+    lines: list[tuple[str | None, str]] = [("bold red" if case["level"] == "MUST" else "bold yellow", cause.headline)]
+    lines += [(None, f"  at {frame}") for frame in cause.trace]
+    lines += [("bold", f"  hint: {cause.hint}")] if cause.hint else []
+    lines.append((None, f"  {case['id']} failed on {document.describe_failure(failure, in_full=False)}"))
+    if cause.breaks_its_clause:
+        basis = f" ({bases.label(clause['basis'])})" if "basis" in clause else ""
+        lines.append(("dim", f"  {clause['level']}{basis}: {clause['rule']}"))
+    if cause.has_a_fix:
+        lines.append((None, f"  fix: {clause['fix']}"))
+    output = case.get("output", {})
+    if (rank := str(failure["rank"]) if str(failure["rank"]) in output else next(iter(output), None)) is not None:
+        lines += [
+            ("dim", f"  rank {rank} wrote: {line[:200]}") for line in output[rank].splitlines()[-_LINES_OF_OUTPUT:]
+        ]
+    return [*lines, ("dim", f"  rerun: {case['rerun']}")]
 
 
 def _counts(cases: list[Document]) -> Text:

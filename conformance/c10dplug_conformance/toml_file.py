@@ -13,12 +13,19 @@ from typing import Any, TypeVar
 
 from .errors import UsageError
 from .model import Case
-from .patterns import matches
+from .patterns import compiled
+from .reading import MOST_DEPTH, check_values, read_bytes, too_deep
 
 if sys.version_info >= (3, 11):
-    import tomllib
+    import tomllib as tomllib
 else:
     import tomli as tomllib
+
+_MOST_MIB = 4
+_MOST_WILDCARDS = 2000
+_LONGEST_PATTERN = 300
+#: The parser takes quadratic time over a key of many dotted parts.
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*(?:[\w-]+|\"[^\"\n]*\"|'[^'\n]*')[ \t]*){{{MOST_DEPTH}}}")
 
 
 @dataclass(frozen=True)
@@ -36,16 +43,21 @@ L = TypeVar("L", bound=Listing)
 
 def read(path: Path, kind: str, keys: tuple[str, ...]) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
+        raw = read_bytes(path, _MOST_MIB)
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return table(tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig")), keys, str(path))
+        if _DEEP_KEY.search(content := raw.decode("utf-16" if utf16 else "utf-8-sig")):
+            raise too_deep(path)
+        check_values(path, document := tomllib.loads(content))
+        return table(document, keys, str(path))
+    except RecursionError:
+        raise too_deep(path) from None
     except OSError as error:
         raise UsageError(f"cannot read the {kind} {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise UsageError(f"{path}: line {line} is not UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path}: {error}") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {str(error).partition(';')[0]}") from None
 
 
 def table(value: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
@@ -89,6 +101,8 @@ def listing(entry: dict[str, Any], where: str, purpose: str) -> Listing:
     cases, releases = strings(entry, "cases", where), strings(entry, "torch", where)
     if not cases:
         raise UsageError(f"{where}: 'cases' has to name a clause or a case")
+    if max(map(len, cases)) > _LONGEST_PATTERN:
+        raise UsageError(f"{where}: 'cases' has an entry of more than {_LONGEST_PATTERN} characters")
     for release in releases:
         if not re.fullmatch(r"\d+\.\d+", release):
             raise UsageError(f"{where}: 'torch' takes releases such as \"2.13\", not {release!r}")
@@ -96,17 +110,25 @@ def listing(entry: dict[str, Any], where: str, purpose: str) -> Listing:
 
 
 def listings_by_case(listings: Sequence[L], cases: Collection[Case], release: str, where: str) -> dict[str, L]:
-    """The first listing that names each case. A pattern that names none is a mistake."""
+    """The first listing that names each case. A pattern that names none, not even a retired one, is a mistake."""
+    retired = [case for clause in dict.fromkeys(case.clause for case in cases) for case in clause.retired_cases()]
+    by_name: dict[str, list[str]] = {case.id.lower(): [] for case in retired}
+    for case in cases:
+        for name in {case.id, case.clause.id}:
+            by_name.setdefault(name.lower(), []).append(case.id)
+    if sum("*" in pattern for listed in listings for pattern in listed.cases) > _MOST_WILDCARDS:
+        raise UsageError(f"{where}: more than {_MOST_WILDCARDS} patterns have a *")
     found: dict[str, L] = {}
     for number, listed in enumerate(listings, 1):
         if listed.releases and release not in listed.releases:
             continue
-        for pattern in listed.cases:
-            named = [case.id for case in cases if matches(pattern, case)]
-            if not named:
+        for pattern in dict.fromkeys(listed.cases):
+            names = list(filter(compiled(pattern).match, by_name)) if "*" in pattern else [pattern.lower()]
+            if not names or names[0] not in by_name:
                 hint = suggest(pattern, [case.id if "[" in pattern else case.clause.id for case in cases])
                 raise UsageError(f"{where} {number}: no clause or case is {pattern!r}{hint}")
-            found = dict.fromkeys(named, listed) | found
+            for case_id in (case_id for name in names for case_id in by_name[name]):
+                found.setdefault(case_id, listed)
     return found
 
 

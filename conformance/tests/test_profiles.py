@@ -43,12 +43,24 @@ def test_as_people_type_them(data, tmp_path):
         ("p2p", "p3p", "unknown capability 'p3p'"),
         ("VAL-16", "VAL-160", "deviation 1: no clause or case is 'VAL-160'; did you mean 'VAL-16'"),
         ('"ü"', '""', "deviation 1: 'reason'"),
+        ('"ü"', "[" * 5000 + "]" * 5000, "nested deeper than 32 levels"),
+        ("backend", "a." * 100_000 + "b", "nested deeper than 32 levels"),
+        ('"ü"', "9" * 5000, "digits"),
+        ('"ü"', '"' + "a" * 2**22 + '"', "larger than 4 MiB"),
+        ("VAL-16", "*" + "a*" * 40 + "#", "no clause or case"),
         ("backend", "schema = 2\nbackend", "'schema' is 2"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_mistakes_name_the_line_or_key(old, new, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         load(tmp_path, TEXT.replace(old, new).encode())
+
+
+def test_a_case_that_a_release_had_may_still_be_listed(tmp_path):
+    retired = "LAY-1[functional.all_reduce-input-stepped-all_ranks]"
+    assert retired not in all_cases()
+    assert load(tmp_path, TEXT.replace("VAL-16", retired).encode())[1] == []
 
 
 def test_deviations_still_run_and_still_count(launcher):

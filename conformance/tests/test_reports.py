@@ -89,7 +89,7 @@ def test_case_out_of_reach_is_named_beside_the_verdict(every_format):
     report.results[1].notes["not_run"] = report.results[1].reason = "needs two devices"
     assert (report.verdict.value, report.exit_status(), report.to_json()["out_of_reach"]) == ("conformant", 0, [OTHER])
     for text in every_format(report):
-        assert f"out of reach of this hardware: {OTHER}: needs two devices" in text
+        assert f"out of reach: {OTHER}: needs two devices" in text
 
 
 @pytest.mark.parametrize(
@@ -107,6 +107,28 @@ def test_simulation_is_named_and_hides_no_other_gap(other, listed, verdict, gaps
     assert (stored["verdict"], stored["incomplete_because"]) == (verdict, [*gaps, "the device was simulated"])
     for text in every_format(report):
         assert "the device was simulated: a toy" in text
+
+
+def test_what_a_run_could_not_show_is_named_beside_the_verdict(every_format):
+    report = report_of({MUST: "passed", WIDE: "not-run", "LIM-5[broadcast-4GiB]": "not-run"})
+    assert report.verdict.value == "conformant"
+    for text in every_format(report):
+        assert "1 cases need a world size above 2, in GRP-5" in text
+        assert "1 cases run only with --large, in LIM-5" in text
+    report.large = True
+    assert report.verdict.value == "incomplete"
+
+
+def test_breaches_are_told_apart_by_their_basis():
+    report = report_of({MUST: "failed", "NUM-2[all_reduce-float16]": "failed", SHOULD: "failed"}).to_json()
+    assert list(document.breaches(report).values()) == [["VAL-3"], ["NUM-2"], ["WORK-8"]]
+
+
+def test_a_huge_report_is_refused_unread(tmp_path, capsys):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(3 << 30)
+    assert main(["report", str(tmp_path / "huge.json")]) == 2
+    assert "larger than 256 MiB" in capsys.readouterr().err
 
 
 def test_sharing_is_named_beside_the_verdict(every_format):
@@ -138,6 +160,8 @@ def test_conversion(tmp_path):
         (lambda report: report.update(verdict="conformant"), "contradicts itself"),
         (lambda report: report["cases"].append(report["cases"][0]), "lists a case twice"),
         (lambda report: report.update(out_of_reach=[MUST]), "is out of reach, but ran"),
+        (lambda report: report.update(seconds=10**400), "beyond 64 bits"),
+        (lambda report: report.update(deep=json.loads("[" * 40 + "]" * 40)), "nested deeper than 32"),
         (lambda report: report.update(schema=2), "has schema 2"),
         (lambda report: report["cases"][0].pop("outcome"), "$.cases[0]"),
     ],

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+#: A PYTHONPATH on which ranks find the plugins in this folder.
+SUPPORT = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 C10DPLUG = [sys.executable, "-m", "c10dplug"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 MEETING = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -1,5 +1,6 @@
 """Run the suite in this process, on ranks from a launcher that many tests share."""
 
+from c10dplug.cli.requests import OF_PLUGINS
 from c10dplug_conformance.profile import Profile
 from c10dplug_conformance.session import Session
 from c10dplug_conformance.target import Request
@@ -12,10 +13,14 @@ class Silent:
     def judged(self, result):
         pass
 
+    shrunk = judged
+
+    def heard(self, case, rank, text):
+        pass
+
 
 def judge(launcher, backend, keyword=None, profile=None, **choices):
-    plugins = {"describer": "c10dplug.cli.backends:describe", "preload": ("c10dplug.cli.preload",)}
-    request = Request(backend, keyword=keyword, command=("c10dplug", "conform", backend), **plugins, **choices)
+    request = Request(backend, keyword=keyword, command=("c10dplug", "conform", backend), **OF_PLUGINS, **choices)
     return Session(request, profile or Profile(), launcher, Silent()).run()
 
 

@@ -84,14 +84,18 @@ def caveats(reports: Sequence[Document], names: Sequence[str]) -> list[str]:
 
 
 def troubled_clauses(reports: Sequence[Document]) -> list[list[str]]:
-    """For each clause that some report breaks: its id, its level, a result for every report, and its rule."""
+    """For each clause that some report breaks: its id, its level and basis, a result for every report, and its rule."""
     tables = [{clause["id"]: cases for clause, cases in document.by_clause(report)} for report in reports]
     clauses = {clause["id"]: clause for report in reports for clause in report["clauses"]}
     troubled = {case["clause"] for report in reports for case in report["cases"] if case["outcome"] in BROKEN}
     return [
-        [name, clauses[name]["level"], *(_result(table.get(name, [])) for table in tables), clauses[name]["rule"]]
+        [name, _standing(clauses[name]), *(_result(table.get(name, [])) for table in tables), clauses[name]["rule"]]
         for name in sorted(troubled, key=id_order)
     ]
+
+
+def _standing(clause: Document) -> str:
+    return f"{clause['level']} ({clause['basis']['kind']})" if "basis" in clause else clause["level"]
 
 
 def _result(cases: list[Document]) -> str:
@@ -107,7 +111,7 @@ def to_markdown(reports: Sequence[Document], names: Sequence[str]) -> str:
     if said := caveats(reports, names):
         blocks.append("".join(f"- {markdown_text(caveat)}\n" for caveat in said))
     if rows := troubled_clauses(reports):
-        blocks.append(markdown_table([["Clause", "Level", *names, "Rule"], *rows]))
+        blocks.append(markdown_table([["Clause", "Level (basis)", *names, "Rule"], *rows]))
     return "\n".join(blocks)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..model import id_order
+from ..reading import check_values, read_bytes, too_deep
 from ..report import SCHEMA, SIMULATED, Evidence, Outcome
 
 #: A whole report, or one of its clauses, cases or failures, as ``report.schema.json`` describes it.
@@ -22,6 +23,8 @@ OUTCOMES = tuple(outcome.value for outcome in Outcome)
 #: The outcomes that count against the backend.
 BROKEN = tuple(outcome.value for outcome in Outcome if outcome.counts_against)
 
+_MOST_MIB = 256
+_CASES_NAMED = 4
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -40,11 +43,16 @@ def load(path: Path) -> Document:
         raise UsageError("reading a report needs the package jsonschema; install it, or read it elsewhere") from None
 
     try:
-        report = json.loads(path.read_bytes())
+        report = json.loads(read_bytes(path, _MOST_MIB))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not JSON: {error}") from None
+    except RecursionError:
+        raise too_deep(path) from None
+    except MemoryError:
+        raise UsageError(f"{path} does not fit in memory") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not JSON: {str(error).partition(';')[0]}") from None
+    check_values(path, report)
     if not isinstance(report, dict) or "schema" not in report:
         raise UsageError(f"{path} is no report of `c10dplug conform --json`")
     if report["schema"] != SCHEMA:
@@ -85,6 +93,7 @@ def _contradiction(report: Document) -> str | None:
 def evidence(report: Document, shortfalls: Sequence[str]) -> Evidence:
     must = {case["id"]: Outcome(case["outcome"]) for case in report["cases"] if case["level"] == "MUST"}
     excused = {*report["needing_more_ranks"], *report.get("out_of_reach", ()), *_beyond_simulation(report)}
+    excused.update(report.get("needing_large", ()))
     return Evidence(must, report["world_size"], excused, shortfalls, "simulation" in report)
 
 
@@ -117,6 +126,23 @@ def broken_clauses(report: Document) -> list[str]:
     return sorted(broken, key=id_order)
 
 
+def breaches(report: Document) -> dict[str, list[str]]:
+    """The clauses that the backend fails, under what that means."""
+    failed = {case["clause"] for case in report["cases"] if case["outcome"] in BROKEN}
+    found: dict[str, list[str]] = {
+        "breaks what torch documents, tests or relies on": [],
+        "breaks this project's rules against wrong data, crashes and hangs": [],
+        "is less strict than this project recommends": [],
+    }
+    of_torch, of_the_project, advice = found.values()
+    for clause, _ in by_clause(report):
+        if clause["id"] in failed and clause["level"] == "SHOULD":
+            advice.append(clause["id"])
+        elif clause["id"] in failed and "basis" in clause:
+            (of_the_project if clause["basis"]["kind"] == "project" else of_torch).append(clause["id"])
+    return {meaning: ids for meaning, ids in found.items() if ids}
+
+
 def device_of(report: Document) -> str:
     device = report["environment"].get("device") or ""
     return f"simulated {device}".strip() if "simulation" in report else device
@@ -131,12 +157,22 @@ def caveats(report: Document) -> list[str]:
         said.append(f"the simulation cannot run {len(listed)} cases, in {', '.join(clauses_of(report, listed))}")
     if sharing := report.get("sharing"):
         said.append(f"ranks shared a device: up to {sharing['ranks_per_device']} on one")
+    if more := set(report["needing_more_ranks"]):
+        clauses = ", ".join(clauses_of(report, more))
+        said.append(f"{len(more)} cases need a world size above {report['world_size']}, in {clauses}")
+    if large := set(report.get("needing_large", ())):
+        said.append(f"{len(large)} cases run only with --large, in {', '.join(clauses_of(report, large))}")
     out_of_reach = set(report.get("out_of_reach", ()))
     by_reason: dict[str, list[str]] = {}
     for case in report["cases"]:
         if case["id"] in out_of_reach:
             by_reason.setdefault(case["reason"], []).append(case["id"])
-    return said + [f"out of reach of this hardware: {', '.join(ids)}: {reason}" for reason, ids in by_reason.items()]
+    for reason, ids in by_reason.items():
+        named = (
+            ", ".join(ids) if len(ids) <= _CASES_NAMED else f"{len(ids)} cases of {', '.join(clauses_of(report, ids))}"
+        )
+        said.append(f"out of reach: {named}: {reason}")
+    return said
 
 
 def gaps(report: Document) -> list[str]:

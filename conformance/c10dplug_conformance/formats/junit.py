@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
+from .. import bases
 from .document import Document, by_clause, caveats, describe_failure, printable
 
 
@@ -28,7 +29,9 @@ def _add_case(suite: ElementTree.Element, report: Document, clause: Document, ca
     element = _add(suite, "testcase", name=case["id"], classname=classname, time=str(case["seconds"]))
     if case["outcome"] == "failed":
         lines = [f"{clause['level']}: {clause['rule']}", f"fix: {clause['fix']}", f"rerun: {case['rerun']}"]
+        lines += [f"basis: {bases.describe(clause['basis'])}"] if "basis" in clause else []
         lines += [f"\n{describe_failure(failure)}\n{failure['detail']}".rstrip() for failure in case["failures"]]
+        lines += [f"\nrank {rank} wrote:\n{text}" for rank, text in case.get("output", {}).items()]
         message = describe_failure(case["failures"][0], in_full=False)
         _add(element, "failure", type=clause["level"], message=message).text = printable("\n".join(lines))
     elif case["outcome"] != "passed":

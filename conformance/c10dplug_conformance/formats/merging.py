@@ -26,6 +26,8 @@ def merge(reports: Sequence[Document], names: Sequence[str]) -> Document:
         "counts": dict.fromkeys(document.OUTCOMES, 0) | document.counts(cases),
         "cases": cases,
     }
+    if "invocation" in base:
+        merged["invocation"] = "\n".join(part.get("invocation") or part["command"] for part in parts)
     for key in "out_of_reach", "stale_deviations":
         listed = {case_id for part in parts for case_id in part.get(key, ())}
         merged[key] = [case["id"] for case in cases if case["id"] in listed]
@@ -86,6 +88,7 @@ def _traits(report: Document) -> dict[str, Any]:
             "the sharing of devices": report.get("sharing"),
             "the ranks on each host": [host["ranks"] for host in environment.get("hosts", [])],
             "the plugin's distribution": environment.get("distribution"),
+            "the library": environment.get("library"),
             "the capabilities": report["capabilities"],
         }
     return traits

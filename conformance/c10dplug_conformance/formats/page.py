@@ -7,8 +7,14 @@ from dataclasses import dataclass
 
 import jinja2
 
+from .. import bases
+from ..families import COLLECTIVES
 from . import document
-from .document import BROKEN, Document
+from .causes import causes_of, is_derived
+from .document import Document
+from .features import STATES, features
+
+_OPERATIONS = *COLLECTIVES, "barrier"
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class Cell:
     style: str
     mark: str
     summary: str
+    is_derived: bool
 
 
 def to_html(report: Document) -> str:
@@ -34,7 +41,11 @@ def to_html(report: Document) -> str:
         report=report,
         document=document,
         clauses=clauses,
-        troubled=_troubled(clauses),
+        clause_of={clause["id"]: clause for clause, _ in clauses},
+        bases=bases,
+        features={name: (state, STATES[state]) for name, state in features(report).items()},
+        causes=causes_of(report),
+        known=_known(clauses),
         facts=_facts(report),
         matrix=_matrix(report),
         reasons=lambda cases: Counter(case["reason"] for case in cases if "reason" in case),
@@ -42,22 +53,23 @@ def to_html(report: Document) -> str:
     return document.printable(page)
 
 
-def _troubled(clauses: list[tuple[Document, list[Document]]]) -> list[tuple[Document, list[Document]]]:
-    """The cases that count against the backend: new failures before known ones, and MUST before SHOULD."""
+def _known(clauses: list[tuple[Document, list[Document]]]) -> list[tuple[Document, list[Document]]]:
+    """The known deviations, MUST before SHOULD."""
     return [
         (clause, chosen)
-        for outcome in BROKEN
         for level in ("MUST", "SHOULD")
         for clause, cases in clauses
-        if clause["level"] == level and (chosen := [case for case in cases if case["outcome"] == outcome])
+        if clause["level"] == level and (chosen := [case for case in cases if case["outcome"] == "known-deviation"])
     ]
 
 
 def _facts(report: Document) -> dict[str, str]:
     environment = report["environment"]
     device, device_name = document.device_of(report), environment.get("device_name")
+    hooks = environment.get("plugin", {}).get("hooks")
     facts = {
         "Distribution": environment.get("distribution"),
+        "Library": environment.get("library"),
         "torch": environment.get("torch"),
         "Python": environment.get("python"),
         "Suite": environment.get("suite"),
@@ -67,10 +79,14 @@ def _facts(report: Document) -> dict[str, str]:
         "Hosts": ", ".join(f"{host['name']} ({host['ranks']} ranks)" for host in environment.get("hosts", [])),
         "Started": environment.get("started"),
         "Claims": ", ".join(["core", *report["capabilities"]]),
+        "Native": hooks and ", ".join(name for name in (*_OPERATIONS, "send", "recv") if name in hooks),
+        "Derived": hooks and ", ".join(name for name in _OPERATIONS if name not in hooks),
+        "Warnings": "; ".join(environment.get("plugin", {}).get("warnings", ())),
         "Variables": _assignments(environment.get("variables", {})),
         "Set for sharing": _assignments(report.get("sharing", {}).get("variables", {})),
         "Merged from": f"{environment['parts']} parts" if "parts" in environment else None,
-        "Command": report["command"],
+        "Large cases": "included" if report.get("large") else None,
+        "Command": report.get("invocation", report["command"]),
     }
     return {name: str(value) for name, value in facts.items() if value}
 
@@ -80,23 +96,28 @@ def _assignments(variables: dict[str, str]) -> str:
 
 
 def _matrix(report: Document) -> tuple[list[str], dict[str, dict[str, Cell]]]:
-    """The dtypes, and a row of cells for each operation that has cases for more than the core's two."""
+    """The dtypes, and a row of cells for each operation that has cases for more than a few."""
     grouped: dict[str, dict[str, list[Document]]] = {}
     for case in report["cases"]:
         params = case["params"]
-        if case["level"] == "MUST" and "op" in params and "dtype" in params:
+        if case["level"] == "MUST" and not case["clause"].startswith("COMB") and "op" in params and "dtype" in params:
             grouped.setdefault(str(params["op"]), {}).setdefault(str(params["dtype"]), []).append(case)
-    rows = {op: {dtype: _cell(cases) for dtype, cases in row.items()} for op, row in grouped.items() if len(row) > 2}
+    plugin = report["environment"].get("plugin")
+    rows = {
+        op: {dtype: Cell(*_look(cases), bool(plugin and is_derived(op, dtype, plugin))) for dtype, cases in row.items()}
+        for op, row in grouped.items()
+        if len(row) > 3
+    }
     return list(dict.fromkeys(dtype for row in rows.values() for dtype in row)), rows
 
 
-def _cell(cases: list[Document]) -> Cell:
+def _look(cases: list[Document]) -> tuple[str, str, str]:
     counts = Counter("refused" if document.is_refusal(case) else case["outcome"] for case in cases)
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     if counts["failed"] or counts["known-deviation"]:
-        return Cell("failed" if counts["failed"] else "known-deviation", "✗", summary)
+        return "failed" if counts["failed"] else "known-deviation", "✗", summary
     if counts["passed"] == len(cases):
-        return Cell("passed", "✓", summary)
+        return "passed", "✓", summary
     if counts["passed"]:
-        return Cell("partly", f"{counts['passed']}/{len(cases)}", summary)
-    return Cell("refused", "no", summary) if counts["refused"] else Cell("not-run", "·", summary)
+        return "partly", f"{counts['passed']}/{len(cases)}", summary
+    return ("refused", "no", summary) if counts["refused"] else ("not-run", "·", summary)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch.distributed as dist
 from c10dplug.bridge import version
 from c10dplug.discovery import parse_backend
 from c10dplug.loading import catalog
+from c10dplug.loading.checks import near_misses
 from c10dplug.loading.plugin import Variant
+from c10dplug_conformance.survey import shown_variables
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,26 @@ def describe(name: str, device: str | None) -> dict[str, Any] | None:
     wanted = device.partition(":")[0] if device else None
     for named_device, backend in parse_backend(name):
         if backend in catalog.names() and (None in (wanted, named_device) or wanted == named_device):
-            found = describe_variant(catalog.load(backend).variant(wanted or named_device))
-            return vars(found) | {"capabilities": sorted(found.capabilities)}
+            variant = catalog.load(backend).variant(wanted or named_device)
+            found = describe_variant(variant)
+            return vars(found) | {"capabilities": sorted(found.capabilities)} | _for_reports(variant, found)
     return None
+
+
+def _for_reports(variant: Variant, description: Description) -> dict[str, Any]:
+    info, prefixes = variant.info, variant.info.variables
+    modules = {cls.__module__.partition(".")[0] for cls in info.communicator.__mro__} - {"c10dplug", "builtins"}
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in modules - sys.stdlib_module_names)
+    return {
+        "plugin": {
+            "hooks": sorted(variant.hooks),
+            "dtypes": [str(dtype).removeprefix("torch.") for dtype in info.dtypes],
+            "warnings": near_misses(info.communicator, variant.hooks),
+        },
+        "library": None if description.unavailable else variant.library_version(),
+        "variables": None if prefixes is None else shown_variables(tuple(prefixes)),
+        "sources": sorted(file.removesuffix("__init__.py") for file in files if file),
+    }
 
 
 def describe_variant(variant: Variant) -> Description:

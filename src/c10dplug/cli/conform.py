@@ -8,19 +8,21 @@ import signal
 import sys
 from pathlib import Path
 
+from c10dplug.cli import launching
+from c10dplug.cli.requests import OF_PLUGINS, repeating_command
+from c10dplug_conformance import last_failed
 from c10dplug_conformance.errors import CannotRunError, UsageError
 from c10dplug_conformance.formats import document, files
 from c10dplug_conformance.pool.cluster import Cluster
 from c10dplug_conformance.pool.launcher import Launcher
-from c10dplug_conformance.pool.local import LocalLauncher
-from c10dplug_conformance.pool.torchrun import Placement
+from c10dplug_conformance.pool.placement import Placement
 from c10dplug_conformance.profile import Profile, load_profile
-from c10dplug_conformance.report import Part, Report
+from c10dplug_conformance.report import Outcome, Part, Report
 from c10dplug_conformance.simulation import current_simulation
 from c10dplug_conformance.status import ExitStatus
-from c10dplug_conformance.target import Request
+from c10dplug_conformance.target import DEFAULT_WORLD_SIZE, Request
 
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _MOST_PARTS = 1000
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "one HTML page"}
 
@@ -35,6 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--part", type=_part, metavar="I/N", help="run one of N parts, for `c10dplug report --merge` to put together")
     add("--quick", action="store_true", help="run a sample of the cases; this cannot end as conformant")
     add("-k", dest="keyword", metavar="EXPR", help="run the cases whose ids match, as in pytest: 'REG and not gather'")
+    add("--large", action="store_true", help="also run the cases that need much memory or time")
+    add("--last-failed", action="store_true", help="run only the cases of this backend that failed last time")
+    add("-x", dest="exit_first", action="store_true", help="stop at the first failure")
+    add("-s", dest="live", action="store_true", help="show what the ranks write as they write it")
+    add("--keep-going", action="store_true", help="run every case, even if the core is broken or many hang")
+    add("--strict", action="store_true", help="exit 1 for a failed SHOULD too")
+    launching.add_arguments(parser)
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
     add("--profile", type=Path, metavar="FILE", help="TOML file of capabilities and known deviations, or 'gloo'")
     add("--draft-profile", type=Path, metavar="FILE", help="probe for capabilities, and write a profile of the run")
@@ -47,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     for number in _STOP_SIGNALS:
-        signal.signal(number, _interrupt)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup it stays ignored.
+            signal.signal(number, _interrupt)
     try:
         if options.explain:
             from c10dplug_conformance.specification import explain
@@ -58,10 +68,12 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError("name the backend to judge; `c10dplug list` shows them")
         placement = Placement.from_environment(options.world_size)
         if placement is None:
-            with contextlib.closing(LocalLauncher()) as launcher:
+            with contextlib.closing(launching.open_launcher(options, DEFAULT_WORLD_SIZE, options.live)) as launcher:
                 return _drive(options, launcher)
+        if options.launcher is not None:
+            raise UsageError("--launcher starts the ranks itself, so run this command without torchrun")
         options.world_size = placement.size  # For the commands that repeat a case.
-        return Cluster.run(placement, options.time_scale, lambda cluster: _drive(options, cluster))
+        return Cluster.run(placement, options.time_scale, options.live, lambda cluster: _drive(options, cluster))
     except UsageError as error:
         print(f"c10dplug conform: error: {error}", file=sys.stderr)
         return ExitStatus.USAGE_ERROR
@@ -77,13 +89,16 @@ def _drive(options: argparse.Namespace, launcher: Launcher) -> int:
         outputs["--draft-profile"] = options.draft_profile
     files.check_destinations(outputs, {"--profile": options.profile} if options.profile else {})
     try:
-        return _judge(options, profile, launcher).exit_status(options.only_new_failures)
+        report = _judge(options, profile, launcher)
     except KeyboardInterrupt:
         report = Report(options.backend, [], part=Part(*options.part) if options.part else None)
         report.simulation = simulation.description if simulation else None
         report.stop("the run was interrupted")
         files.write_reports(report.to_json(), _report_paths(options))
         raise
+    if options.strict and any(result.outcome is Outcome.FAILED for result in report.results):
+        return ExitStatus.FAILED
+    return report.exit_status(options.only_new_failures)
 
 
 def _report_paths(options: argparse.Namespace) -> dict[str, Path]:
@@ -99,13 +114,14 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
 
     from . import backends
 
-    with contextlib.closing(Terminal()) as terminal:
+    with contextlib.closing(Terminal(shares_screen=options.live)) as terminal:
         try:
             report = Session(_request(options), profile, launcher, terminal).run()
         except UnknownBackendError as error:
             known = ", ".join(sorted({*error.known, *backends.known_names()}))
             raise UsageError(f"{error}; known backends: {known}. --import MODULE can register another") from None
     _ignore_stop_signals()
+    last_failed.remember(report)
     stored = report.to_json()
     try:
         files.write_reports(stored, _report_paths(options))
@@ -118,37 +134,44 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
 
 
 def _request(options: argparse.Namespace) -> Request:
+    only = last_failed.failed_last(options.backend) if options.last_failed else None
+    if options.last_failed and not only:
+        raise UsageError(f"--last-failed: no failure of {options.backend} is on record")
+    flags = [
+        ("--world-size", options.world_size),
+        ("--device", options.device),
+        *(("--import", module) for module in options.imports),
+        ("--profile", options.profile or options.draft_profile),  # A draft has the capabilities that were found.
+        ("--launcher", options.launcher),
+        ("--pg-options", options.pg_options),
+        ("--time-scale", options.time_scale if options.time_scale != 1 else None),
+        ("--share-device", options.share_device),
+    ]
     return Request(
         backend=options.backend,
         device=options.device,
         world_size=options.world_size,
         imports=tuple(options.imports),
-        describer=f"{__package__}.backends:describe",
         share_device=options.share_device,
-        sharer=f"{__package__}.sharing:sharing_variables",
-        preload=(f"{__package__}.preload",),
         probe=options.draft_profile is not None,
+        options=options.pg_options,
         quick=options.quick,
+        large=options.large,
         keyword=options.keyword,
+        only=only,
+        exit_first=options.exit_first,
+        keep_going=options.keep_going or options.draft_profile is not None,
         part=options.part,
         time_scale=options.time_scale,
-        command=_command(options),
+        command=repeating_command(options.backend, flags),
+        invocation=options.invocation,
+        **OF_PLUGINS,
     )
 
 
-def _command(options: argparse.Namespace) -> tuple[str, ...]:
-    flags = [
-        ("--world-size", options.world_size),
-        ("--device", options.device),
-        *(("--import", module) for module in options.imports),
-        ("--profile", options.profile or options.draft_profile),
-        ("--time-scale", options.time_scale if options.time_scale != 1 else None),
-    ]
-    words = (str(word) for flag in flags if flag[1] is not None for word in flag)
-    return ("c10dplug", "conform", options.backend, *words, *(["--share-device"] if options.share_device else []))
-
-
 def _profile(options: argparse.Namespace) -> Profile:
+    if options.last_failed and options.part:
+        raise UsageError("--last-failed differs from one machine and run to the next, so it takes no --part")
     if options.draft_profile and options.profile:
         raise UsageError("--draft-profile starts from nothing, so it takes no --profile")
     if options.draft_profile and options.part:

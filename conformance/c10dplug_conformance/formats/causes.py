@@ -1,0 +1,191 @@
+"""From failed cases to their causes: failures are one cause if their operation and their message agree."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from ..families import FORM, MESSAGES, REDUCING, family_of
+from ..model import CORE, id_order
+from ..report import INITIALISING
+from .document import Document
+from .frames import Frame, own_frames, stacks
+
+_WRONG_VALUES = re.compile(r"elements wrong|is wrong on rank")
+_ECHO = re.compile(r"rank \d+ failed first")
+_NAMED = 4
+
+
+@dataclass
+class Cause:
+    """Its first case stands for all."""
+
+    #: The failure of that case which the others follow from.
+    failure: Document
+    #: The backend's own, innermost first.
+    frames: list[Frame]
+    environment: Document
+    cases: list[Document] = field(default_factory=list)
+
+    @property
+    def operations(self) -> list[str]:
+        if self.failure["what"] == INITIALISING:
+            return [INITIALISING]
+        return list(dict.fromkeys(filter(None, map(_operation, self.cases))))
+
+    @property
+    def clauses(self) -> list[str]:
+        return sorted({case["clause"] for case in self.cases}, key=id_order)
+
+    @property
+    def headline(self) -> str:
+        failure, subject = self.failure, _listed(self.operations or self.clauses)
+        observed = failure["observed"].partition("\n")[0]
+        if failure["kind"] == "exception":
+            return f"{subject} raises {_innermost_error(observed)[:300]}"
+        if failure["kind"] == "crash":
+            return f"{subject} ends its process: {observed}"
+        if failure["kind"] == "blocked":
+            return f"{subject}: {observed}"
+        if failure["kind"] == "hang":
+            return f"{subject} hangs"
+        if _has_wrong_values(failure):
+            return f"{subject} gives wrong values"
+        return f"{subject}: {failure['what'][:150]}: expected {failure['expected'][:100]}; observed {observed[:100]}"
+
+    @property
+    def shared(self) -> str:
+        """The conditions that all of several cases have."""
+        first, *others = (case["params"] for case in self.cases)
+        same = (f"{name}={value}" for name, value in first.items() if all(o.get(name) == value for o in others))
+        return ", ".join(same) if others else ""
+
+    @property
+    def trace(self) -> list[str]:
+        """A few frames, innermost first. A backend in C++ has none, and gets those that lead to it."""
+        frames = self.frames
+        if not frames and "plugin" not in self.environment and (found := stacks(self.failure["detail"])):
+            frames = found[-1 if self.failure["kind"] == "hang" else 0]  # The main thread is listed last.
+        return [str(frame) for frame in frames[:_NAMED]]
+
+    @property
+    def breaks_its_clause(self) -> bool:
+        return self.failure["what"] != INITIALISING
+
+    @property
+    def has_a_fix(self) -> bool:
+        """The core's advice is for a backend in C++."""
+        return self.breaks_its_clause and not (self.hint and self.cases[0]["clause"] == CORE)
+
+    @property
+    def hint(self) -> str | None:
+        """For a plugin, the hook to look at."""
+        if not (plugin := self.environment.get("plugin")):
+            return None
+        if self.failure["what"] == INITIALISING:
+            return "look at the communicator's constructor, or the hook create_communicator"
+        if called := [frame.function for frame in self.frames if frame.function in plugin["hooks"]]:
+            return f"look at the hook {called[-1]}"
+        native = [name for name in self.operations if _is_native(name, plugin)]
+        derived = [name for name in self.operations if name not in native]
+        hints = [f"look at the hook{'s' * (native != native[:1] or MESSAGES in native)} {_listed(native)}"] * bool(
+            native
+        )
+        if derived:
+            hints.append(f"c10dplug derives {_listed(derived)} from {_foundation(plugin)}, so look there")
+        return "; ".join(hints) or None
+
+
+class Causes:
+    def __init__(self, environment: Document) -> None:
+        self._environment = environment
+        self._found: dict[Hashable, Cause] = {}
+        self._broken_in_the_core: set[str | None] = set()
+
+    def add(self, case: Document) -> Cause:
+        failure, frames = _origin(case["failures"], self._environment.get("sources", ()))
+        cause = self._found.setdefault(self._key(case, failure, frames), Cause(failure, frames, self._environment))
+        cause.cases.append(case)
+        return cause
+
+    def _key(self, case: Document, failure: Document, frames: list[Frame]) -> Hashable:
+        kind, level, operation = failure["kind"], case["level"], _operation(case)
+        if kind == "exception":
+            return level, kind, tuple(frames[:1]), _generalised(_innermost_error(failure["observed"]))
+        if kind != "mismatch":
+            return level, kind, frames[0] if frames else operation or case["clause"]
+        if not _has_wrong_values(failure):
+            return level, kind, _generalised(failure["what"])
+        plugin = self._environment.get("plugin")
+        if plugin and operation and not _is_native(operation, plugin):
+            operation = _foundation(plugin)
+        if case["clause"] == CORE:
+            self._broken_in_the_core.add(operation)
+        if operation in self._broken_in_the_core:
+            return operation
+        return level, operation, case["clause"].partition("-")[0]
+
+    def all(self) -> list[Cause]:
+        """Those that decide the verdict first, and otherwise in the order found."""
+        return sorted(self._found.values(), key=lambda cause: cause.cases[0]["level"] != "MUST")
+
+
+def causes_of(report: Document) -> list[Cause]:
+    """Of the new failures."""
+    causes = Causes(report["environment"])
+    for case in sorted(report["cases"], key=lambda case: case["clause"] != CORE):
+        if case["outcome"] == "failed":
+            causes.add(case)
+    return causes.all()
+
+
+def is_derived(op: str, dtype: str, plugin: Document) -> bool:
+    family = family_of(op) or op
+    return not _is_native(family, plugin) or (family in REDUCING and dtype not in plugin["dtypes"])
+
+
+def _origin(failures: list[Document], sources: Iterable[str]) -> tuple[Document, list[Frame]]:
+    """Of the ranks that hang in the backend's code, the odd one out is the likeliest to hold up the others."""
+    candidates = [each for each in failures if each["kind"] != "blocked"] or failures
+    found = [(each, own_frames(each["detail"], tuple(sources))) for each in candidates]
+    places = Counter(frames[0] for _, frames in found if frames)
+
+    def rank(candidate: tuple[Document, list[Frame]]) -> tuple[bool, bool, bool, int]:
+        failure, frames = candidate
+        is_echo = bool(_ECHO.search(failure["observed"]))
+        return failure["kind"] != "crash", is_echo, not frames, places[frames[0]] if frames else 0
+
+    return min(found, key=rank)
+
+
+def _operation(case: Document) -> str | None:
+    first = case["failures"][0]
+    named = family_of(first["what"]) if first["kind"] == "mismatch" else None
+    return named or family_of(str(case["params"].get("op", "")))
+
+
+def _has_wrong_values(failure: Document) -> bool:
+    return bool(_WRONG_VALUES.search(failure["what"]) or _WRONG_VALUES.search(failure["observed"]))
+
+
+def _innermost_error(observed: str) -> str:
+    """A backend's error may quote the one that caused it."""
+    return re.split(r" raised (?=\w+: )", observed.partition("\n")[0])[-1]
+
+
+def _generalised(message: str) -> str:
+    return re.sub(r"\(.*?\)|\[.*?\]|\w*\d\w*", "", FORM.sub("", message))[:200]
+
+
+def _is_native(operation: str, plugin: Document) -> bool:
+    return ("send" if operation == MESSAGES else operation) in plugin["hooks"]
+
+
+def _foundation(plugin: Document) -> str:
+    return MESSAGES if "send" in plugin["hooks"] else "all_gather"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

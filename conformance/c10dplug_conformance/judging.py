@@ -1,0 +1,130 @@
+"""Judges cases one at a time, in any order, and keeps the report."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import time
+
+from .catalog import all_cases
+from .model import Case, Params
+from .patterns import release_of
+from .pool.job import Job
+from .pool.launcher import Launcher
+from .pool.pool import CannotJoinError, Pool
+from .probing import probe
+from .profile import Profile
+from .report import Outcome, Report, Result
+from .settling import settle
+from .simulation import current_simulation
+from .survey import host_environment
+from .target import Request
+from .torch_limits import limit_for
+
+_SHRINKING_SECONDS = 60
+#: A program that is this slow is taken to hang, while a failure is shrunk.
+_TRIAL_SECONDS = 4
+
+
+class Judge:
+    """Raises UsageError for a bad request, and CannotRunError if ranks cannot be had."""
+
+    def __init__(self, request: Request, profile: Profile, launcher: Launcher) -> None:
+        self._request, self._launcher = request, launcher
+        self.results = {case_id: Result(case) for case_id, case in all_cases().items()}
+        self.report = Report(
+            backend=request.backend,
+            results=list(self.results.values()),
+            capabilities=profile.capabilities,
+            environment={
+                **host_environment(),
+                "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+                "distribution": None,
+                "device": request.device,
+                "imports": list(request.imports),
+                "profile": profile.source or None,
+                "time_scale": request.time_scale,
+            },
+            command=request.command,
+            invocation=request.invocation,
+            large=request.large,
+        )
+        self._release = release_of(self.report.environment["torch"])
+        self._deviations = profile.deviations_by_case(all_cases().values(), self._release)
+        self._beyond_simulation: dict[str, str] = {}
+        if simulation := current_simulation():
+            self._beyond_simulation = simulation.reasons_by_case(all_cases().values(), self._release)
+            self.report.simulation = simulation.description
+            self.report.beyond_simulation = list(self._beyond_simulation)
+        self.pool: Pool
+
+    def open(self) -> None:
+        target, has_streams = settle(self._request, self._launcher, self.report)
+        if self._request.probe and self.report.environment["distribution"] is None:
+            self.report.capabilities = probe(self._launcher, target, has_streams)
+            target = dataclasses.replace(target, capabilities=self.report.capabilities)
+        self.pool = Pool(self._launcher, target, self._request.preload)
+
+    def close(self) -> None:
+        if hasattr(self, "pool"):
+            self.pool.close()
+
+    def applies(self, case: Case) -> bool:
+        return self._excuse(case) is None
+
+    def _excuse(self, case: Case) -> tuple[Outcome, str] | None:
+        if unclaimed := case.needs - self.report.capabilities:
+            return Outcome.NOT_CLAIMED, f"needs {', '.join(sorted(unclaimed))}"
+        if case.ranks > self.report.world_size:
+            return Outcome.NOT_RUN, f"needs {case.ranks} ranks"
+        if case.large and not self._request.large:
+            return Outcome.NOT_RUN, "needs --large"
+        return (Outcome.NOT_RUN, self._beyond_simulation[case.id]) if case.id in self._beyond_simulation else None
+
+    def judge(self, case: Case) -> Result:
+        """Raises CannotJoinError, and leaves it to the caller which case that fails."""
+        result = self.results[case.id]
+        if excuse := self._excuse(case):
+            result.outcome, result.reason = excuse
+            return result
+        began = time.monotonic()
+        self.pool.prepare_for(case)
+        prepared = time.monotonic()
+        job = self.pool.run(case)
+        result.seconds, result.waited = time.monotonic() - began, time.monotonic() - prepared
+        self.fail(case, job)
+        deviation = self._deviations.get(case.id)
+        if not job.failures and "not_run" in job.notes:
+            result.outcome, result.reason = Outcome.NOT_RUN, str(job.notes["not_run"])
+        elif not job.failures:
+            result.outcome = Outcome.PASSED
+            # A profile may be older than the clause's leave to refuse.
+            if deviation and not deviation.intermittent and "refused" not in job.notes:
+                self.report.stale_deviations.append(case.id)
+        elif limit := limit_for(case, self._release, job.failures):
+            result.outcome, result.reason = Outcome.TORCH_LIMIT, limit.evidence
+        elif deviation:
+            result.outcome, result.reason = Outcome.KNOWN_DEVIATION, deviation.reason
+        return result
+
+    def fail(self, case: Case, job: Job) -> Result:
+        result = self.results[case.id]
+        result.outcome, result.reason = Outcome.FAILED, ""
+        result.failures, result.notes, result.output = job.failures, job.notes, job.output
+        return result
+
+    def shrink(self, result: Result) -> None:
+        """Note the shortest script that fails too, if the clause can write one."""
+        case, deadline = result.case, time.monotonic() + _SHRINKING_SECONDS * self._request.time_scale
+
+        def fails(more: Params) -> bool:
+            if time.monotonic() > deadline:
+                return False
+            try:
+                self.pool.prepare_for(case)
+            except CannotJoinError:
+                return False
+            return bool(self.pool.run(case, more, _TRIAL_SECONDS).failures)
+
+        if case.clause.shrink:
+            result.notes["script"] = case.clause.shrink(case.params, self.pool.target, fails)
