@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from c10dplug.bench.launch import launch
+from c10dplug_conformance.pool.calling import call_on_ranks
+from c10dplug_conformance.pool.command import CommandLauncher
+from c10dplug_conformance.pool.launcher import Launcher
+from c10dplug_conformance.pool.local import LocalLauncher
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests/support"))
@@ -44,29 +48,25 @@ def bench(*arguments: str, hosts: Any = None) -> dict[str, Any]:
 
 def in_ranks(name: str, ranks: int, rounds: int) -> dict[str, Any]:
     """Run a measurement of ranks_side.py."""
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results.json")
-        statuses = launch(functools.partial(_be_rank, name, rounds, results), ranks)
-        if any(statuses):
-            raise SystemExit(f"{name}: the ranks ended with {statuses}")
-        return json.loads(results.read_text())
-
-
-def _be_rank(*arguments: Any) -> int:
-    import ranks_side  # It imports torch, which the launcher does not need.
-
-    return ranks_side.main(*arguments)
+    return _measure(LocalLauncher(live=True, variables=_importing_from_here()), name, ranks, rounds)
 
 
 def under_mpiexec(name: str, ranks: int, rounds: int) -> dict[str, Any]:
     """Run a measurement of ranks_side.py in ranks that can use MPICH."""
-    launcher = Path(sys.executable).with_name("mpiexec.gforker")  # The default one listens on every interface.
-    if not launcher.exists():
-        raise SystemExit(f"{name} needs {launcher}: pip install mpich mpi4py")
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results.json")
-        program = [sys.executable, "-m", "mpi4py", HERE / "ranks_side.py"]  # So that an exception ends all ranks.
-        arguments = [name, str(rounds), results, Path(folder, "store").as_uri()]
-        variables = os.environ | _MPICH_ON_LOOPBACK | {"MPIEXEC_TIMEOUT": str(_DEADLINE_SECONDS)}
-        subprocess.run([launcher, "-n", str(ranks), *program, *arguments], env=variables, check=True)
-        return json.loads(results.read_text())
+    program = Path(sys.executable).with_name("mpiexec.gforker")  # The default one listens on every interface.
+    if not program.exists():
+        raise SystemExit(f"{name} needs {program}: pip install mpich mpi4py")
+    command, variables = f"{shlex.quote(str(program))} -n {{n}}", _importing_from_here() | _MPICH_ON_LOOPBACK
+    return _measure(CommandLauncher(command, ranks, ranks, live=True, variables=variables), name, ranks, rounds)
+
+
+def _importing_from_here() -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))}
+
+
+def _measure(launcher: Launcher, name: str, ranks: int, rounds: int) -> dict[str, Any]:
+    with contextlib.closing(launcher):
+        job = call_on_ranks(launcher, ranks, "ranks_side:main", [name, rounds], seconds=_DEADLINE_SECONDS)
+    for failure in job.failures:
+        raise SystemExit(f"{name}: rank {failure.rank}: {failure.observed}\n{failure.detail}")
+    return job.results[0]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +17,7 @@ from c10dplug.bench.calls import measure_calls
 from c10dplug.bench.contestant import TorchContestant
 from c10dplug.bench.measure import Peers, interleave, measure
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, Plan
+from c10dplug_conformance.kit.rank import Rank
 
 TIMEOUT = timedelta(minutes=5)
 
@@ -93,19 +92,11 @@ def extra_memory(call: Callable[[], object]) -> int:
     return kibibytes("VmHWM") - before
 
 
-def main(name: str, rounds: int, results: Path, url: str, rank: int, size: int) -> int:
-    store, _, _ = next(dist.rendezvous(url, rank, size, timeout=TIMEOUT))
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-    found = {"training": training, "overhead": overhead, "mpich": mpich}[name](Peers(store, rank, size), rounds)
-    if rank == 0:
-        results.write_text(json.dumps(found))
+def main(rank: Rank, name: str, rounds: int) -> dict[str, Any]:
+    rank.keep(store := rank.new_store())
+    dist.init_process_group("gloo", store=store, rank=rank.index, world_size=rank.size, timeout=TIMEOUT)
+    measurement = {"training": training, "overhead": overhead, "mpich": mpich}[name]
+    found = measurement(Peers(store, rank.index, rank.size), rounds)
     dist.barrier()
     dist.destroy_process_group()
-    return 0
-
-
-if __name__ == "__main__":  # Under mpiexec.
-    from mpi4py import MPI
-
-    name, rounds, results, url = sys.argv[1:]
-    main(name, int(rounds), Path(results), url, MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
+    return found

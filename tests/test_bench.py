@@ -112,6 +112,7 @@ def test_usage_error_in_a_rank():
     ("arguments", "variables", "message"),
     [
         (["-b", "8", "-e", "4"], {}, "is below -b"),
+        (["--sizes", "100000G"], {}, "more than this host's"),
         (["--plot", "a.txt"], {}, "must end in"),
         (["--calls", "async", "--sizes", "64"], {}, "--sizes does not go with --calls"),
         (["--json", "."], {}, "it is a directory"),

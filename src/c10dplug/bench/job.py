@@ -1,4 +1,4 @@
-"""A whole run of the command, as data that can be handed to another process."""
+"""A whole run of the command."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class Job:
     device: str | None
     imports: tuple[str, ...]
     share_device: bool
+    options: str | None
     timeout: float
     json: Path | None
     plot: Path | None

@@ -6,9 +6,11 @@ import dataclasses
 import importlib
 import json
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,25 +27,31 @@ from c10dplug.bench.results import SCHEMA, CallRow, Comparison, Row, environment
 
 
 def run_rank(
-    job: Job, url: str, rank: int, size: int, write: Callable[[Path, bytes], None], sharer: Sharer
+    job: Job, meeting: Any, rank: int, size: int, local_rank: int, write: Callable[[Path, bytes], None], sharer: Sharer
 ) -> list[Comparison]:
+    """`meeting` is a store, or the URL of one."""
     for module in job.imports:
         try:
             importlib.import_module(module)
         except ImportError as error:
             raise BenchError(f"--import {module}: {error}") from None
     backends = [name.removesuffix(ALLOCATOR_SUFFIX) for name in job.backends]
-    device = select_device(backends, job.device, int(os.environ.get("LOCAL_RANK", rank)))
+    device = select_device(backends, job.device, local_rank)
+    options = [_options(job.options, backend) for backend in backends]
 
     timeout = timedelta(seconds=job.timeout)
-    store, _, _ = next(dist.rendezvous(url, rank, size, timeout=timeout))
+    store = next(dist.rendezvous(meeting, rank, size, timeout=timeout))[0] if isinstance(meeting, str) else meeting
     store.set_timeout(timeout)
     store = dist.PrefixStore(f"attempt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     peers = Peers(store, rank, size)
     sharing = share(backends, device, peers, sharer if job.share_device else None)
     try:
-        dist.init_process_group(backends[0], store=store, rank=rank, world_size=size, timeout=timeout)
-        groups = [dist.group.WORLD, *(dist.new_group(backend=backend, timeout=timeout) for backend in backends[1:])]
+        dist.init_process_group(
+            backends[0], store=store, rank=rank, world_size=size, timeout=timeout, pg_options=options[0]
+        )
+        groups = [dist.group.WORLD]
+        for backend, its_options in zip(backends[1:], options[1:], strict=True):
+            groups.append(dist.new_group(backend=backend, timeout=timeout, pg_options=its_options))
         contestants = [TorchContestant(name, group, device) for name, group in zip(job.backends, groups, strict=True)]
         for contestant in contestants:  # Some libraries connect only now.
             contestant.barrier()
@@ -79,6 +87,13 @@ def run_rank(
     contestants[0].barrier()  # The store's host must outlast its readers, and no rank may fail before the files exist.
     dist.destroy_process_group()
     return [*rows, *calls]
+
+
+def _options(function: str | None, backend: str) -> object:
+    try:
+        return function and pkgutil.resolve_name(function)(backend)
+    except Exception as error:
+        raise BenchError(f"--pg-options {function}: {type(error).__name__}: {error}") from None
 
 
 def _caveats(job: Job, sharing: Sharing | None) -> list[str]:

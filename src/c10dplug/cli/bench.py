@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
-import functools
 import importlib.util
+import os
 import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from c10dplug.bench.job import Job
-from c10dplug.bench.launch import launch
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, CALLS, COLLECTIVES, DTYPES, OPS, BenchError, Plan
+from c10dplug.cli import launching
 from c10dplug.errors import PluginError
-from c10dplug_conformance.errors import UsageError
+from c10dplug_conformance.errors import CannotRunError, UsageError
 from c10dplug_conformance.formats import files
-from c10dplug_conformance.pool import torchrun
+from c10dplug_conformance.pool import placement
+from c10dplug_conformance.pool.calling import call_on_ranks
 from c10dplug_conformance.simulation import current_simulation
 from c10dplug_conformance.status import ExitStatus
 
+if TYPE_CHECKING:
+    from c10dplug_conformance.kit.rank import Rank
+
+_DEFAULT_SIZE = 2
+_LONGEST_TIMEOUT = 10**6
 _PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 _NCCL_NAMES = {"float": "float32", "double": "float64", "half": "float16"}
 
@@ -61,46 +69,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", type=str.lower, help="the device type to put tensors on (default: the first backend's own)")
     add("--share-device", action="store_true", help="if accelerators are too few, let several ranks use one")
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
-    add("--timeout", type=_at_least(1), default=120, metavar="SECONDS", help="limit for one call (default: 120)")
+    launching.add_arguments(parser)
+    add(
+        "--timeout",
+        type=_at_least(1, _LONGEST_TIMEOUT),
+        default=120,
+        metavar="SECONDS",
+        help="limit for one call (default: 120)",
+    )
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw time against size, as PNG, SVG or PDF (needs matplotlib)")
 
 
 def run(options: argparse.Namespace) -> int:
     try:
-        rank, size = torchrun.rank_and_size(options.world_size) or (None, options.world_size or 2)
-        job = _job(options, size)
-        if not rank:
+        place = None if options.launcher is not None else placement.rank_and_size(options.world_size)
+        if place is None:
+            return _launch(options)
+        job = _job(options, place[1])
+        if place[0] == 0:
             _check_outputs(job)
-    except UsageError as error:
+        return _measure(job, "env://", *place, int(os.environ.get("LOCAL_RANK", place[0])))
+    except (BenchError, PluginError, UsageError) as error:
         _complain(error)
         return ExitStatus.USAGE_ERROR
-    if rank is not None:
-        return _be_rank(job, "env://", rank, size)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        codes = launch(functools.partial(_be_rank, job), size)
+    except CannotRunError as error:
+        _complain(error)
+        return ExitStatus.FAILED
     except KeyboardInterrupt:
         print("c10dplug bench: interrupted", file=sys.stderr)
         return ExitStatus.INTERRUPTED
-    for rank, code in enumerate(codes):
-        if code is not None and code < 0:
-            _complain(f"rank {rank} was killed by signal {-code}")
-    if ExitStatus.USAGE_ERROR in codes:
-        return ExitStatus.USAGE_ERROR
-    return ExitStatus.FAILED if any(codes) else ExitStatus.OK
 
 
-def _be_rank(job: Job, url: str, rank: int, size: int) -> ExitStatus:
-    from c10dplug.bench.rank import run_rank  # They import torch, which the launcher does not need.
+def _launch(options: argparse.Namespace) -> ExitStatus:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.closing(launching.open_launcher(options, _DEFAULT_SIZE, live=True, variables={})) as launcher:
+        size = sum(host["ranks"] for host in launcher.hosts) or options.world_size or _DEFAULT_SIZE
+        _check_outputs(_job(options, size))
+        job = call_on_ranks(launcher, size, f"{__name__}:be_rank", [options.invocation[2:]])
+    if not job.failures:
+        return ExitStatus(max(job.results.values()))
+    first = job.failures[0]
+    kind, _, message = first.observed.partition(": ")
+    if kind in ("BenchError", "PluginError", "UsageError"):
+        raise UsageError(message)
+    raise CannotRunError(f"rank {first.rank}: {first.observed}\n{first.detail}".strip())
+
+
+def be_rank(rank: Rank, arguments: Sequence[str]) -> int:
+    """One of the ranks that the command has started, with the command's own arguments."""
+    add_arguments(parser := argparse.ArgumentParser())
+    job = _job(parser.parse_args(arguments), rank.size)
+    rank.keep(store := rank.new_store())
+    return _measure(job, store, rank.index, rank.size, rank.local_index)
+
+
+def _measure(job: Job, meeting: Any, rank: int, size: int, local_rank: int) -> ExitStatus:
+    from c10dplug.bench.rank import run_rank  # They import torch, which the command itself does not need.
     from c10dplug.cli.sharing import sharing_variables
 
-    try:
-        rows = run_rank(job, url, rank, size, files.write, sharing_variables)
-    except (BenchError, PluginError, UsageError) as error:
-        if rank == 0 or torchrun.is_launcher():
-            _complain(error)
-        return ExitStatus.USAGE_ERROR
+    rows = run_rank(job, meeting, rank, size, local_rank, files.write, sharing_variables)
     return ExitStatus.FAILED if any(timing.wrong for row in rows for timing in row.timings) else ExitStatus.OK
 
 
@@ -116,6 +144,11 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         raise UsageError(f"-e ({last} bytes) is below -b ({options.minbytes} bytes)")
     while sizes[-1] * options.stepfactor <= last:
         sizes.append(sizes[-1] * options.stepfactor)
+    largest, memory = max(options.sizes or sizes), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if largest > memory:
+        raise UsageError(
+            f"a size of {largest / 2**30:.0f} GiB is more than this host's {memory / 2**30:.0f} GiB of memory"
+        )
     plan = Plan(
         sizes=options.sizes or tuple(sizes),
         collectives=options.collective,
@@ -136,6 +169,7 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         device=options.device,
         imports=tuple(options.imports),
         share_device=options.share_device,
+        options=options.pg_options,
         timeout=options.timeout,
         json=options.json,
         plot=options.plot,
@@ -172,10 +206,12 @@ def _sizes(text: str) -> tuple[int, ...]:
     return tuple(sorted({_size(part) for part in text.split(",")}))
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _at_least(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"{text!r} is above {most}")
         return int(text)
 
     return parse

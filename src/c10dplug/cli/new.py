@@ -28,6 +28,7 @@ _FILES = {
     ".github/workflows/ci.yml": "ci.yml.in",
     "src/{package}/__init__.py": "plugin.py.in",
     "src/{package}/transport.py": "transport.py.in",
+    "tests/test_plugin.py": "test_plugin.py.in",
 }
 
 

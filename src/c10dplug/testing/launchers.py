@@ -1,0 +1,28 @@
+"""The launchers that the tests of one process share."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from c10dplug_conformance.pool.command import CommandLauncher
+from c10dplug_conformance.pool.launcher import Launcher
+from c10dplug_conformance.pool.local import LocalLauncher
+
+
+@contextlib.contextmanager
+def launcher_for(command: str | None, size: int) -> Iterator[Launcher]:
+    if command is None:
+        yield _local()
+    else:
+        with contextlib.closing(CommandLauncher(command, size, size)) as launcher:
+            yield launcher
+
+
+@functools.cache
+def _local() -> LocalLauncher:
+    """It imports torch once, so that a test's ranks start in milliseconds."""
+    atexit.register((launcher := LocalLauncher()).close)
+    return launcher
