@@ -1,0 +1,36 @@
+"""plug-mpi under MPICH. `tox -e conformance-mpi` has the whole suite."""
+
+import importlib.util
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from commands import ROOT, c10dplug, run
+
+ISOLATED = ROOT / "plugins/mpi/isolated"
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+needs_mpich = pytest.mark.skipif(not (MPIEXEC.exists() and importlib.util.find_spec("mpi4py")), reason="needs MPICH")
+
+
+@needs_mpich
+def test_without_a_launcher_it_says_so():
+    assert "no MPI launcher started this process" in c10dplug("conform", "plug-mpi", status=3)
+
+
+@needs_mpich
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("assert dist.get_rank()\ndist.barrier()", 1)])
+def test_the_program_in_the_docs_and_a_rank_that_fails(ending, status, tmp_path):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mpi.md").read_text(), re.DOTALL)
+    (tmp_path / "train.py").write_text(program + ending)
+    command = shlex.join(map(str, [MPIEXEC, "-localhost", "127.0.0.1", "-n", 2, sys.executable, tmp_path / "train.py"]))
+    output = run(ISOLATED, "sh", "-c", f"{command} || exit 1", status=status, cwd=tmp_path, timeout=120)
+    assert "rank 0: 3.0" in output
+
+
+def test_it_is_short_and_has_no_threads_of_its_own():
+    source = "".join(path.read_text() for path in (ROOT / "plugins/mpi/src").rglob("*.py"))
+    assert source.count("\n") < 200
+    assert not re.search(r"threading|sleep|while ", source)
