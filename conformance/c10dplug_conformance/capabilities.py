@@ -13,6 +13,8 @@ CAPABILITIES = {
     "allgather-coalesced": "`all_gather_coalesced`, which takes lists of lists",
     "gather-single": "`gather_single`, which is new in torch 2.14",
     "split": "`split_group`",
+    "reconfigure": "`enable_reconfigure` and `_reconfigure`, which are new in torch 2.14",
+    "shrink": "`shrink_group`",
     "completion-hooks": "completion hooks and `_wait_for_pending_works`",
     "monitored-barrier": "`monitored_barrier`, which torch offers for CPU tensors",
     "streams": "operations are ordered on device streams",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from c10dplug.bridge.access import GroupBackend, backend_of
-    from c10dplug.discovery import install, register_plugin
+    from c10dplug.discovery import create_group, install, register_plugin
     from c10dplug.errors import PluginError, UnsupportedError
     from c10dplug.hookspec import FINISHED, Allocator, BackendInfo, GroupContext, Handle, ReduceOp, hookimpl
 
@@ -22,6 +22,7 @@ __all__ = [
     "ReduceOp",
     "UnsupportedError",
     "backend_of",
+    "create_group",
     "hookimpl",
     "install",
     "register_plugin",
@@ -30,6 +31,7 @@ __all__ = [
 _HOMES = {
     "GroupBackend": "bridge.access",
     "backend_of": "bridge.access",
+    "create_group": "discovery",
     "install": "discovery",
     "register_plugin": "discovery",
     "PluginError": "errors",

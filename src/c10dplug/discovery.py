@@ -1,14 +1,21 @@
-"""The entry point that `import torch` calls, and plugins that are not packaged. It imports nothing until needed."""
+"""The entry point that `import torch` calls, and the ways around torch's. It imports nothing until needed."""
 
 from __future__ import annotations
 
 import atexit
 import sys
+from typing import TYPE_CHECKING, Any
 
 from c10dplug.bridge import autoload
 from c10dplug.bridge.autoload import parse_backend
 
-__all__ = ["install", "parse_backend", "register_plugin"]
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    import torch
+    import torch.distributed as dist
+
+__all__ = ["create_group", "install", "parse_backend", "register_plugin"]
 
 
 def install() -> None:
@@ -26,6 +33,25 @@ def register_plugin(name: str, plugin: object) -> None:
         raise PluginError(f"the backend name {name!r} is taken by torch or by a backend registered with it")
     catalog.add(name, plugin)
     install()
+
+
+def create_group(
+    name: str,
+    store: dist.Store,
+    rank: int,
+    size: int,
+    *,
+    timeout: timedelta | None = None,
+    device: torch.device | str | None = None,
+    options: Any = None,
+) -> dist.ProcessGroup:
+    """Connect `size` ranks that meet in `store` on the plugin `name`. It neither needs nor makes a default group.
+
+    `device` is a device type, or with an index the device to bind to. `options` is what ``pg_options`` would be. Close
+    the group with its ``shutdown()``.
+    """
+    install()
+    return autoload.create_standalone_group(name, store, rank, size, timeout, device, options)
 
 
 def _close_groups() -> None:

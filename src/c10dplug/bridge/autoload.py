@@ -95,11 +95,20 @@ def _create_with_plugins(requested: Requested, stock_names: dict[str, str], stoc
         from c10dplug.bridge import creation
 
     variants = [catalog.load(name).variant(device) for device, name in ours]
-    watchers = filter(None, os.environ.get("C10DPLUG_OBSERVERS", "").lower().replace(" ", "").split(","))
-    observers = {name: catalog.load_observer(name) for name in watchers}
+    observers = catalog.requested_observers()
     others = [name for device, name in requested if (device, name) not in ours]
     bound = _state.device.read(args, kwargs)
     return creation.create_group(variants, others, stock_names, observers, bound, lambda: stock(*args, **kwargs))
+
+
+def create_standalone_group(name: str, *arguments: Any) -> Any:
+    if _state.problem:
+        raise _refusal(name, _state.problem)
+    with blaming_torch(name):
+        patches.check(When.FIRST_GROUP)
+        from c10dplug.bridge import standalone
+
+    return standalone.create_group(name, *arguments)
 
 
 def refuse_default_group(stock: Any, *args: Any, **kwargs: Any) -> Any:

@@ -81,7 +81,8 @@ class Common(Calls):
     # Left to torch's Backend, each of these would look itself up for ever.
     supports_time_estimate = _supports_time_estimate = supports_shrinking = False
     supports_reconfigure = supports_window = False
-    shrink, merge, merge_remote_group = _unclaimed("shrinking"), _unclaimed("merging"), _unclaimed("merging")
+    shrink: Callable[..., Any] = _unclaimed("shrinking before torch 2.14")
+    merge = merge_remote_group = _unclaimed("merging")
     suspend, resume, memory_stats = _unclaimed("suspend"), _unclaimed("resume"), _unclaimed("memory_stats")
     #: The backend of torch's in whose place C10DPLUG_REPLACE has put the plugin.
     _stands_in_for: str | None = None
@@ -223,9 +224,13 @@ class Common(Calls):
 
         self._group.completions = Completions(report)
 
+    def _communicator(self) -> object:
+        if (communicator := self._group.link.communicator) is None:
+            raise RuntimeError(f"{self._group.name}: {self._group.health.why_closed}")
+        return communicator
+
     def _ask(self, hook: str, **arguments: Any) -> Any:
-        if self._group.link.communicator is None:
-            raise RuntimeError(f"{self._group.name}: the group has been shut down")
+        self._communicator()
         return self._group.link.call(hook, **arguments)
 
     @property

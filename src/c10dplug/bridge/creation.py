@@ -19,6 +19,7 @@ from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.membership import Membership
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 # A group keeps one backend of each type. torch casts none that has this type, so a second plugin can take it.
@@ -38,19 +39,28 @@ def create_group(
     `stock_names` has the backend of torch's that a plugin stands in for, by the plugin's name.
     """
     for variant in variants:
-        if (reason := variant.unavailable()) is not None:
-            raise PluginError(f"{variant.plugin.label} cannot run here: {reason}")
+        _check_available(variant)
     _check_company(variants, others, stock_names)
     created: list[Any] = []
 
     def create(variant: Variant, spec: Any, options: Any) -> Any:
         device = bound if bound is not None and bound.type == variant.info.device else torch.device(variant.info.device)
-        created.append(_create_backend(variant, stock_names.get(variant.plugin.name), device, observers, spec, options))
-        return created[-1]
+        from c10dplug.bridge.assembly import backend_for, enclose
+
+        context, stock_name = _context(spec, device, options), stock_names.get(variant.plugin.name)
+        if not getattr(spec, "enable_reconfigure", False):
+            created.append(backend_for(Group(variant, context, observers), stock_name, spec.store))
+            return created[-1]
+        if len(variants) + len(others) > 1:
+            raise PluginError(f"{variant.plugin.label}: torch cannot reconfigure a group that has several backends")
+        membership = Membership(variant, context, observers)
+        backend = backend_for(membership.unconnected(), stock_name, spec.store)
+        backend._membership = membership
+        return enclose(backend, "default_pg")
 
     with contextlib.ExitStack() as stack:
         for variant in variants:
-            _prepare(variant)
+            _load_bridge(variant)
             slot = _SPARE_SLOT if len(variants) > 1 and variant.info.device == "cpu" else _CUSTOM
             stack.enter_context(_registered(variant, slot, partial(create, variant)))
         if stock_names:
@@ -73,7 +83,18 @@ def create_group(
         return result
 
 
-def _prepare(variant: Variant) -> None:
+def prepare(variant: Variant) -> None:
+    """Do what has to come before a group that torch does not make."""
+    _check_available(variant)
+    _load_bridge(variant)
+
+
+def _check_available(variant: Variant) -> None:
+    if (reason := variant.unavailable()) is not None:
+        raise PluginError(f"{variant.plugin.label} cannot run here: {reason}")
+
+
+def _load_bridge(variant: Variant) -> None:
     for module in variant.info.rank_imports:
         importlib.import_module(module)
     with blaming_torch(variant.plugin.name):
@@ -118,15 +139,8 @@ def _check_company(variants: Sequence[Variant], others: Sequence[str], stock_nam
         )
 
 
-def _create_backend(
-    variant: Variant,
-    stock_name: str | None,
-    device: torch.device,
-    observers: Mapping[str, Manager],
-    spec: Any,
-    options: Any,
-) -> Any:
-    context = GroupContext(
+def _context(spec: Any, device: torch.device, options: Any) -> GroupContext:
+    return GroupContext(
         store=spec.store,
         rank=spec.group_rank,
         size=spec.group_size,
@@ -136,13 +150,3 @@ def _create_backend(
         timeout=spec.timeout,
         options=options,
     )
-    group, exports = Group(variant, context, observers), tuple(variant.info.exports)
-    from c10dplug.bridge.common import with_exports
-
-    if version.HAS_PYTHON_BACKEND:
-        from c10dplug.bridge.backend import PluginBackend
-
-        return with_exports(PluginBackend, exports)(group, stock_name)
-    from c10dplug.bridge.process_group import PluginProcessGroup
-
-    return with_exports(PluginProcessGroup, exports)(group, stock_name, spec.store)

@@ -106,6 +106,23 @@ PATCHES: tuple[Patch, ...] = (
         "replacements.split_source",
     ),
     Patch(
+        Function(f"{PYTHON}.shrink_group"),
+        Releases((2, 11), (2, 13)),
+        "Says which release a plugin's group needs for it",
+        "shrinking.shrink_group",
+    ),
+    Patch(
+        Function(f"{PYTHON}.shrink_group"),
+        FROM_2_14,
+        "It files the new group as Gloo's and under the CPU, lists its members wrongly, and lets the parent wait for "
+        "the dead",
+        "shrinking.shrink_group",
+        needs=(
+            *_in(PYTHON, "_validate_shrink_inputs", "_prepare_shrink_target_group", "_abort_process_group"),
+            *_in(PYTHON, "_validate_and_process_excluded_ranks", "_update_default_pg", "_register_pg_in_world"),
+        ),
+    ),
+    Patch(
         Method("torch._C.Future.wait"),
         ALL,
         "A plugin's futures complete in order, so a callback that waits for a later one has to let it pass. And a "
@@ -258,6 +275,8 @@ _BRIDGE_NEEDS = (
     (ALL, _in(CPP, "_set_allow_inflight_collective_as_graph_input")),
     (TO_2_13, _in(CPP, "_create_work_from_future", "ProcessGroup.unbox", "Work.boxed")),
     (FROM_2_14, _in(CPP, "Backend.Options._timeout")),
+    (FROM_2_14, _in(PYTHON, "SHRINK_ABORT", "_world.group_count", "_world.pg_group_ranks")),
+    (ALL, _in(CPP, "_register_process_group", "_unregister_process_group")),
 )
 
 _lock = threading.RLock()

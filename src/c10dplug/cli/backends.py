@@ -66,6 +66,7 @@ def describe_variant(variant: Variant) -> Description:
         # Only the library can take a stuck operation off a stream.
         **dict.fromkeys(("abort", "errors"), not info.streams or "abort" in variant.hooks),
         "split": version.SPLITS_PYTHON_GROUPS,
+        **dict.fromkeys(("reconfigure", "shrink"), version.HAS_PYTHON_BACKEND),
         "sparse": info.device in ("cpu", "cuda", "xpu"),  # Other device types have no sparse kernels.
         "monitored-barrier": info.device == "cpu",
         "p2p": "send" in variant.hooks,

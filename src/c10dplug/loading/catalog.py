@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from importlib import metadata
 
@@ -79,7 +80,12 @@ def default_for(device: str) -> str | None:
     )
 
 
-def load_observer(name: str) -> Manager:
+def requested_observers() -> dict[str, Manager]:
+    requested = os.environ.get("C10DPLUG_OBSERVERS", "").lower().replace(" ", "").split(",")
+    return {name: _load_observer(name) for name in requested if name}
+
+
+def _load_observer(name: str) -> Manager:
     if name not in _entry_points(OBSERVERS):
         known = ", ".join(sorted(_entry_points(OBSERVERS)))
         raise PluginError(f"C10DPLUG_OBSERVERS names {name!r}, which is not installed; the observers are {known}")

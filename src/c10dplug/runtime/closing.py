@@ -26,6 +26,7 @@ from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import naps, pool
 
 _ABORT_SECONDS = 1.0
+_RETIRING_SECONDS = 1.0
 _LEAST_GRACE_SECONDS = 0.2  # To see the messages end that have arrived, when other groups have used up the grace.
 _LONGEST_NAP_SECONDS = 0.02
 # After an error, NCCL's watchdog imports much of torch to print a stack, and aborts the process if Python ends first.
@@ -145,6 +146,32 @@ class Closing:
         else:
             self._close_when_empty()
         return self._health.untold_error() if self._results_in_doubt else None
+
+    def shut_down_unattended(self) -> None:
+        if self._health.phase is Phase.OPEN:
+            pool.run_surely(lambda: self.shutdown(None))
+
+    @held
+    def retire(self, reason: str) -> None:
+        """Close a group that another replaces. Peers may be dead, so every wait is short.
+
+        An idle group closes in good order, which spares a peer that is still inside the last collective. A device's
+        library may close only together with its peers, so it is aborted.
+        """
+        if os.getpid() != self._process:
+            return
+        health, ledger = self._health, self._ledger
+        deadline, pauses = time.monotonic() + _RETIRING_SECONDS, naps(_LONGEST_NAP_SECONDS)
+        health.why_closed = reason
+        ledger.stop_admitting()
+        while ledger.pending and health.failure is None and time.monotonic() < deadline:
+            self._executor.check()
+            time.sleep(next(pauses))
+        health.told = True
+        if ledger.pending or self._gate.held or self._info.streams:
+            health.give_up(reason)
+        self._close_when_empty()
+        self._closed.wait(_ABORT_SECONDS)
 
     def _drain(self, since: float) -> bool:
         """Let the operations in flight end. Return False if some go on in the background.

@@ -41,10 +41,12 @@ class Connection:
     The seat is taken before the plugin connects, so that no failure of a peer is missed.
     """
 
-    def __init__(self, variant: Variant, context: GroupContext, health: Health, parent: Connection | None) -> None:
+    def __init__(
+        self, variant: Variant, context: GroupContext, health: Health, parent: Connection | None, token: str | None
+    ) -> None:
         self._variant, self._health = variant, health
         self.context = dataclasses.replace(context, store=None)
-        token = agree_on_token(context.store, context.rank, context.size, context.timeout)
+        token = token or agree_on_token(context.store, context.rank, context.size, context.timeout)
         self.store: Any = dist.PrefixStore(token, context.store)
         self.seat: Seat = Board.join(context.store, token, health, parent.seat if parent else None)
         self.links: list[Link] = []

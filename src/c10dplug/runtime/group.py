@@ -42,11 +42,15 @@ class Group:
         observers: Mapping[str, Manager],
         parent: Group | None = None,
         create: Create | None = None,
+        token: str | None = None,
     ) -> None:
-        self.variant, self.info, self.name, self._observers = variant, variant.info, variant.plugin.name, observers
+        """With a `token`, the ranks have met already."""
+        self.variant, self.info, self.name, self.observers = variant, variant.info, variant.plugin.name, observers
         self.health = Health(self.name, context.name, context.global_ranks[context.rank])
         self.post_mortem = PostMortem(self.health)
-        self._connection: Connection = Connection(variant, context, self.health, parent._connection if parent else None)
+        self._connection: Connection = Connection(
+            variant, context, self.health, parent._connection if parent else None, token
+        )
         self.context = self._connection.context
         try:
             self._wire(self._connection.open(create or variant.create_communicator, observers))
@@ -58,7 +62,7 @@ class Group:
         self.link = connection.links[0]
         check = Validator(self.variant, context.device, context.size)
         self.requests = Requests(check, collectives, self.link, context.rank, context.size)
-        fuses = not self.link.coalesces and not self._observers  # Observers compare the user's own sizes.
+        fuses = not self.link.coalesces and not self.observers  # Observers compare the user's own sizes.
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
         self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds(), open_log(self.name, context))
         self.post_mortem.attend(connection.seat)
@@ -78,6 +82,13 @@ class Group:
         self.closing = Closing(
             info, connection, self.executor, runner, ledger, health, self._gate, self.inspection, self.post_mortem
         )
+
+    def inherit_settings(self, earlier: Group) -> None:
+        """Take over what the program has set on an earlier life of the group."""
+        self.ledger.timeout, self.completions = earlier.ledger.timeout, earlier.completions
+        self.post_mortem.abort_hooks.update(earlier.post_mortem.abort_hooks)
+        if self.ledger.log is not None and earlier.ledger.log is not None:
+            self.ledger.log.description = earlier.ledger.log.description
 
     @held
     def issue(self, operation: Operation, async_op: bool) -> None:
@@ -159,7 +170,7 @@ class Group:
         if self.health.phase is not Phase.OPEN:
             raise self.health.error_for("split")
         if context is not None:
-            return Group(self.variant, context, self._observers, self, create if has_hook else None)
+            return Group(self.variant, context, self.observers, self, create if has_hook else None)
         if has_hook:
             self._connection.call_in_time(lambda: create(None), bool)
         return None

@@ -56,6 +56,7 @@ class Health:
         self.where = f"on rank {rank} in group {group!r}"
         self.phase = Phase.OPEN
         self.failure: Failure | None = None
+        self.why_closed = "the group has been shut down"
         self.told = False  # Whether the program has learnt of the failure from a call, or brought it about.
         self.first_of: Callable[[Failure], Failure] = lambda failure: failure
         self.before_errors: Callable[[], None] = lambda: None  # Returns when the program may learn of the failure.
@@ -127,7 +128,7 @@ class Health:
     def _reason(self) -> str:
         failure = self.failure
         if failure is None:
-            return "the group has been shut down"
+            return self.why_closed
         if failure.kind is Kind.REMOTE_ERROR:
             return f"rank {failure.rank} failed first: {failure.reason}"
         return failure.reason

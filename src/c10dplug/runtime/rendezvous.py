@@ -26,6 +26,18 @@ def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     return meeting.lead() if rank == 0 else meeting.attend(rank)
 
 
+def own_client(store: Any, timeout: timedelta) -> Any:
+    """A TCP client serves one request at a time, so a constructor left waiting in a shared one would block the rest."""
+    root = store
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    if not isinstance(root, dist.TCPStore):
+        return store
+    client = store.clone()
+    client.set_timeout(timeout)
+    return client
+
+
 class _Meeting:
     def __init__(self, store: Any, size: int, timeout: timedelta) -> None:
         self._store, self._size, self._timeout = store, size, timeout

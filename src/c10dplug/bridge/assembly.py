@@ -1,0 +1,45 @@
+"""Put a group of the runtime into this release's bridge, and that into a ProcessGroup."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from c10dplug.bridge import version
+from c10dplug.bridge.common import with_exports
+from c10dplug.runtime.group import Group
+
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+
+
+def backend_for(group: Group, stands_in_for: str | None, store: Any) -> Any:
+    exports = tuple(group.info.exports)
+    if version.HAS_PYTHON_BACKEND:
+        from c10dplug.bridge.backend import PluginBackend
+
+        return with_exports(PluginBackend, exports)(group, stands_in_for, store)
+    from c10dplug.bridge.process_group import PluginProcessGroup
+
+    return with_exports(PluginProcessGroup, exports)(group, stands_in_for, store)
+
+
+def enclose(backend: Any, description: str) -> Any:
+    """Return a ProcessGroup with this backend alone. It is in none of torch's tables."""
+    context = backend._group.context
+    if not version.HAS_PYTHON_BACKEND:
+        group = backend
+    else:
+        from c10dplug.bridge.elastic import ElasticGroup
+
+        is_elastic = backend.supports_reconfigure
+        group = ElasticGroup(backend) if is_elastic else dist.ProcessGroup(backend._store, context.rank, context.size)
+        if context.device.index is not None:
+            group.bound_device_id = context.device
+        group._register_backend(context.device, _CUSTOM, backend)
+        group._set_default_backend(_CUSTOM)
+    group._set_group_name(context.name)
+    group._set_group_desc(description)
+    if (log := backend._group.ledger.log) is not None:
+        log.description = description
+    return group

@@ -1,0 +1,47 @@
+"""The ProcessGroup of ``enable_reconfigure=True``, from torch 2.14.
+
+torch's own reads its rank and size from the C++ half of its backend, where Python cannot change them.
+"""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import Any
+
+import torch.distributed as dist
+
+from c10dplug.bridge import patches, version
+from c10dplug.bridge.backend import PluginBackend, issued
+from c10dplug.bridge.dynamo import hide, hide_methods
+
+
+@hide_methods
+class ElasticGroup(dist.ProcessGroup):
+    """It overrides no collective, so calls still pass through the dispatcher to the backend."""
+
+    def __init__(self, backend: PluginBackend) -> None:
+        super().__init__(backend._store, backend.rank(), backend.size())
+        self._backend = backend
+
+    def getRank(self) -> int:
+        return self._backend._group.context.rank
+
+    def getSize(self) -> int:
+        return self._backend._group.context.size
+
+
+def _unpatched_for_cpp(name: str) -> property:
+    """C++ would take our patch of ProcessGroup's method for a subclass's override, and the two would call each other."""
+
+    def get(self: ElasticGroup) -> Any:
+        method = getattr(dist.ProcessGroup, name)
+        while issued.expected and hasattr(method, "__wrapped__"):
+            method = method.__wrapped__
+        return MethodType(method, self)
+
+    return property(hide(get))
+
+
+if not version.HOLDER_FORWARDS_ALL:
+    for _name in *patches.RETURN_A_WORK, "barrier":
+        setattr(ElasticGroup, _name, _unpatched_for_cpp(_name))

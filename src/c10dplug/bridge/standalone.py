@@ -1,0 +1,69 @@
+"""A group that needs no default group: what ``c10dplug.create_group`` makes."""
+
+from __future__ import annotations
+
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from c10dplug.bridge import creation
+from c10dplug.errors import PluginError
+from c10dplug.hookspec import GroupContext
+from c10dplug.loading import catalog
+from c10dplug.runtime import membership
+from c10dplug.runtime.closing import Closing
+
+
+def create_group(name: str, store: Any, rank: int, size: int, timeout: Any, device: Any, options: Any) -> Any:
+    timeout = dist.constants.default_pg_timeout if timeout is None else timeout
+    _check(name, store, rank, size, timeout)
+    device = None if device is None else torch.device(device)
+    variant = catalog.load(name.lower()).variant(device and device.type)
+    creation.prepare(variant)
+    from c10dplug.bridge.assembly import backend_for, enclose
+
+    context = GroupContext(
+        store=dist.PrefixStore("c10dplug-group", store),
+        rank=rank,
+        size=size,
+        global_ranks=tuple(range(size)),
+        name="",
+        device=device if device and device.type != "cpu" else torch.device(variant.info.device),
+        timeout=timeout,
+        options=options,
+    )
+    inner = membership.found(variant, context, catalog.requested_observers())
+    group = enclose(backend := backend_for(inner, None, store), "standalone")
+    weakref.finalize(backend, _forget, _register(group), inner.closing).atexit = False
+    return group
+
+
+def _check(name: str, store: Any, rank: int, size: int, timeout: Any) -> None:
+    if not isinstance(name, str) or name.lower() not in catalog.names():
+        raise PluginError(f"create_group: {name!r} is no installed plugin; they are {', '.join(catalog.names())}")
+    if not isinstance(store, dist.Store):
+        raise TypeError(f"create_group: the store must be a torch.distributed.Store, not {store!r}")
+    if type(rank) is not int or type(size) is not int or not 0 <= rank < size:
+        raise ValueError(f"create_group: {rank!r} is no rank in a group of size {size!r}")
+    if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+        raise ValueError(f"create_group: the timeout must be a positive timedelta, not {timeout!r}")
+
+
+def _register(group: Any) -> str:
+    """Functional collectives find a group by its name."""
+    try:
+        c10d._register_process_group(group.group_name, group)
+    except RuntimeError:  # Another member is a thread of this process.
+        group._set_group_name(f"{group.group_name}-{group.rank()}")
+        c10d._register_process_group(group.group_name, group)
+    return group.group_name
+
+
+def _forget(name: str, closing: Closing) -> None:
+    """The program has dropped the group, perhaps without closing it."""
+    c10d._unregister_process_group(name)
+    closing.shut_down_unattended()

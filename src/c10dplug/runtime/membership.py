@@ -1,0 +1,129 @@
+"""Groups whose members change. Each new set of members gets a new `Group`, so a plugin needs no hook for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from c10dplug.hookspec import GroupContext
+from c10dplug.loading.plugin import Manager, Variant
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.rendezvous import agree_on_token, own_client
+from c10dplug.runtime.signals import held
+
+
+class Member(NamedTuple):
+    """What a reconfigure handle says of its process. A set of handles gets its ranks in the order of these."""
+
+    rank: int
+    identity: str
+    #: How many groups torch has named there.
+    groups_named: int
+
+
+class Membership:
+    """One process's part in a group that can be reconfigured. It outlives each of the group's lives."""
+
+    def __init__(self, variant: Variant, context: GroupContext, observers: Mapping[str, Manager]) -> None:
+        self._variant, self._context, self._observers = variant, context, observers
+        self._name, self._identity = variant.plugin.name, secrets.token_hex(8)
+        self._used: set[int] = set()
+
+    def unconnected(self) -> Group:
+        """Return a group that has met nobody and is closed already, so every operation raises."""
+        info = dataclasses.replace(self._variant.info, communicator=object, tags=True, streams=False)
+        context = dataclasses.replace(self._context, store=dist.HashStore())
+        group = Group(dataclasses.replace(self._variant, info=info), context, {}, None, lambda _: object(), "none")
+        group.closing.retire("with enable_reconfigure=True, a group connects only in dist._reconfigure")
+        return group
+
+    def handle(self, rank: int, groups_named: int) -> str:
+        return ":".join(map(str, (self._name, *Member(rank, self._identity, groups_named))))
+
+    def read(self, handles: Collection[str]) -> list[Member]:
+        """Return the members in the order of their new ranks."""
+        members = [self._read_one(handle) for handle in handles]
+        identities = {member.identity for member in members}
+        if len(identities) < len(members):
+            raise RuntimeError(f"{self._name}: reconfigure got two handles of one process; handles must be unique")
+        if self._identity not in identities:
+            raise RuntimeError(f"{self._name}: this process's handle is not among the {len(members)} to reconfigure to")
+        return members if isinstance(handles, Sequence) else sorted(members)
+
+    def _read_one(self, handle: str) -> Member:
+        match handle.split(":"):
+            case [self._name, rank, identity, groups_named] if rank.isdecimal() and groups_named.isdecimal():
+                return Member(int(rank), identity, int(groups_named))
+        raise RuntimeError(f"{self._name}: {handle[:100]!r} is no reconfigure handle of this backend")
+
+    @held
+    def reconfigure(self, old: Group, uuid: int, members: Sequence[Member], timeout: timedelta) -> tuple[Group, Any]:
+        """Return the next life of the group, and its store. Once the uuid is accepted, `old` is closed in any case."""
+        store = dist.PrefixStore(f"reconfigure/{uuid}", self._context.store)
+        identities = [member.identity for member in members]
+        client = own_client(store, timeout)
+        self._claim(client, uuid, _digest(identities))
+        old.closing.retire(f"it was closed for reconfigure {uuid}")
+        context = dataclasses.replace(
+            self._context,
+            store=client,
+            rank=identities.index(self._identity),
+            size=len(members),
+            global_ranks=tuple(range(len(members))),
+            timeout=timeout,
+        )
+        group = Group(self._variant, context, self._observers)
+        group.inherit_settings(old)
+        return group, store
+
+    def _claim(self, store: Any, uuid: int, members: str) -> None:
+        """Every rank asks, so that none waits for peers that have refused."""
+        advice = "Give all members the same handles, and a uuid that no group of this store has had"
+        if uuid in self._used:
+            raise RuntimeError(f"{self._name}: the reconfigure uuid {uuid} was already used by this process. {advice}")
+        if store.compare_set("members", "", members).decode() != members:
+            raise RuntimeError(f"{self._name}: the reconfigure uuid {uuid} was already used for other ranks. {advice}")
+        self._used.add(uuid)
+
+
+@held
+def shrink(parent: Group, store: Any, excluded: Collection[int], is_default: bool, options: Any) -> tuple[Group, Any]:
+    """Return a group of the parent's other ranks, and its store. It asks nothing of the parent, which may have failed.
+
+    The ranks of a default group are numbered anew.
+    """
+    old = parent.context
+    if old.rank in excluded or not all(0 <= rank < old.size for rank in excluded):
+        raise RuntimeError(f"{parent.name}: rank {old.rank} of {old.size} cannot shrink its group by {[*excluded]}")
+    kept = [rank for rank in range(old.size) if rank not in excluded]
+    timeout = timedelta(seconds=parent.ledger.timeout)
+    store = dist.PrefixStore(f"shrink/{_digest(kept)}", store)
+    context = dataclasses.replace(
+        old,
+        store=store,
+        rank=kept.index(old.rank),
+        size=len(kept),
+        global_ranks=tuple(range(len(kept)) if is_default else (old.global_ranks[rank] for rank in kept)),
+        timeout=timeout,
+        options=old.options if options is None else options,
+    )
+    return found(parent.variant, context, parent.observers), store
+
+
+@held
+def found(variant: Variant, context: GroupContext, observers: Mapping[str, Manager]) -> Group:
+    """Make a group that torch has not named. Its members give it a name that no other group has."""
+    store = own_client(context.store, context.timeout)
+    token = agree_on_token(store, context.rank, context.size, context.timeout)
+    context = dataclasses.replace(context, store=store, name=f"{variant.plugin.name}-{token[:12]}")
+    return Group(variant, context, observers, None, None, token)
+
+
+def _digest(values: Sequence[object]) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
