@@ -39,6 +39,7 @@ _OP_TYPES = {
 # Before torch 2.14 a group has these only from c10dplug, and a plugin's own method of that name comes first.
 _MAY_BE_EXPORTED = frozenset(
     {"suspend", "resume", "memory_stats", "shrink", "merge", "_add_ephemeral_timeout"}
+    | {"reconfigure", "get_reconfigure_handle"}
     | {"register_abort_hook", "unregister_abort_hook", "setUsePgForSymmMemRendezvous"}
 )
 
@@ -82,6 +83,8 @@ class Common(Calls):
     supports_time_estimate = _supports_time_estimate = supports_shrinking = False
     supports_reconfigure = supports_window = False
     shrink: Callable[..., Any] = _unclaimed("shrinking before torch 2.14")
+    reconfigure: Callable[..., Any] = _unclaimed("reconfiguring before torch 2.14")
+    get_reconfigure_handle: Callable[..., Any] = _unclaimed("reconfiguring before torch 2.14")
     merge = merge_remote_group = _unclaimed("merging")
     suspend, resume, memory_stats = _unclaimed("suspend"), _unclaimed("resume"), _unclaimed("memory_stats")
     #: The backend of torch's in whose place C10DPLUG_REPLACE has put the plugin.

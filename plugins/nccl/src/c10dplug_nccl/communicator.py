@@ -14,7 +14,7 @@ from c10dplug.kits import NativeStreamCommunicator
 from c10dplug_nccl.settings import errors_spare_the_process
 
 EXPORTS = (
-    *("register_mem_pool", "deregister_mem_pool"),
+    *("register_mem_pool", "deregister_mem_pool", "suspend", "resume", "memory_stats"),
     *("_comm_ptr", "_is_initialized", "comm_split_count", "_set_enable_nan_check"),
 )
 
