@@ -11,7 +11,12 @@ from pathlib import Path
 PAGE = Path(__file__).with_name("hooks.md")
 SOURCE = PAGE.parents[1] / "src/c10dplug/hookspec.py"
 
-_HOOK_TITLES = {"ProcessHooks": "Plugin hooks", "GroupHooks": "Communicator hooks", "ObserverHooks": "Observer hook"}
+_HOOK_TITLES = {
+    "ProcessHooks": "Plugin hooks",
+    "GroupHooks": "Communicator hooks",
+    "SymmetricMemoryHooks": "Symmetric memory hooks",
+    "ObserverHooks": "Observer hook",
+}
 _HEADER = """# Hook reference
 
 <!-- Generated from src/c10dplug/hookspec.py. Edit that file, then run: python docs/make_hooks.py -->

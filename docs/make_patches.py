@@ -14,6 +14,8 @@ _END = "<!-- End of the generated table. -->"
 _MOMENTS = {
     When.IMPORT: "Import",
     When.INSTEAD: "Import, on a [changed torch](#a-changed-torch)",
+    When.IMPORT_IF_ABLE: "Import",
+    When.FIRST_SYMMETRIC: "First group or allocation of a plugin with symmetric memory",
     When.FIRST_REPLACEMENT: "First group under `C10DPLUG_REPLACE`",
     When.FIRST_MODE: "First call under a dispatch mode, or with a tensor subclass",
 }

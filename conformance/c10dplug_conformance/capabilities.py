@@ -9,6 +9,7 @@ CAPABILITIES = {
     "abort": "`abort()` ends every wait of the group",
     "errors": "timeouts, `set_timeout`, `get_error`, `get_future_result`, and remote errors that name the rank",
     "mem-allocator": "`mem_allocator` and `allocate_tensor`",
+    "symmetric-memory": "`_symmetric_memory`: buffers of peers, signals, and the all-reduces and matmuls of `symm_mem`",
     "sparse": "all-reduce of sparse tensors",
     "allgather-coalesced": "`all_gather_coalesced`, which takes lists of lists",
     "gather-single": "`gather_single`, which is new in torch 2.14",

@@ -30,6 +30,9 @@ PROBES = {
     "allgather-coalesced": "VAL-1[all_gather_coalesced-float32-sync]",
     "gather-single": "VAL-3[gather_single]",
     "split": "GRP-7[whole]",
+    "reconfigure": "ELASTIC-1",
+    "shrink": "ELASTIC-5[default-killed-abort]",
+    "symmetric-memory": "SYMM-1[empty]",
     "completion-hooks": "HOOK-1",
     "monitored-barrier": "ERR-10[first]",
 }

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_MODULES = "data", "arguments", "works", "registry", "messages", "lifecycle", "streams", "cuda", "tools"
-_MODULES_OF_GAPS = "limits", "process", "numerics", "combinations"
+_MODULES = (
+    *("data", "arguments", "works", "registry", "messages", "lifecycle", "streams", "cuda", "tools"),
+    *("limits", "process", "numerics", "combinations", "elastic", "symmetric"),
+)
 _faults: dict[str, Fault] = {}
 
 
@@ -37,7 +39,7 @@ def fault(
 
 
 def all_faults() -> dict[str, Fault]:
-    for module in *_MODULES, *_MODULES_OF_GAPS:
+    for module in _MODULES:
         importlib.import_module(f"{__package__}.{module}")
     return _faults
 

@@ -159,8 +159,13 @@ class BackendInfo:
     """How the names of the environment variables that configure the library begin, such as ``"FI_"``. Reports show
     their values. Without it they show those of Gloo, NCCL and oneCCL. Added in version 2."""
 
+    symmetric_memory: object = None
+    """A module or an object with the symmetric memory hooks. With ``streams``, the communicator also needs
+    ``put_signal``, ``wait_signal`` and ``abort``. Added in version 2."""
+
     exports: Collection[str] = ()
-    """Attributes of the communicator that users reach through ``backend_of``, such as ``register_mem_pool``."""
+    """Attributes of the communicator that users reach through ``backend_of``, such as ``register_mem_pool``. List
+    ``suspend``, ``resume`` and ``memory_stats`` here, and they answer torch's methods of those names."""
 
     rank_imports: Sequence[str] = ()
     """Modules that make the device exist. They are imported in every process that creates a group of the backend."""
@@ -255,6 +260,26 @@ class ProcessHooks:
         """Connect to the other ranks, and return an instance of ``BackendInfo.communicator``.
 
         Called on every member of a new group. Without this hook the class is called with the context.
+        """
+
+
+class SymmetricMemoryHooks:
+    """Hooks of ``BackendInfo.symmetric_memory``. Both are required, and any thread may call them, also with no group.
+
+    Each returns a flat ``uint8`` tensor with a storage of its own. Tie the memory or the mapping to that storage, not to
+    the tensor. A block has to stay valid until its last storage on any rank is freed, or that rank has died, and with
+    ``streams`` until the work enqueued by then has run. They may leave out ``device``.
+    """
+
+    @hookspec(firstresult=True)
+    def allocate_symmetric(self, nbytes: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
+        """Return a block of ``nbytes``, which is never 0, and a token. Added in version 2."""
+
+    @hookspec(firstresult=True)
+    def map_symmetric(self, token: bytes, nbytes: int, device: torch.device) -> torch.Tensor:
+        """Map the block that another rank allocated, so that kernels here read and write it. Added in version 2.
+
+        Its owner holds it during the call. A token may be mapped many times, by the members of several groups.
         """
 
 
@@ -412,6 +437,22 @@ class GroupHooks:
     @hookspec(firstresult=True)
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         """Say whether ``allocate_tensor`` works on this hardware. Without this hook, ``True``. Added in version 2."""
+
+    # Signals. Only symmetric memory on a device with streams needs these. `abort` must end their waits.
+
+    @hookspec(firstresult=True)
+    def put_signal(self, word: torch.Tensor) -> None:
+        """Enqueue on the current stream: wait until ``word`` is 0, and set it to 1. Added in version 2.
+
+        ``word`` is one ``int32`` in a peer's block. Whoever sees the 1 must also see the stream's earlier writes.
+        """
+
+    @hookspec(firstresult=True)
+    def wait_signal(self, word: torch.Tensor) -> None:
+        """Enqueue on the current stream: wait until ``word`` is not 0, and set it to 0. Added in version 2.
+
+        ``word`` is in this rank's own block. Later work on the stream must see what came before the peer's signal.
+        """
 
     # Work. These may leave out any parameter.
 

@@ -50,6 +50,9 @@ def install() -> bool:
         with contextlib.suppress(Exception):  # Then the warning is all that can be done.
             patches.apply(When.INSTEAD)
         _warn(f"c10dplug's backends are unavailable: {_state.problem}")
+    else:
+        with contextlib.suppress(Exception):
+            patches.apply(When.IMPORT_IF_ABLE)
     return not _state.problem
 
 
@@ -109,6 +112,16 @@ def create_standalone_group(name: str, *arguments: Any) -> Any:
         from c10dplug.bridge import standalone
 
     return standalone.create_group(name, *arguments)
+
+
+def empty_strided_p2p(stock: Any, size: Any, stride: Any, dtype: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if torch._C._distributed_c10d._SymmetricMemory.get_backend(torch.device(device)) is not None:
+        return stock(size, stride, dtype, device, *args, **kwargs)
+    from c10dplug.bridge import symmetric_api
+
+    return symmetric_api.empty_strided_p2p(stock, size, stride, dtype, device, *args, **kwargs)
 
 
 def refuse_default_group(stock: Any, *args: Any, **kwargs: Any) -> Any:

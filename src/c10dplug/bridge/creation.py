@@ -101,6 +101,9 @@ def _load_bridge(variant: Variant) -> None:
         # Imported here, since a failure inside torch's call would come after the patches.
         importlib.import_module(f"{__package__}.{'backend' if version.HAS_PYTHON_BACKEND else 'process_group'}")
         patches.apply(When.FIRST_GROUP, variant.info.device)
+    if variant.info.symmetric_memory is not None and version.HAS_SYMMETRIC_MEMORY:
+        with contextlib.suppress(PluginError, AttributeError):  # On a changed torch, only an allocation has to fail.
+            importlib.import_module(f"{__package__}.symmetric_api").serve(variant)
 
 
 @contextlib.contextmanager

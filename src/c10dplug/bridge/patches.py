@@ -16,8 +16,10 @@ from c10dplug.bridge.patching import (
     Function,
     GroupKernels,
     Method,
+    NewKernels,
     Patch,
     Releases,
+    StaticMethod,
     TracedFunction,
     When,
 )
@@ -26,9 +28,11 @@ PYTHON = "torch.distributed.distributed_c10d"
 CPP = "torch._C._distributed_c10d"
 GROUP = f"{CPP}.ProcessGroup"
 DDP = "torch.nn.parallel.DistributedDataParallel"
+SYMMETRIC = f"{CPP}._SymmetricMemory"
 GROUP_HELPER = f"{PYTHON}._new_process_group_helper"
 
 TO_2_13 = Releases(last=(2, 13))
+FROM_2_13 = Releases(first=(2, 13))
 FROM_2_14 = Releases(first=(2, 14))
 ONLY_2_14_AND_2_15 = Releases((2, 14), (2, 15))
 
@@ -255,6 +259,51 @@ PATCHES: tuple[Patch, ...] = (
         ONLY_2_14_AND_2_15,
         "It fails for a rank that joins no subgroup",
         "replacements.split_group",
+    ),
+    Patch(
+        StaticMethod(f"{SYMMETRIC}.empty_strided_p2p"),
+        FROM_2_13,
+        "Python cannot register an allocator, and an allocation may come before any group. A device for which torch "
+        "has one keeps it",
+        "autoload.empty_strided_p2p",
+        needs=(f"{SYMMETRIC}.get_backend",),
+        when=When.IMPORT_IF_ABLE,
+    ),
+    Patch(
+        StaticMethod(f"{SYMMETRIC}.rendezvous"),
+        FROM_2_13,
+        "The same",
+        "symmetric_api.rendezvous",
+        needs=(f"{SYMMETRIC}.signal_pad_size", *_in("torch._C", "_has_storage", "_storage_Use_Count")),
+        when=When.FIRST_SYMMETRIC,
+    ),
+    Patch(
+        StaticMethod(f"{SYMMETRIC}.is_symm_mem_tensor"),
+        FROM_2_13,
+        "The same",
+        "symmetric_api.is_symm_mem_tensor",
+        when=When.FIRST_SYMMETRIC,
+    ),
+    Patch(
+        Function("torch.distributed._symmetric_memory.is_symm_mem_enabled_for_group"),
+        FROM_2_13,
+        "Inductor silently fuses nothing unless it says yes",
+        "symmetric_api.is_enabled_for_group",
+        when=When.FIRST_SYMMETRIC,
+    ),
+    Patch(
+        NewKernels(
+            "symm_mem",
+            *("one_shot_all_reduce", "one_shot_all_reduce_out", "two_shot_all_reduce_", "two_shot_all_reduce_out"),
+            *("one_shot_all_reduce_copy", "one_shot_all_reduce_copy_out", "memset32_", "stream_write_value32_"),
+            *("fused_all_gather_matmul", "fused_matmul_reduce_scatter", "get_remote_tensors"),
+            label="Kernels of [`symm_mem` operators](symmetric-memory.md#what-there-is)",
+        ),
+        FROM_2_13,
+        "torch has them only for its own accelerators",
+        "symmetric_kernels.run",
+        needs=("torch._C._dispatch_key_for_device",),
+        when=When.FIRST_SYMMETRIC,
     ),
 )
 

@@ -39,7 +39,9 @@ ALL = Releases()
 class When(enum.Enum):
     IMPORT = enum.auto()
     INSTEAD = enum.auto()  # At import too, if the rows of IMPORT cannot be applied.
+    IMPORT_IF_ABLE = enum.auto()  # A torch that lacks its target loses only that feature.
     FIRST_GROUP = enum.auto()
+    FIRST_SYMMETRIC = enum.auto()  # The first group or allocation of a plugin that has symmetric memory.
     FIRST_REPLACEMENT = enum.auto()
     FIRST_MODE = enum.auto()  # When a call of a plugin's group first has to pass through the dispatcher.
 
@@ -118,6 +120,11 @@ class Method(Target):
         return hide(patched)  # Dynamo could not see into the C++ method either.
 
 
+class StaticMethod(Method):
+    def _wrap(self, stock: Any, replacement: Replacement) -> Any:
+        return staticmethod(_bind(stock, replacement))
+
+
 class DeviceKernel(Target):
     """An operator's kernel for the plugin's device type. The replacement gets the operator in place of a kernel."""
 
@@ -137,6 +144,23 @@ class DeviceKernel(Target):
         if probing.exists(self.paths[0]):
             kernel = functools.partial(replacement, probing.find(self.paths[0]).default)
             _library(self._namespace, undo).impl(self._name, kernel, torch._C._dispatch_key_for_device(device_type))
+
+
+class NewKernels(Target):
+    """Kernels of operators that have none for the plugin's device type. The replacement gets the operator's name."""
+
+    per_device = True
+
+    def __init__(self, namespace: str, *names: str, label: str) -> None:
+        super().__init__(*(f"torch.ops.{namespace}.{name}" for name in names), label=label)
+        self._namespace, self._names = namespace, names
+
+    def replace(self, replacement: Replacement, device_type: str, undo: contextlib.ExitStack) -> None:
+        import torch
+
+        library, key = _library(self._namespace, undo), torch._C._dispatch_key_for_device(device_type)
+        for name in self._names:
+            library.impl(name, functools.partial(replacement, name), key)
 
 
 class GroupKernels(Target):
@@ -200,7 +224,7 @@ class Patch(NamedTuple):
     def load(self) -> Replacement:
         module, _, name = self.replacement.rpartition(".")
         replacement = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-        if self.when in (When.IMPORT, When.INSTEAD):
+        if self.when in (When.IMPORT, When.INSTEAD, When.IMPORT_IF_ABLE):
             return replacement
         from c10dplug.bridge.dynamo import hide
 

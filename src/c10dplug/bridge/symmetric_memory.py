@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge.common import Common
+from c10dplug.symmetric import allocations
 
 
 def rendezvous(stock: Any, tensor: Any, group: Any) -> Any:
     resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group
-    return stock(tensor, _stand_in(resolved) if isinstance(resolved, Common) else group)
+    reaches_cpp = isinstance(resolved, Common) and allocations.find(tensor) is None
+    return stock(tensor, _stand_in(resolved) if reaches_cpp else group)
 
 
 def _stand_in(group: Any) -> Any:

@@ -20,5 +20,8 @@ ALLOCATES_FROM_CPP = RELEASE >= (2, 16)
 SYMMETRIC_MEMORY_NEEDS_CPP_STORE = (2, 11) <= RELEASE < (2, 14)
 """Its rendezvous takes the store from the C++ half of a group, and a Python ProcessGroup has none there."""
 
+HAS_SYMMETRIC_MEMORY = RELEASE >= (2, 13)
+"""A plugin can supply symmetric memory."""
+
 SPLITS_PYTHON_GROUPS = RELEASE >= (2, 9)
 """split_group asks the parent group for the child."""

@@ -74,6 +74,7 @@ def describe_variant(variant: Variant) -> Description:
         "any-source": info.any_source,
         "concurrent-p2p": info.concurrent_p2p,
         "mem-allocator": "mem_allocator" in variant.hooks,
+        "symmetric-memory": info.symmetric_memory is not None and version.HAS_SYMMETRIC_MEMORY,
         "streams": info.streams,
     }
     return Description(

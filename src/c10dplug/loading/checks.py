@@ -8,14 +8,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from c10dplug.errors import PluginError
-from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp
+from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp, SymmetricMemoryHooks
 from c10dplug.operations import OPERATIONS
 
-_HOOKS_ADDED_IN = dict.fromkeys(
-    ("poll", "supports_tensor_alloc", "all_gather_uneven", "reduce_scatter_uneven", "library_version"), 2
-)
-_FIELDS_ADDED_IN = {"collectives_in_flight": 2, "connects_lazily": 2, "sharing_variables": 2, "note": 2}
-_FIELDS_ADDED_IN |= dict.fromkeys(("single_thread", "max_count", "alignment", "max_tag", "variables"), 2)
+_HOOKS_ADDED_IN = dict.fromkeys(("poll", "supports_tensor_alloc", "put_signal", "wait_signal"), 2)
+_HOOKS_ADDED_IN |= dict.fromkeys(("all_gather_uneven", "reduce_scatter_uneven", "library_version"), 2)
+_FIELDS_ADDED_IN = dict.fromkeys(("collectives_in_flight", "connects_lazily", "sharing_variables", "note"), 2)
+_FIELDS_ADDED_IN |= dict.fromkeys(("single_thread", "max_count", "alignment", "max_tag"), 2)
+_FIELDS_ADDED_IN |= dict.fromkeys(("variables", "symmetric_memory"), 2)
 
 
 def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
@@ -92,6 +92,7 @@ def check_backend(label: str, info: Any) -> frozenset[str]:
     _check_later_fields(label, info)
     _check_limits(label, info)
     _check_single_thread(label, info, hooks)
+    _check_symmetric_memory(label, info, hooks)
     for first, second in ("send", "recv"), ("start_coalescing", "end_coalescing"):
         if (first in hooks) != (second in hooks):
             raise PluginError(f"{label}: hooks {first} and {second} come together, and one is missing")
@@ -169,6 +170,20 @@ def near_misses(communicator: type, hooks: Collection[str]) -> list[str]:
         and (hook := unused.get(name.lower().replace("_", ""))) not in (None, name)
         and inspect.isfunction(inspect.getattr_static(communicator, name, None))
     ]
+
+
+def _check_symmetric_memory(label: str, info: BackendInfo, hooks: Mapping[str, inspect.Signature]) -> None:
+    holder, signals = info.symmetric_memory, {"put_signal", "wait_signal"}
+    if signals & hooks.keys() and (holder is None or not info.streams):
+        raise PluginError(f"{label}: the signal hooks are for symmetric memory with streams, so they would never run")
+    if holder is None:
+        return
+    if inspect.isclass(holder):
+        raise PluginError(f"{label}: BackendInfo.symmetric_memory is a class; give an instance or a module")
+    found = check_hooks(label, holder, SymmetricMemoryHooks)
+    missing = parameters_of(SymmetricMemoryHooks).keys() - found.keys()
+    if missing := missing | ({*signals, "abort"} - hooks.keys() if info.streams else set()):
+        raise PluginError(f"{label} claims symmetric memory without the hooks {', '.join(sorted(missing))}")
 
 
 def _check_data_hooks(label: str, info: BackendInfo, hooks: dict[str, inspect.Signature]) -> None:

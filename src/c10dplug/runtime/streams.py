@@ -128,6 +128,8 @@ class StreamExecutor:
         if self._info.concurrent_p2p and not operation.collectives and len(operation.messages) == 1:
             message = operation.messages[0]
             return (message.outgoing, message.peer, message.tag)
+        if not operation.is_collective and not operation.messages:  # A signal orders only its own stream.
+            return operation.name
         return IN_ORDER
 
     def _side_stream(self, lane: Hashable, device: torch.device) -> Any:

@@ -8,25 +8,37 @@ import torch
 
 from c10dplug import Allocator, BackendInfo, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug_sim import device, library
-from c10dplug_sim.device import memory
+from c10dplug_sim.device import memory, sharing
 
 
 @hookimpl
 def describe_backend() -> BackendInfo:
     return BackendInfo(
-        spec_version=1,
+        spec_version=2,
         device="sim",
         communicator=Communicator,
         blocking=False,  # The library works on threads of its own, and its calls return a request to wait for.
         concurrent_p2p=True,
         interruptible=True,
         rank_imports=("c10dplug_sim.register",),
+        symmetric_memory=SymmetricMemory() if sharing.IS_AVAILABLE else None,
     )
 
 
 @hookimpl
 def unavailable_reason() -> str | None:
     return device.unavailable_reason()
+
+
+class SymmetricMemory:
+    @hookimpl
+    def allocate_symmetric(self, nbytes: int) -> tuple[torch.Tensor, bytes]:
+        tensor, handle = sharing.export(nbytes)
+        return tensor, handle.encode()
+
+    @hookimpl
+    def map_symmetric(self, token: bytes, nbytes: int) -> torch.Tensor:
+        return sharing.open_handle(token.decode(), nbytes)
 
 
 class Communicator:

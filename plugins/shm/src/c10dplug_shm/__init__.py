@@ -6,7 +6,7 @@ import os
 import sys
 
 from c10dplug import BackendInfo, hookimpl
-from c10dplug_shm import calls, library
+from c10dplug_shm import calls, library, symmetric
 from c10dplug_shm.communicator import ShmCommunicator
 from c10dplug_shm.segments import FOLDER
 from c10dplug_shm.sockets import SocketCommunicator
@@ -23,6 +23,7 @@ def describe_backend() -> BackendInfo:
             concurrent_p2p=True,
             thread_safe=True,
             interruptible=True,
+            symmetric_memory=symmetric,
             note="its native core is not built, so it runs slowly, over sockets. "
             f"With a C compiler: {library.BUILD_COMMAND}",
         )
@@ -38,6 +39,7 @@ def describe_backend() -> BackendInfo:
         concurrent_p2p=True,
         interruptible=True,
         collectives_in_flight=256,
+        symmetric_memory=symmetric,
     )
 
 

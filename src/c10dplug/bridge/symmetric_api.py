@@ -1,0 +1,108 @@
+"""The functions of torch's symmetric memory, for the device types that a plugin serves. `stock` is the one replaced."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from c10dplug.bridge import patches
+from c10dplug.bridge.access import backends_in
+from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge.patching import When
+from c10dplug.errors import PluginError, UnsupportedError
+from c10dplug.loading import catalog
+from c10dplug.loading.plugin import Variant
+from c10dplug.runtime.group import Group
+from c10dplug.symmetric import allocations
+from c10dplug.symmetric.handle import handle_for
+from c10dplug.symmetric.meeting import Meeting
+
+_torch: Any = c10d._SymmetricMemory
+_latest: dict[str, Variant] = {}  # By device type.
+
+
+def serve(variant: Variant) -> None:
+    """Patch torch for a plugin that has the hooks, unless torch has an allocator of its own for the device."""
+    if _latest.get(device := variant.info.device) is not variant and _torch.get_backend(torch.device(device)) is None:
+        with blaming_torch(variant.plugin.name):
+            patches.apply(When.FIRST_SYMMETRIC, device)
+        _latest[device] = variant
+
+
+def empty_strided_p2p(
+    stock: Any, size: Any, stride: Any, dtype: Any, device: Any, group_name: Any = None, alloc_id: Any = None
+) -> torch.Tensor:
+    device = torch.device(device)
+    if (variant := _provider(device, group_name)) is None:
+        return stock(size, stride, dtype, device, group_name, alloc_id)
+    serve(variant)
+    return allocations.empty(variant, size, stride, dtype, device, group_name, alloc_id)
+
+
+def _provider(device: torch.device, group_name: str | None) -> Variant | None:
+    """The plugin of the named group, of the default group, of the latest group, or else the only one installed."""
+    group = dist.GroupMember.WORLD if group_name is None else c10d._resolve_process_group(group_name)
+    for backend in backends_in(group, device):
+        if backend._group.info.symmetric_memory is not None:
+            return backend._group.variant
+    if device.type in _latest:
+        return _latest[device.type]
+    found = []
+    for name in catalog.names():
+        with contextlib.suppress(PluginError):  # It is broken, or serves other devices.
+            variant = catalog.load(name).variant(device.type)
+            if variant.info.symmetric_memory is not None and variant.unavailable() is None:
+                found.append(variant)
+    if len(found) > 1:
+        names = " and ".join(variant.plugin.name for variant in found)
+        raise PluginError(f"{names} offer symmetric memory on {device.type}. Choose one by making its group first")
+    return found[0] if found else None
+
+
+def rendezvous(stock: Any, tensor: torch.Tensor, group_name: str | None = None) -> Any:
+    if tensor.device.type not in _latest:
+        return stock(tensor, group_name)
+    if (allocation := allocations.find(tensor)) is None:
+        return None
+    if (name := allocation.group_name if group_name is None else group_name) is None:
+        raise RuntimeError("rendezvous needs a group, since none was named when the tensor was allocated")
+    return handle_for(meeting_of("rendezvous", tensor, name), tensor.untyped_storage(), name)
+
+
+def is_symm_mem_tensor(stock: Any, tensor: torch.Tensor) -> bool:
+    return allocations.find(tensor) is not None or stock(tensor)
+
+
+def is_enabled_for_group(stock: Any, group_name: str) -> bool:
+    with contextlib.suppress(RuntimeError):  # There is no such group.
+        for backend in backends_in(c10d._resolve_process_group(group_name)):
+            if backend._group.info.symmetric_memory is not None and backend._group.info.device in _latest:
+                return True
+    return stock(group_name)
+
+
+def group_named(what: str, group_name: str, device: torch.device) -> Group:
+    backends = backends_in(c10d._resolve_process_group(group_name), device)
+    if not backends or backends[0]._group.info.symmetric_memory is None:
+        backend = backends[0]._group.name if backends else "no plugin"
+        raise UnsupportedError(
+            f"{what}: the group {group_name!r} does not support symmetric memory on {device.type}: it has {backend} "
+            f"there, and needs a plugin with the hooks, such as {_latest[device.type].plugin.name}"
+        )
+    return backends[0]._group
+
+
+def meeting_of(what: str, tensor: torch.Tensor, group_name: str) -> Meeting:
+    group = group_named(what, group_name, tensor.device)
+    if (allocation := allocations.find(tensor)) is None:
+        raise RuntimeError(f"{group.name}: {what}: the input must be allocated with empty() or empty_strided_p2p()")
+    if allocation.variant is not group.variant:
+        raise RuntimeError(
+            f"{group.name}: {what}: the tensor has the memory of {allocation.variant.plugin.name}. "
+            "Name the group in empty_strided_p2p"
+        )
+    return allocation.meet(group, tensor.untyped_storage(), _torch.signal_pad_size)

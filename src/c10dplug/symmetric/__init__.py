@@ -1,0 +1,1 @@
+"""torch's symmetric memory, from a plugin's two hooks."""

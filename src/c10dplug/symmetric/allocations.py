@@ -1,0 +1,68 @@
+"""This process's symmetric allocations, each known by its storage and forgotten with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from c10dplug.loading.plugin import Variant
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.health import Phase
+from c10dplug.symmetric import blocks
+from c10dplug.symmetric.meeting import Meeting
+
+
+@dataclasses.dataclass
+class Allocation:
+    variant: Variant
+    token: bytes
+    nbytes: int
+    #: The group that was named when it was made.
+    group_name: str | None
+    meetings: weakref.WeakKeyDictionary[Group, Meeting] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+
+    def meet(self, group: Group, block: blocks.Storage, pad_bytes: int) -> Meeting:
+        """Only the first call for a group communicates."""
+        if (meeting := self.meetings.get(group)) is None:
+            for old in [each for each in self.meetings if each.health.phase is not Phase.OPEN]:
+                del self.meetings[old]  # It may be all that holds a dead rank's memory.
+            meeting = self.meetings[group] = Meeting(group, block, self.token, self.nbytes, pad_bytes)
+        return meeting
+
+
+_allocations = weakref.WeakKeyDictionary[blocks.Storage, Allocation]()
+_persistent: dict[int, blocks.Storage] = {}
+
+
+def find(tensor: torch.Tensor) -> Allocation | None:
+    return _allocations.get(tensor.untyped_storage()) if torch._C._has_storage(tensor) else None
+
+
+def empty(
+    variant: Variant,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    group_name: str | None = None,
+    alloc_id: int | None = None,
+) -> torch.Tensor:
+    """With an `alloc_id`, the memory is kept for good, and given out again."""
+    name = variant.plugin.name
+    if len(sizes) != len(strides) or min((*sizes, *strides), default=0) < 0:
+        raise RuntimeError(f"{name}: a symmetric tensor cannot have the sizes {[*sizes]} and strides {[*strides]}")
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    nbytes = span * dtype.itemsize if all(sizes) else 0
+    if alloc_id is None or (block := _persistent.get(alloc_id)) is None:
+        block, token = blocks.allocate(variant, nbytes, device)
+        _allocations[block] = Allocation(variant, token, nbytes, group_name)
+        if alloc_id is not None:
+            _persistent[alloc_id] = block
+    elif torch._C._storage_Use_Count(block._cdata) > 1:
+        raise RuntimeError(f"{name}: the previous allocation with the alloc_id {alloc_id} is still active")
+    elif (had := (_allocations[block].nbytes, block.device.type)) != (nbytes, device.type):
+        raise RuntimeError(f"{name}: the alloc_id {alloc_id} has {had[0]} bytes on {had[1]}, not {nbytes} on {device}")
+    return blocks.over(block, dtype, 0, sizes, strides)

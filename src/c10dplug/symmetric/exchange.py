@@ -1,0 +1,63 @@
+"""One call of an operator: the signals with which its ranks keep in step."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+
+from c10dplug.runtime.health import summary
+from c10dplug.symmetric.meeting import Meeting
+
+_HALVES = torch.float16, torch.bfloat16
+
+
+class Exchange:
+    """A context manager. It ends when all ranks are done with each other's memory.
+
+    Its signals carry a digest of the call, so ranks that disagree get an error in place of each other's garbage.
+    """
+
+    def __init__(self, name: str, meeting: Meeting, *facts: object) -> None:
+        self._name, self._health, self._signals, self._row = name, meeting.health, meeting.signals, meeting.own_row
+        self._digest = zlib.crc32(repr((name, facts)).encode()) >> 1 | 1
+        self.peers = meeting.signals.peers
+
+    def __enter__(self) -> Exchange:
+        self._signals.check_open(self._name)
+        return self
+
+    def offer(self, peer: int) -> None:
+        """Tell a peer that it may use this rank's memory."""
+        self._signals.put(self._name, peer, self._row, 0, self._digest)
+
+    def take(self, peer: int) -> None:
+        self._signals.wait(self._name, peer, self._row, 0, self._digest)
+
+    def meet(self) -> None:
+        self._signals.barrier(self._name, self._row, 0, self._digest)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                self.meet()
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if error is not None:  # The signals are out of step for good.
+                self._health.give_up(f"{self._name} raised {summary(error)}")
+
+
+def add_up(parts: Sequence[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
+    """In rank order, so that every rank gets the same bits, and with one rounding to a 16-bit float."""
+    if len(parts) == 1:
+        return out.copy_(parts[0])
+    if len(parts) > 2 and out.dtype in _HALVES:
+        total, rest = parts[0].float(), parts[1:]
+    else:
+        total, rest = torch.add(parts[0], parts[1], out=out), parts[2:]
+    for part in rest:
+        total.add_(part)
+    return out if total is out else out.copy_(total)

@@ -1,0 +1,146 @@
+"""Signals, with CUDA's layout: a rank's pad has a row of 32-bit words for each channel, with a word for each sender.
+
+The sender waits for 0 and writes, and the receiver waits for that and writes 0. So a word never has two writers at once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from c10dplug.runtime.group import Group
+from c10dplug.runtime.health import Phase
+from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.threads import naps
+from c10dplug.symmetric import blocks, ordering
+from c10dplug.symmetric.processes import Process
+
+_SPIN_SECONDS = 0.0002  # The shortest sleep takes a third of this.
+_LONGEST_NAP_SECONDS = 0.001
+_LOOK_SECONDS = 0.05
+
+
+class Signals:
+    """`row` is the index of a channel's first word. `seconds` of 0 stands for the group's timeout."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._health = weakref.proxy(group), group.health
+        self._rank, size = group.context.rank, group.context.size
+        #: Each rank starts with another, so that they do not all read the same one's memory at once.
+        self.peers = [(self._rank + step) % size for step in range(1, size)]
+
+    def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
+        raise NotImplementedError
+
+    def wait(self, what: str, peer: int, row: int, seconds: float = 0, value: int | None = None) -> None:
+        """With a `value`, any other one means that the ranks are in different calls."""
+        raise NotImplementedError
+
+    def barrier(self, what: str, row: int, seconds: float = 0, value: int | None = None) -> None:
+        self.check_open(what)
+        for peer in self.peers:
+            self.put(what, peer, row, seconds, value or 1)
+        for peer in self.peers:
+            self.wait(what, peer, row, seconds, value)
+
+    def check_open(self, what: str) -> None:
+        if self._health.phase is not Phase.OPEN:
+            raise self._health.error_for(what)
+
+
+class HostSignals(Signals):
+    """The calling thread reads and writes the words, which is right if a kernel has finished when its call returns."""
+
+    def __init__(self, group: Group, pads: Sequence[blocks.Storage], words: int, members: Sequence[Process]) -> None:
+        super().__init__(group)
+        self._pads, self._members, self._fence = pads, members, ordering.fence_for()
+        self._words = [_words_of(pad, words) for pad in pads]
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._spin_seconds = _SPIN_SECONDS if len(pads) <= cores else 0.0
+
+    def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
+        self.check_open(what)
+        words, index = self._words[peer], row + self._rank
+        if words[index]:
+            self._await(what, peer, words, index, False, seconds)
+        self._fence()  # What this rank has read and written comes before the signal.
+        words[index] = value
+
+    def wait(self, what: str, peer: int, row: int, seconds: float = 0, value: int | None = None) -> None:
+        self.check_open(what)
+        words, index = self._words[self._rank], row + peer
+        if not words[index]:
+            self._await(what, peer, words, index, True, seconds)
+        self._fence()  # What it reads and writes next comes after.
+        found, words[index] = words[index], 0
+        if value is not None and found != value:
+            theirs = self._group.context.global_ranks[peer]
+            self._health.report(f"rank {theirs} is in another operation, or has another size, offset or dtype")
+            raise self._health.error_for(what)
+
+    def _await(self, what: str, peer: int, words: Any, index: int, until_set: bool, seconds: float) -> None:
+        start = time.monotonic()
+        while time.monotonic() - start < self._spin_seconds:
+            if bool(words[index]) is until_set:
+                return
+        pauses, next_look = naps(_LONGEST_NAP_SECONDS), start + min(seconds or _LOOK_SECONDS, _LOOK_SECONDS)
+        while bool(words[index]) is not until_set:
+            self.check_open(what)
+            if (now := time.monotonic()) < next_look:
+                time.sleep(next(pauses))
+                continue
+            next_look, group = now + _LOOK_SECONDS, self._group
+            group.inspection.failure()
+            limit, name = seconds or group.ledger.timeout, f"rank {group.context.global_ranks[peer]}"
+            has_died = self._members[peer].has_died(self._members[self._rank])
+            if bool(words[index]) is until_set:  # It may have signalled, and then left.
+                return
+            if has_died:
+                self._health.report(f"{name} has died or left")
+            elif now - start > limit:
+                awaited = "a signal from" if until_set else "the last signal to be taken by"
+                self._health.time_out(f"{what} timed out after {limit:g} s, waiting for {awaited} {name}")
+
+
+class _DeviceWords:
+    def __init__(self, words: torch.Tensor) -> None:
+        self._words = words
+
+    def __getitem__(self, index: int) -> int:
+        return int(self._words[index].item())
+
+    def __setitem__(self, index: int, value: int) -> None:
+        self._words[index].fill_(value)
+
+
+def _words_of(pad: blocks.Storage, count: int) -> Any:
+    if pad.device.type == "cpu":
+        return (ctypes.c_int32 * count).from_address(pad.data_ptr())
+    return _DeviceWords(blocks.over(pad, torch.int32, 0, (count,)))
+
+
+class StreamSignals(Signals):
+    """The plugin enqueues each, as an operation that the group times like any other. A signal is always 1."""
+
+    def __init__(self, group: Group, pads: Sequence[blocks.Storage]) -> None:
+        super().__init__(group)
+        self._pads = pads
+
+    def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
+        self._enqueue("put_signal", self._pads[peer], row + self._rank, seconds)
+
+    def wait(self, what: str, peer: int, row: int, seconds: float = 0, value: int | None = None) -> None:
+        self._enqueue("wait_signal", self._pads[self._rank], row + peer, seconds)
+
+    def _enqueue(self, hook: str, pad: blocks.Storage, index: int, seconds: float) -> None:
+        self.check_open(hook)
+        word, link = blocks.over(pad, torch.int32, index, (1,)), self._group.link
+        operation = Operation(hook, [word], [word], (lambda: link.call(hook, word=word),))
+        operation.is_collective, operation.timeout = False, seconds or None
+        self._group.issue(operation, False)
