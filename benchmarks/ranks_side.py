@@ -16,7 +16,7 @@ from contestants import Mpich
 from c10dplug.bench.calls import measure_calls
 from c10dplug.bench.contestant import TorchContestant
 from c10dplug.bench.measure import Peers, interleave, measure
-from c10dplug.bench.plan import ALLOCATOR_SUFFIX, Plan
+from c10dplug.bench.plan import ALLOCATOR_SUFFIX, Plan, format_size
 from c10dplug_conformance.kit.rank import Rank
 
 TIMEOUT = timedelta(minutes=5)
@@ -75,6 +75,31 @@ def mpich(peers: Peers, rounds: int) -> dict[str, Any]:
     }
 
 
+def symmetric(peers: Peers, rounds: int) -> dict[str, Any]:
+    from torch.distributed import _symmetric_memory
+
+    plain, allocating = contestants("plug-shm", "plug-shm+allocator")
+    operators, names, seconds = torch.ops.symm_mem, ("sum", plain.group.group_name), {}
+    for size in 4, 64 << 10, 1 << 20, 16 << 20:
+        tensors = [each.allocate(size // 4, torch.float32) for each in (plain, allocating)]
+        tensors += [_symmetric_memory.empty(size // 4) for _ in range(2)]
+        results = [*tensors[:2], torch.empty(size // 4), tensors[3]]
+        calls = [
+            functools.partial(dist.all_reduce, tensors[0], group=plain.group),
+            functools.partial(dist.all_reduce, tensors[1], group=allocating.group),
+            functools.partial(operators.one_shot_all_reduce_out, tensors[2], *names, results[2]),
+            functools.partial(operators.two_shot_all_reduce_, tensors[3], *names),
+        ]
+        for tensor, call, result in zip(tensors, calls, results, strict=True):
+            tensor.fill_(peers.rank + 1)
+            call()
+            if not result.eq(sum(range(peers.size + 1))).all():
+                raise SystemExit(f"{call.func} is wrong at {size} bytes")
+            tensor.zero_()
+        seconds[format_size(size)] = interleave(Plan(rounds=rounds), [plain] * len(calls), calls, peers)
+    return seconds
+
+
 def contestants(*names: str) -> Sequence[TorchContestant]:
     groups = [dist.new_group(backend=name.removesuffix(ALLOCATOR_SUFFIX), timeout=TIMEOUT) for name in names]
     return [TorchContestant(name, group, torch.device("cpu")) for name, group in zip(names, groups, strict=True)]
@@ -95,7 +120,7 @@ def extra_memory(call: Callable[[], object]) -> int:
 def main(rank: Rank, name: str, rounds: int) -> dict[str, Any]:
     rank.keep(store := rank.new_store())
     dist.init_process_group("gloo", store=store, rank=rank.index, world_size=rank.size, timeout=TIMEOUT)
-    measurement = {"training": training, "overhead": overhead, "mpich": mpich}[name]
+    measurement = {"training": training, "overhead": overhead, "mpich": mpich, "symmetric": symmetric}[name]
     found = measurement(Peers(store, rank.index, rank.size), rounds)
     dist.barrier()
     dist.destroy_process_group()

@@ -22,6 +22,7 @@ ROUNDS = {
     "calls": {2: 11, 4: 5},
     "blocking": {2: 15, 4: 7},
     "mpich": {2: 15, 4: 7},
+    "symmetric": {2: 15, 4: 7},
     "training": {2: 9, 4: 5},
     "overhead": {2: 21, 4: 11},
 }

@@ -100,6 +100,16 @@ def mpich(rounds: Rounds) -> None:
             print("MPICH spins while it waits, so with more ranks than cores its times are the scheduler's.\n")
 
 
+def symmetric(rounds: Rounds) -> None:
+    headings = "All-reduce", "`all_reduce` (µs)", "With its allocator", "One-shot", "Two-shot"
+    for ranks, count in rounds.items():
+        cells = [
+            [size, microseconds(plain), *(spread(Ratio.of(each, plain)) for each in others)]
+            for size, (plain, *others) in in_ranks("symmetric", ranks, count).items()
+        ]
+        table(f"Symmetric memory on `plug-shm`, {ranks} ranks", headings, cells)
+
+
 def training(rounds: Rounds) -> None:
     for ranks, count in rounds.items():
         found = in_ranks("training", ranks, count)

@@ -167,14 +167,18 @@ def _unclaimed(rank):
     group = dist.group.WORLD
     with pytest.raises(RuntimeError, match="plug-gloo does not support merging"):
         group._get_backend(CPU).merge(dist.HashStore(), None, 0, 1)
-    with pytest.raises((RuntimeError, NotImplementedError), match="time estimator is not supported|not support.* time estimat"):
-        with dist._time_estimator(group, CPU):
-            pass
+    with (
+        pytest.raises(
+            (RuntimeError, NotImplementedError), match=r"time estimator is not supported|not support.* time estimat"
+        ),
+        dist._time_estimator(group, CPU),
+    ):
+        pass
     if HAS_PYTHON_BACKEND:
         assert not dist._supports_window() and not dist._supports_reconfigure()
-        with pytest.raises(RuntimeError, match="not support.*window"):
+        with pytest.raises(RuntimeError, match=r"not support.*window"):
             dist._new_window(torch.ones(1))
-        with pytest.raises(RuntimeError, match="only after init_process_group.*enable_reconfigure=True"):
+        with pytest.raises(RuntimeError, match=r"only after init_process_group.*enable_reconfigure=True"):
             dist._get_reconfigure_handle()
         return
     with pytest.raises(UnsupportedError, match=r"reconfiguring before torch 2\.14"):
@@ -201,7 +205,7 @@ def _lives(rank):
     dist._reconfigure(2, handles).wait()
     pending = dist.irecv(torch.ones(1), 1 - rank)
     dist._reconfigure(3, handles[::-1]).wait()
-    with pytest.raises(dist.DistBackendError, match="closed for reconfigure 3|died or left"):
+    with pytest.raises(dist.DistBackendError, match=r"closed for reconfigure 3|died or left"):
         pending.wait()
     work = dist.all_reduce(tensor := torch.ones(1), async_op=True)
     assert work.get_future().wait()[0].item() == tensor.item() == 2 and work.is_completed()

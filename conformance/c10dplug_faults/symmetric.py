@@ -69,8 +69,11 @@ def negative_rank_accepted() -> None:
 
 @fault("SYMM-7[unequal_sizes]", **_ON_SHM)
 def unequal_allocations_meet() -> None:
-    """Sizes are not compared, and each rank maps as much of its peers' blocks as it has itself."""
-    disable(Meeting, "_check_sizes")
+    """Allocations of different sizes meet, and count as the smallest."""
+
+    @around(Meeting, "_check_sizes")
+    def settle(good: Any, self: Meeting, group: Any, cards: Any) -> None:
+        self.nbytes = min(card["sizes"]["allocation"] for card in cards)
 
 
 @fault("SYMM-8", **_ON_SHM)

@@ -266,9 +266,9 @@ class ProcessHooks:
 class SymmetricMemoryHooks:
     """Hooks of ``BackendInfo.symmetric_memory``. Both are required, and any thread may call them, also with no group.
 
-    Each returns a flat ``uint8`` tensor with a storage of its own. Tie the memory or the mapping to that storage, not to
-    the tensor. A block has to stay valid until its last storage on any rank is freed, or that rank has died, and with
-    ``streams`` until the work enqueued by then has run. They may leave out ``device``.
+    Each returns a flat ``uint8`` tensor with a storage of its own. Tie the memory or the mapping to that storage, not
+    to the tensor. A block has to stay valid while any living rank has a storage over it and, with ``streams``, until
+    the work enqueued by then has run. They may leave out ``device``.
     """
 
     @hookspec(firstresult=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import signal
 from collections.abc import Sequence
 from typing import Any
@@ -111,7 +112,7 @@ def membership(rank: Rank) -> None:
 @clause(
     "ELASTIC-2",
     MUST,
-    rule="_reconfigure gives a working group after an abort, or after a peer is killed or stopped, without waiting for it.",
+    rule="_reconfigure gives a working group after an abort, and waits for no peer that is killed or stopped.",
     why="Recovering from these is what it is for. Closing the old communicator in good order would wait for the dead.",
     fix="Abort the old communicator, and clear the error state for the new one.",
     needs=["reconfigure"],
@@ -152,6 +153,10 @@ def refusals(rank: Rank) -> None:
     _reconfigure(rank, rank.index, [rank.index])
     handles, short = _handles(rank, range(rank.size)), datetime.timedelta(seconds=1)
     mine = handles.pop(rank.index)
+
+    def attempt(uuid: int, given: list[str]) -> None:
+        _dist._reconfigure(uuid, given, timeout=short).wait()
+
     for what, uuid, given in (
         ("a used uuid", rank.index, [mine]),
         ("handles that lack the caller's", 100 + rank.index, handles[:1]),
@@ -159,9 +164,7 @@ def refusals(rank: Rank) -> None:
         ("text that is no handle", 300 + rank.index, [mine, "nonsense"]),
     ):
         with rank.promptly(f"_reconfigure with {what}"):
-            error = rank.expect_error(
-                f"_reconfigure with {what}", lambda u=uuid, h=given: _dist._reconfigure(u, h, timeout=short).wait()
-            )
+            error = rank.expect_error(f"_reconfigure with {what}", functools.partial(attempt, uuid, given))
         if error is not None and what == "a used uuid":
             rank.expect("already used" in str(error), "the error", "says 'already used'", error)
     _check_members(rank, [rank.index])

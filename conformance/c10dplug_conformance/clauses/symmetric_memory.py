@@ -140,7 +140,7 @@ def signals(rank: Rank, by: str) -> None:
 @clause(
     "SYMM-4",
     MUST,
-    rule="Signal pads are uint32 tensors, and memset32 and stream_write_value32 write exactly the words that they name.",
+    rule="Signal pads are uint32 tensors, and memset32 and stream_write_value32 write just the words that they name.",
     why="Kernels build their own synchronisation from them, and a stray word is a signal that nobody sent.",
     fix="Count offset and count in words, and take values up to 2**32 - 1.",
     needs=_NEEDS,
@@ -282,8 +282,12 @@ def lifetime(rank: Rank) -> None:
 
 
 def _expect_wait_to_fail(rank: Rank, what: str, group: dist.ProcessGroup, wait: Callable[[], object]) -> None:
+    def wait_on_the_host() -> None:
+        wait()
+        await_failure(rank, group)
+
     with rank.promptly(what, 1):
-        rank.expect_error(what, lambda: (wait(), await_failure(rank, group)))
+        rank.expect_error(what, wait_on_the_host)
 
 
 @clause(
@@ -318,7 +322,7 @@ def _abort_soon(rank: Rank, group: dist.ProcessGroup) -> None:
     "SYMM-10",
     MUST,
     rule="When a peer is killed, a barrier raises: without streams at once, and with them by the timeout.",
-    why="A signal has no connection that could close, so the survivors would wait out the timeout, by default for long.",
+    why="A signal has no connection that could close, so the survivors would wait out the whole timeout.",
     fix="Look whether the awaited peer lives.",
     needs=[*_NEEDS, "errors"],
     ranks=2,

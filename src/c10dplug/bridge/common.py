@@ -39,7 +39,7 @@ _OP_TYPES = {
 # Before torch 2.14 a group has these only from c10dplug, and a plugin's own method of that name comes first.
 _MAY_BE_EXPORTED = frozenset(
     {"suspend", "resume", "memory_stats", "shrink", "merge", "_add_ephemeral_timeout"}
-    | {"reconfigure", "get_reconfigure_handle"}
+    | (set() if version.HAS_PYTHON_BACKEND else {"reconfigure", "get_reconfigure_handle"})
     | {"register_abort_hook", "unregister_abort_hook", "setUsePgForSymmMemRendezvous"}
 )
 

@@ -31,7 +31,7 @@ class ElasticGroup(dist.ProcessGroup):
 
 
 def _unpatched_for_cpp(name: str) -> property:
-    """C++ would take our patch of ProcessGroup's method for a subclass's override, and the two would call each other."""
+    """C++ would take our patch of ProcessGroup's method for an override, and the two would call each other."""
 
     def get(self: ElasticGroup) -> Any:
         method = getattr(dist.ProcessGroup, name)

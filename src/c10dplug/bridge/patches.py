@@ -302,7 +302,7 @@ PATCHES: tuple[Patch, ...] = (
         FROM_2_13,
         "torch has them only for its own accelerators",
         "symmetric_kernels.run",
-        needs=("torch._C._dispatch_key_for_device",),
+        needs=_in("torch._C", "_dispatch_key_for_device", "_AutoDispatchBelowAutograd"),
         when=When.FIRST_SYMMETRIC,
     ),
 )

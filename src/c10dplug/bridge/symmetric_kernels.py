@@ -16,7 +16,8 @@ Tensor = torch.Tensor
 
 def run(name: str, *args: Any, **kwargs: Any) -> Any:
     """Each kernel below has its operator's name."""
-    return globals()[name](*args, **kwargs)
+    with torch._C._AutoDispatchBelowAutograd():
+        return globals()[name](*args, **kwargs)
 
 
 def one_shot_all_reduce(input: Tensor, op: str, group: str) -> Tensor:

@@ -22,7 +22,9 @@ def allocate(variant: Variant, nbytes: int, device: torch.device) -> tuple[Stora
         case tensor, bytes(token):
             return _storage_of(variant, "allocate_symmetric", tensor, nbytes, device), token
         case other:
-            raise PluginError(f"{variant.plugin.label}: hook allocate_symmetric returned {other!r}, not tensor and bytes")
+            raise PluginError(
+                f"{variant.plugin.label}: hook allocate_symmetric returned {other!r}, not tensor and bytes"
+            )
 
 
 def attach(variant: Variant, token: bytes, nbytes: int, device: torch.device) -> Storage:

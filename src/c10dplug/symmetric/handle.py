@@ -76,7 +76,9 @@ class SymmetricMemory:
         self._meeting.signals.barrier(what, *self._row_and_limit(what, channel, timeout_ms))
 
     def boxed(self) -> NoReturn:
-        raise UnsupportedError(f"{self._name}: its symmetric memory is written in Python, so C++ cannot take the handle")
+        raise UnsupportedError(
+            f"{self._name}: its symmetric memory is written in Python, so C++ cannot take the handle"
+        )
 
     def _checked(self, what: str, rank: int) -> int:
         if not 0 <= rank < self.world_size:

@@ -55,7 +55,9 @@ def matmul_reduce_scatter(group: Group, input: torch.Tensor, weight: torch.Tenso
     if op != "sum" and (op != "avg" or not (input.is_floating_point() or input.is_complex())):
         raise ValueError(f"{group.name}: {name}: the op must be 'sum', or for floats 'avg', and is {op!r}")
     if shape[dim] % size:
-        raise ValueError(f"{group.name}: {name}: dimension {dim} of the product {shape} does not divide by {size} ranks")
+        raise ValueError(
+            f"{group.name}: {name}: dimension {dim} of the product {shape} does not divide by {size} ranks"
+        )
     shape[dim] //= size
     count, share = math.prod(shape), shape[dim]
     meeting, slots = _workspace(group, input, count * size)

@@ -53,8 +53,9 @@ class Meeting:
 
     def _check_sizes(self, group: Group, cards: Sequence[dict[str, Any]]) -> None:
         for what in cards[0]["sizes"]:
-            if len({*(sizes := [card["sizes"][what] for card in cards])}) > 1:
-                found = ", ".join(f"{size} on rank {rank}" for size, rank in zip(sizes, group.context.global_ranks))
+            sizes = {rank: card["sizes"][what] for rank, card in zip(group.context.global_ranks, cards, strict=True)}
+            if len({*sizes.values()}) > 1:
+                found = ", ".join(f"{size} on rank {rank}" for rank, size in sizes.items())
                 raise RuntimeError(f"{group.name}: rendezvous: the {what} differs in size. Its bytes are {found}")
 
     def _attach(self, group: Group, cards: Sequence[dict[str, Any]]) -> None:

@@ -1,6 +1,6 @@
 """Signals, with CUDA's layout: a rank's pad has a row of 32-bit words for each channel, with a word for each sender.
 
-The sender waits for 0 and writes, and the receiver waits for that and writes 0. So a word never has two writers at once.
+The sender waits for 0 and writes, and the receiver waits for that and writes 0. So a word has one writer at a time.
 """
 
 from __future__ import annotations

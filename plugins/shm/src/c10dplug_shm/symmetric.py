@@ -1,4 +1,4 @@
-"""Symmetric memory. Each block is a file without a name, which the kernel frees with its last mapping in any process."""
+"""Symmetric memory. A block is a file without a name, which the kernel frees with its last mapping in any process."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ def map_symmetric(token: bytes, nbytes: int) -> torch.Tensor:
     try:
         if _identity(descriptor) != identity:
             raise RuntimeError(f"{needs}: here the process {process} is another one")
+        if os.fstat(descriptor).st_size < nbytes:  # torch would grow the file.
+            raise ValueError(f"the block has fewer than {nbytes} bytes")
         return _map(descriptor, nbytes)
     finally:
         os.close(descriptor)
@@ -43,7 +45,7 @@ def map_symmetric(token: bytes, nbytes: int) -> torch.Tensor:
 
 def _identity(descriptor: int) -> list[int]:
     status = os.fstat(descriptor)
-    return [status.st_dev, status.st_ino, status.st_size]
+    return [status.st_dev, status.st_ino]
 
 
 def _map(descriptor: int, nbytes: int) -> torch.Tensor:
