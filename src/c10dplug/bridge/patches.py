@@ -324,7 +324,7 @@ _BRIDGE_NEEDS = (
     (ALL, _in(CPP, "_set_allow_inflight_collective_as_graph_input")),
     (TO_2_13, _in(CPP, "_create_work_from_future", "ProcessGroup.unbox", "Work.boxed")),
     (FROM_2_14, _in(CPP, "Backend.Options._timeout")),
-    (FROM_2_14, _in(PYTHON, "SHRINK_ABORT", "_world.group_count", "_world.pg_group_ranks")),
+    (FROM_2_14, _in(PYTHON, "SHRINK_ABORT", "_world.pg_group_ranks")),
     (ALL, _in(CPP, "_register_process_group", "_unregister_process_group")),
 )
 
