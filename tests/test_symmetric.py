@@ -309,6 +309,12 @@ def _collectives_and_matmuls(rank):
     arguments = torch.randn(4, 8), torch.randn(8, 16)
     torch.testing.assert_close(_compile_fused(products, *arguments), products(*arguments))
 
+    def asks(tensor):
+        return tensor + dist.is_nccl_available()
+
+    truth = hasattr(torch._C._distributed_c10d, "ProcessGroupNCCL")
+    assert asks(torch.zeros(1)) == torch.compile(asks, fullgraph=True, backend="eager")(torch.zeros(1)) == truth
+
 
 def _sequence_parallel_layer(rank):
     from torch.distributed.tensor import Shard, init_device_mesh
@@ -324,7 +330,6 @@ def _sequence_parallel_layer(rank):
     torch.testing.assert_close(result, expected.chunk(2, 1)[rank])
 
 
-@pytest.mark.skipif(not dist.is_nccl_available(), reason="Inductor fuses only in a build of torch with NCCL or XCCL")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")  # Inductor's own imports.
 @pytest.mark.parametrize(
     "program", [_collectives_and_matmuls, pytest.param(_sequence_parallel_layer, marks=pytest.mark.slow)]
@@ -352,6 +357,25 @@ def _peers_abort(rank):
 
 def test_a_peers_abort_ends_a_wait():
     on_shm(_peers_abort, timeout=600)
+
+
+def _interrupted(rank):
+    _tensor, handle = shared()
+    if rank:
+        eventually(lambda: handle.get_signal_pad(1, (1,)).item() == 1)
+        os.kill(int(dist.distributed_c10d._get_default_store().get("process")), signal.SIGINT)
+        return await_post("refused")
+    dist.distributed_c10d._get_default_store().set("process", str(os.getpid()))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        handle.barrier()
+    with pytest.raises(dist.DistBackendError, match="raised KeyboardInterrupt"):
+        handle.barrier()
+    post("refused")
+
+
+def test_ctrl_c_ends_a_barrier_and_fails_the_group():
+    on_shm(_interrupted)
 
 
 def _second_signal(rank):

@@ -12,6 +12,7 @@ import threading
 from c10dplug.bridge import probing
 from c10dplug.bridge.patching import (
     ALL,
+    CompilersFunction,
     DeviceKernel,
     Function,
     GroupKernels,
@@ -290,6 +291,13 @@ PATCHES: tuple[Patch, ...] = (
         "Inductor silently fuses nothing unless it says yes",
         "symmetric_api.is_enabled_for_group",
         when=When.FIRST_SYMMETRIC,
+    ),
+    Patch(
+        CompilersFunction(f"{PYTHON}.is_nccl_available"),
+        FROM_2_13,
+        "The same. Only that pass of Inductor's gets another answer, and then still asks of each group",
+        "symmetric_api.is_nccl_available",
+        when=When.FIRST_SYMMETRIC_WITHOUT_NCCL,
     ),
     Patch(
         NewKernels(

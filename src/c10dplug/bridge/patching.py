@@ -42,6 +42,7 @@ class When(enum.Enum):
     IMPORT_IF_ABLE = enum.auto()  # A torch that lacks its target loses only that feature.
     FIRST_GROUP = enum.auto()
     FIRST_SYMMETRIC = enum.auto()  # The first group or allocation of a plugin that has symmetric memory.
+    FIRST_SYMMETRIC_WITHOUT_NCCL = enum.auto()
     FIRST_REPLACEMENT = enum.auto()
     FIRST_MODE = enum.auto()  # When a call of a plugin's group first has to pass through the dispatcher.
 
@@ -81,19 +82,29 @@ class Function(Target):
 class TracedFunction(Function):
     """A function that `torch.compile` may trace. It then sees torch's own."""
 
+    _question = "is_compiling"
+
     def _wrap(self, stock: Any, replacement: Replacement) -> Any:
         import torch
 
         from c10dplug.bridge.dynamo import pass_over
 
+        is_tracing = getattr(torch.compiler, self._question)
+
         @pass_over
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if is_tracing():
                 return stock(*args, **kwargs)
             return replacement(stock, *args, **kwargs)
 
         return patched
+
+
+class CompilersFunction(TracedFunction):
+    """One whose replacement is for the compiler's own calls. Only a program that is traced sees torch's."""
+
+    _question = "is_dynamo_compiling"
 
 
 class Method(Target):

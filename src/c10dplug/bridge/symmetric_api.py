@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any
 
 import torch
@@ -12,17 +13,20 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug.bridge import patches
 from c10dplug.bridge.access import backends_in
 from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.patching import When
 from c10dplug.errors import PluginError, UnsupportedError
 from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.group import Group
 from c10dplug.symmetric import allocations
-from c10dplug.symmetric.handle import handle_for
+from c10dplug.symmetric.handle import SymmetricMemory, handle_for
 from c10dplug.symmetric.meeting import Meeting
 
 _torch: Any = c10d._SymmetricMemory
 _latest: dict[str, Variant] = {}  # By device type.
+
+hide_methods(SymmetricMemory)
 
 
 def serve(variant: Variant) -> None:
@@ -30,9 +34,12 @@ def serve(variant: Variant) -> None:
     if _latest.get(device := variant.info.device) is not variant and _torch.get_backend(torch.device(device)) is None:
         with blaming_torch(variant.plugin.name):
             patches.apply(When.FIRST_SYMMETRIC, device)
+            if not dist.is_nccl_available():
+                patches.apply(When.FIRST_SYMMETRIC_WITHOUT_NCCL)
         _latest[device] = variant
 
 
+@hide
 def empty_strided_p2p(
     stock: Any, size: Any, stride: Any, dtype: Any, device: Any, group_name: Any = None, alloc_id: Any = None
 ) -> torch.Tensor:
@@ -83,6 +90,10 @@ def is_enabled_for_group(stock: Any, group_name: str) -> bool:
             if backend._group.info.symmetric_memory is not None and backend._group.info.device in _latest:
                 return True
     return stock(group_name)
+
+
+def is_nccl_available(stock: Any) -> bool:
+    return stock() or sys._getframe(2).f_globals.get("__name__") == "torch._inductor.fx_passes.micro_pipeline_tp"
 
 
 def group_named(what: str, group_name: str, device: torch.device) -> Group:

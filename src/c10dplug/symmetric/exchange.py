@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from c10dplug.runtime.health import summary
 from c10dplug.symmetric.meeting import Meeting
 
 _HALVES = torch.float16, torch.bfloat16
@@ -20,7 +19,7 @@ class Exchange:
     """
 
     def __init__(self, name: str, meeting: Meeting, *facts: object) -> None:
-        self._name, self._health, self._signals, self._row = name, meeting.health, meeting.signals, meeting.own_row
+        self._name, self._signals, self._row = name, meeting.signals, meeting.own_row
         self._digest = zlib.crc32(repr((name, facts)).encode()) >> 1 | 1
         self.peers = meeting.signals.peers
 
@@ -39,15 +38,10 @@ class Exchange:
         self._signals.barrier(self._name, self._row, 0, self._digest)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            if error is None:
-                self.meet()
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            if error is not None:  # The signals are out of step for good.
-                self._health.give_up(f"{self._name} raised {summary(error)}")
+        if error is None:
+            self.meet()
+        else:
+            self._signals.give_up(self._name, error)
 
 
 def add_up(parts: Sequence[torch.Tensor], out: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.health import Phase
+from c10dplug.runtime.health import Phase, summary
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.threads import naps
 from c10dplug.symmetric import blocks, ordering
@@ -44,10 +44,18 @@ class Signals:
 
     def barrier(self, what: str, row: int, seconds: float = 0, value: int | None = None) -> None:
         self.check_open(what)
-        for peer in self.peers:
-            self.put(what, peer, row, seconds, value or 1)
-        for peer in self.peers:
-            self.wait(what, peer, row, seconds, value)
+        try:
+            for peer in self.peers:
+                self.put(what, peer, row, seconds, value or 1)
+            for peer in self.peers:
+                self.wait(what, peer, row, seconds, value)
+        except BaseException as error:
+            self.give_up(what, error)
+            raise
+
+    def give_up(self, what: str, error: BaseException) -> None:
+        """An exchange was cut short, as by Ctrl-C. A later one would take its signals, and end too early."""
+        self._health.give_up(f"{what} raised {summary(error)}")
 
     def check_open(self, what: str) -> None:
         if self._health.phase is not Phase.OPEN:
