@@ -6,10 +6,12 @@ The oracle runs each program in the order issued, which the framework promises w
 import contextlib
 import importlib
 import importlib.util
-import multiprocessing
 import os
+import socket
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Client, Connection
 
 import numpy
 import pytest
@@ -50,8 +52,8 @@ def register_plugins():
         kit.all_reduce = all_reduce
 
 
-def _serve(rank, pipes):
-    puppet.serve(rank, pipes)
+def _serve(rank, addresses):
+    puppet.serve(rank, Client(addresses[rank]))
 
 
 class Program(RuleBasedStateMachine):
@@ -193,6 +195,11 @@ class Program(RuleBasedStateMachine):
         self.counts.update({"programs": 1, "interrupts": sum(interrupts for _, interrupts in answers)})
 
 
+def _accept(door):
+    door.settimeout(180)
+    return Connection(door.accept()[0].detach())
+
+
 def _copy_from(rank):
     def apply(*views):
         views[1 - rank][0][:] = views[rank][0]
@@ -206,7 +213,6 @@ def _copy_from(rank):
 def test_programs(model, programs):
     if model == STREAMS and (RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim")):
         pytest.skip("the stream model needs c10dplug-sim")
-    ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(2)), strict=True)
     counts = Counter()
     options = settings(
         max_examples=programs,
@@ -217,11 +223,13 @@ def test_programs(model, programs):
         suppress_health_check=list(HealthCheck),
     )
     with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        addresses = [f"{folder}/{rank}" for rank in range(2)]
+        doors = [stack.enter_context(socket.create_server(each, family=socket.AF_UNIX)) for each in addresses]
         ranks = thread.submit(
-            run_ranks, _serve, theirs, backend="gloo", env={"MODEL": model}, deadline=20 * programs + 180
+            run_ranks, _serve, addresses, backend="gloo", env={"MODEL": model}, deadline=20 * programs + 180
         )
-        for pipe in (*ours, *theirs):
-            stack.enter_context(pipe)
+        ours = [stack.enter_context(_accept(door)) for door in doors]
         for pipe in ours:
             stack.callback(pipe.send, None)
         machine = seed(model + os.environ.get("SEED", ""))(lambda: Program(model, ours, counts))

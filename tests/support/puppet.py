@@ -27,9 +27,9 @@ COLLECTIVES = "sum", "max", "coalesced", "broadcast"
 CALL_SECONDS = 30  # A call that takes longer hangs: the group's own timeout is ten minutes.
 
 
-def serve(rank, pipes):
+def serve(rank, pipe):
     puppet = Puppet(rank)
-    with pipes[rank] as pipe:
+    with pipe:
         for method, arguments in iter(pipe.recv, None):
             faulthandler.dump_traceback_later(CALL_SECONDS, exit=True, file=sys.__stderr__)
             try:

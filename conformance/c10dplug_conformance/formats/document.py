@@ -148,6 +148,17 @@ def device_of(report: Document) -> str:
     return f"simulated {device}".strip() if "simulation" in report else device
 
 
+def left_out(report: Document) -> list[str]:
+    """What another choice of flags would have run."""
+    said = []
+    if more := set(report["needing_more_ranks"]):
+        clauses = ", ".join(clauses_of(report, more))
+        said.append(f"{len(more)} cases need a world size above {report['world_size']}, in {clauses}")
+    if large := set(report.get("needing_large", ())):
+        said.append(f"{len(large)} cases run only with --large, in {', '.join(clauses_of(report, large))}")
+    return said
+
+
 def caveats(report: Document) -> list[str]:
     """What every format says beside the verdict."""
     said = []
@@ -157,11 +168,7 @@ def caveats(report: Document) -> list[str]:
         said.append(f"the simulation cannot run {len(listed)} cases, in {', '.join(clauses_of(report, listed))}")
     if sharing := report.get("sharing"):
         said.append(f"ranks shared a device: up to {sharing['ranks_per_device']} on one")
-    if more := set(report["needing_more_ranks"]):
-        clauses = ", ".join(clauses_of(report, more))
-        said.append(f"{len(more)} cases need a world size above {report['world_size']}, in {clauses}")
-    if large := set(report.get("needing_large", ())):
-        said.append(f"{len(large)} cases run only with --large, in {', '.join(clauses_of(report, large))}")
+    said += left_out(report)
     out_of_reach = set(report.get("out_of_reach", ()))
     by_reason: dict[str, list[str]] = {}
     for case in report["cases"]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 
 from .. import bases
-from .document import Document, by_clause, caveats, describe_failure, printable
+from .document import Document, by_clause, caveats, describe_failure, left_out, printable
 
 
 def to_junit(report: Document) -> str:
@@ -42,7 +42,7 @@ def _add_verdict(root: ElementTree.Element, report: Document) -> None:
     """A run that is not conformant must not look green merely because no case failed."""
     shows = report["verdict"] == "conformant" or root.find(".//failure[@type='MUST']") is not None
     said = caveats(report)
-    if shows and not said:
+    if shows and said == left_out(report):  # Those cases are there, as skipped.
         return
     case = _add(_add(root, "testsuite", name="verdict"), "testcase", name="verdict", classname=report["backend"])
     if report["verdict"] == "incomplete":

@@ -1,18 +1,16 @@
 """Each data hook starts one non-blocking call of MPI."""
 
 import zlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, float32, float64, int8, int32, int64, uint8
 
 from c10dplug import GroupContext, ReduceOp, hookimpl
 from c10dplug_mpi import world
 
-DTYPES = {torch.float32: "f", torch.float64: "d", torch.int8: "b", torch.uint8: "B", torch.int32: "i", torch.int64: "q"}
+DTYPES = {float32: "f", float64: "d", int8: "b", uint8: "B", int32: "i", int64: "q"}
 OPS: dict[ReduceOp, str] = {op: op.name.replace("PRODUCT", "PROD") for op in ReduceOp if op.name != "AVG"}
-Counts = Sequence[int]
+Counts = list[int] | tuple[int, ...]
 
 
 class Transfer(NamedTuple):
@@ -27,8 +25,7 @@ class MpiCommunicator:
     def __init__(self, context: GroupContext) -> None:
         world.unsettled.add(id(self))
         self.mpi, self.rank, self.has_failed = world.started(), context.rank, False
-        everyone = self.mpi.COMM_WORLD
-        context.store.set(str(context.rank), str(everyone.rank))
+        context.store.set(str(context.rank), str((everyone := self.mpi.COMM_WORLD).rank))
         members = everyone.group.Incl([int(context.store.get(str(rank))) for rank in range(context.size)])
         self.comm = everyone.Create_group(members, zlib.crc32(context.name.encode()) % 2**15)
 
@@ -41,7 +38,7 @@ class MpiCommunicator:
             return argument
         return [self.mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), *counts, DTYPES[tensor.dtype]]
 
-    def _reduce(self, call: Any, tensor: Tensor, op: ReduceOp, *arguments: Any, root: Sequence[int] = ()) -> Any:
+    def _reduce(self, call: Any, tensor: Tensor, op: ReduceOp, *arguments: Any, root: Counts = ()) -> Any:
         if tensor.is_floating_point() and op in (ReduceOp.MIN, ReduceOp.MAX):  # MPICH keeps a NaN on some ranks only.
             return NotImplemented
         return self._start(call, *arguments, getattr(self.mpi, OPS[op]), *root)
