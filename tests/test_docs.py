@@ -50,7 +50,8 @@ def shell(tmp_path):
     venv.create(home := tmp_path / "environment", symlinks=True)
     (packages,) = home.glob("lib/python*/site-packages")
     (packages / "parent.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n")
-    modules = {"pip": "pip", "c10dplug": "c10dplug", "torchrun": " ".join(["torch.distributed.run", *MEETING])}
+    modules = {name: name for name in ("pip", "pytest", "c10dplug")}
+    modules["torchrun"] = " ".join(["torch.distributed.run", *MEETING])
     for name, module in modules.items():
         (home / "bin" / name).write_text(f'#!/bin/sh\nexec {home}/bin/python -m {module} "$@"\n')
         (home / "bin" / name).chmod(0o755)
@@ -75,7 +76,7 @@ def test_guide(in_full, shell, tmp_path):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block * (language == "console"), re.MULTILINE):
             if command == "c10dplug conform acme" and not in_full:
                 continue
-            status = 1 if command.endswith("gloo --world-size 2 -k VAL-16") else 3 if " -k " in command else 0
+            status = 1 if command.endswith('"LAY-1[all_reduce-"') else 3 if re.search(" conform .* -k ", command) else 0
             output = shell(command, status)
             assert all(line in output for line in shown.splitlines()), output
             assert status != 3 or re.search(r"^\d+ (passed|known-deviation)", output, re.MULTILINE), output
