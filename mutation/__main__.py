@@ -101,7 +101,9 @@ def draw(coverage: Coverage, count: int, seed: str) -> list[str]:
 def catch(pool: Pool, coverage: Coverage, mutant: str, seconds: float) -> str | None:
     """The first case that fails. Clauses take turns, until cases that usually take ``seconds`` have run."""
     number, by_clause = coverage.mutants.index(mutant), defaultdict(list)
-    for case_id in _shuffled((case_id for case_id, (_, past) in coverage.cases.items() if number in past), mutant):
+    is_lasting = ".__init__: " in mutant  # A change to a constructor can show in any later case.
+    reaching = [case_id for case_id, (_, past) in coverage.cases.items() if number in past]
+    for case_id in _shuffled(coverage.cases if is_lasting else reaching, mutant):
         by_clause[case_id.partition("[")[0]].append(case_id)
     pool.close()
     pool.target, spent = dataclasses.replace(pool.target, variables={VARIABLE: mutant}), 0.0
@@ -114,7 +116,11 @@ def catch(pool: Pool, coverage: Coverage, mutant: str, seconds: float) -> str | 
             pool.prepare_for(case)
         except CannotJoinError:
             return "init_process_group"
-        if failures := pool.run(case, seconds=4 + 10 * usual).failures:
+        failures = pool.run(case, seconds=4 + 10 * usual).failures
+        if failures and failures[0].kind == "hang":  # A busy machine must not count as a catch.
+            pool.prepare_for(case)
+            failures = pool.run(case, seconds=8 + 20 * usual).failures
+        if failures:
             return f"{case_id} ({failures[0].kind})"
     return None
 
@@ -143,7 +149,7 @@ def main() -> int:
                     flush=True,
                 )
                 for mutant in (each for each in draw(coverage, options.count, options.seed) if options.only in each):
-                    is_harmless = mutant in harmless or mutant.rpartition(CONFINED)[0] in harmless
+                    is_harmless = mutant in harmless
                     catcher = catch(
                         pool, coverage, mutant, _SECONDS_FOR_THE_HARMLESS if is_harmless else options.seconds
                     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mutation.switches import scopes_of, serving
+from mutation.switches import scoped, serving
 
 _TAG = 2**31 - 1
 _PIECE_BYTES = 1 << 20
@@ -53,23 +52,6 @@ class RawWork(dist.Work):
 
     def get_future(self) -> Any:
         return self._future
-
-
-def _call(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Tells the switches which call this is. Its last argument, if that has ``asyncOp``, says in which form."""
-
-    @functools.wraps(method)
-    def call(self: Any, *args: Any, **more: Any) -> Any:
-        flat = [*args]
-        while flat and isinstance(flat[0], list):
-            flat[:1] = flat[0]
-        options = more.get("opts", args[-1] if args else None)
-        form = "asynchronous" if getattr(options, "asyncOp", True) else "blocking"
-        tensors = [each for each in flat[:1] if isinstance(each, Tensor)]
-        serving.scopes = scopes_of(method.__name__, tensors, "coalesced" if "coalesced" in method.__name__ else form)
-        return method(self, *args, **more)
-
-    return call
 
 
 class RawGroup(dist.ProcessGroup):
@@ -152,77 +134,77 @@ class RawGroup(dist.ProcessGroup):
         self._exchange(self._each([blocks[self._me]] * self._size), self._each(blocks))
         tensor.data.copy_(flat)
 
-    @_call
+    @scoped
     def allreduce(self, tensors: Tensors, opts: Any) -> RawWork:
         combine = self._combiner(tensors, opts)
         return self._submit(tensors, lambda: self._all_reduce(tensors[0], combine))
 
-    @_call
+    @scoped
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> RawWork:
         combine = self._combiner(tensors, opts)
         return self._submit(tensors, lambda: [self._all_reduce(tensor, combine) for tensor in tensors])
 
-    @_call
+    @scoped
     def reduce(self, tensors: Tensors, opts: Any) -> RawWork:
         combine, output = self._combiner(tensors, opts), tensors[0] if opts.rootRank == self._me else None
         return self._submit(tensors, lambda: self._reduce(output, [(tensors[0], opts.rootRank)], combine))
 
-    @_call
+    @scoped
     def broadcast(self, tensors: Tensors, opts: Any) -> RawWork:
         sends = self._each([tensors[0]] * self._size) if opts.rootRank == self._me else []
         return self._submit(tensors, lambda: self._exchange(sends, [(tensors[0], opts.rootRank)]))
 
-    @_call
+    @scoped
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> RawWork:
         sends = self._each([inputs[0]] * self._size)
         return self._submit(outputs[0], lambda: self._exchange(sends, self._each(outputs[0])))
 
-    @_call
+    @scoped
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> RawWork:
         sends, receives = self._each([input] * self._size), self._each(self._blocks(output))
         return self._submit([output], lambda: self._exchange(sends, receives))
 
-    @_call
+    @scoped
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> RawWork:
         combine = self._combiner(outputs, opts)
         return self._submit(outputs, lambda: self._reduce(outputs[0], self._each(inputs[0]), combine))
 
-    @_call
+    @scoped
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> RawWork:
         combine, sends = self._combiner([output], opts), self._each(self._blocks(input))
         return self._submit([output], lambda: self._reduce(output, sends, combine))
 
-    @_call
+    @scoped
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> RawWork:
         return self._submit(outputs, lambda: self._exchange(self._each(inputs), self._each(outputs)))
 
-    @_call
+    @scoped
     def all_to_all_single(
         self, output: Tensor, input: Tensor, received: Sequence[int], sent: Sequence[int], opts: Any = None
     ) -> RawWork:
         sends, receives = self._each(self._blocks(input, sent)), self._each(self._blocks(output, received))
         return self._submit([output], lambda: self._exchange(sends, receives))
 
-    @_call
+    @scoped
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> RawWork:
         blocks = outputs[0] if opts.rootRank == self._me else []
         return self._submit(blocks, lambda: self._exchange([(inputs[0], opts.rootRank)], self._each(blocks)))
 
-    @_call
+    @scoped
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> RawWork:
         sends = self._each(inputs[0]) if opts.rootRank == self._me else []
         return self._submit(outputs, lambda: self._exchange(sends, [(outputs[0], opts.rootRank)]))
 
-    @_call
+    @scoped
     def barrier(self, opts: Any = None) -> RawWork:
         tokens = self._each([torch.zeros(1)] * self._size)
         return self._submit([], lambda: self._exchange(tokens, tokens))
 
-    @_call
+    @scoped
     def send(self, tensors: Tensors, peer: int, tag: int) -> RawWork:
         return self._follow(self._post(self._gloo.send, _dense(tensors[0]), peer, tag), tensors, None)
 
-    @_call
+    @scoped
     def recv(self, tensors: Tensors, peer: int, tag: int) -> RawWork:
         staged = torch.empty(tensors[0].shape, dtype=tensors[0].dtype)
         return self._follow(self._post(self._gloo.recv, staged, peer, tag), tensors, staged)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -28,7 +29,7 @@ _reached: set[tuple[str, tuple[str, ...]]] = set()
 serving = threading.local()
 
 
-def scopes_of(op: str, tensors: Sequence[Any], form: str) -> tuple[str, ...]:
+def _scopes_of(op: str, tensors: Sequence[Any], form: str) -> tuple[str, ...]:
     nbytes = tensors[0].numel() * tensors[0].element_size() if tensors else 0
     return (
         EVERYWHERE,
@@ -38,11 +39,28 @@ def scopes_of(op: str, tensors: Sequence[Any], form: str) -> tuple[str, ...]:
     )
 
 
+def scoped(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For the raw backend's methods. Its last argument, if that has ``asyncOp``, says in which form."""
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any, **more: Any) -> Any:
+        flat = [*args]
+        while flat and isinstance(flat[0], list):
+            flat[:1] = flat[0]
+        options = more.get("opts", args[-1] if args else None)
+        form = "asynchronous" if getattr(options, "asyncOp", True) else "blocking"
+        tensors = [each for each in flat[:1] if hasattr(each, "numel")]
+        serving.scopes = _scopes_of(method.__name__, tensors, "coalesced" if "coalesced" in method.__name__ else form)
+        return method(self, *args, **more)
+
+    return call
+
+
 def _scopes() -> tuple[str, ...]:
     link = sys.modules.get("c10dplug.runtime.link")
     if operation := link and getattr(link.current, "operation", None):
         form = "coalesced" if operation.coalesced else "asynchronous" if operation.is_async else "blocking"
-        return scopes_of(operation.name, operation.inputs or operation.outputs, form)
+        return _scopes_of(operation.name, operation.inputs or operation.outputs, form)
     return getattr(serving, "scopes", (EVERYWHERE,))
 
 

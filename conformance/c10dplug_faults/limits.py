@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from c10dplug.derive import collectives
 from c10dplug.derive.collectives import Collectives
 from c10dplug.runtime.fusion import Fusion
 from c10dplug.runtime.ledger import Ledger
@@ -80,3 +81,9 @@ def factor_kept_as_float32() -> None:
     around(Reduction, "scale")(
         lambda good, self, flat: good(self._replace(factor=self.factor and torch.tensor(self.factor).item()), flat)
     )
+
+
+@fault("LIM-9[reduce_scatter_tensor-float16_avg]")
+def last_widened_piece_is_dropped() -> None:
+    """A reduction that is widened in pieces leaves out the last."""
+    around(collectives, "pieces")(lambda good, numel, blocks: list(good(numel, blocks))[:-1])

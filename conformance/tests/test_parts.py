@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from c10dplug.cli import main
-from c10dplug_conformance import session
+from c10dplug_conformance import judging, session
 from c10dplug_conformance.catalog import all_cases
 from c10dplug_conformance.formats import document
 from c10dplug_conformance.parts import deal
@@ -19,10 +19,15 @@ KNOWN, STALE = "REG-3[reduce_scatter]", "REG-3[all_reduce]"
 SMALL_SUITE = [case_id for case_id in all_cases() if case_id.partition("[")[0] in ("VAL-3", "GRP-5")]
 
 
+def limit_the_suite(patch, case_ids):
+    for module in session, judging:
+        patch.setattr(module, "all_cases", lambda: {case_id: all_cases()[case_id] for case_id in case_ids})
+
+
 def run_in_parts(launcher, case_ids, count, **choices):
     """The report of one run on a suite of these cases alone, and those of its parts."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "all_cases", lambda: {case_id: all_cases()[case_id] for case_id in case_ids})
+        limit_the_suite(patch, case_ids)
         parts = [None, *((index + 1, count) for index in range(count))]
         whole, *others = (judge(launcher, "gloo", world_size=2, part=part, **choices) for part in parts)
     assert [part.exit_status() != 0 for part in others] == [True] * count
@@ -96,11 +101,11 @@ def test_missing_and_interrupted_parts_are_named(launcher, merge, monkeypatch):
     def interrupt(self, result):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(session, "all_cases", lambda: {case_id: all_cases()[case_id] for case_id in SMALL_SUITE})
+    limit_the_suite(monkeypatch, SMALL_SUITE)
     parts = [judge(launcher, "gloo", world_size=2, part=(1, 4))]
     monkeypatch.setattr(session.Session, "_execute", interrupt)
     parts.append(judge(launcher, "gloo", world_size=2, part=(2, 4)))
-    monkeypatch.setattr(session, "settle", lambda *_: interrupt(None, None))
+    monkeypatch.setattr(judging, "settle", lambda *_: interrupt(None, None))
     parts.append(judge(launcher, "gloo", world_size=2, part=(4, 4)))
     status, merged = merge([part.to_json() for part in parts])
     assert (status, merged["verdict"], merged["world_size"]) == (3, "incomplete", 2)

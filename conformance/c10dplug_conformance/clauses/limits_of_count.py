@@ -145,11 +145,12 @@ def _messages(rank: Rank, many: str, tensors: list[torch.Tensor]) -> list[dist.W
 @clause(
     "LIM-7",
     MUST,
-    rule="Many groups stay apart, when they are alive together and when one follows another.",
+    rule="Many groups stay apart, when they are alive together and when one follows another. A rank may destroy a "
+    "group as soon as it has made it.",
     why="Jobs make a group for each expert or layer. An id of a few bits gives two of them the same channel.",
     fix="Give each group an id that is never reused while another has it, and free it when the group is destroyed.",
     ranks=2,
-    cases=grid(groups=("alive", Choice("in_a_row", large=True))),
+    cases=grid(groups=("alive", "unused", Choice("in_a_row", large=True))),
     quick=0,
     deadline=120,
 )
@@ -157,6 +158,11 @@ def many_groups(rank: Rank, groups: str) -> None:
     pair = [rank.size - 2, rank.size - 1]
     if groups == "alive":  # Each communicator of an accelerator takes hundreds of megabytes.
         _verify_together(rank, [rank.new_group(pair) for _ in range(9 if rank.has_streams else 66)])
+        return
+    if groups == "unused":  # The first to have connected leaves while its peers are still at it.
+        for _ in range(3 if rank.has_streams else 40):
+            dist.destroy_process_group(rank.make_group(range(rank.size)))
+        expect_usable(rank)
         return
     first = rank.new_group(pair)
     for _ in range(260):

@@ -12,13 +12,14 @@ import torch.distributed as dist
 from ..kit import internals, oracle
 from ..kit.bulk import BULK_OPS, BulkCall
 from ..kit.call import Call, expect_usable, verify_or_refuse
-from ..kit.operations import OPERATIONS
+from ..kit.operations import OPERATIONS, REDUCING_OPS
 from ..kit.rank import Rank
 from ..kit.waiting import stay_away, warm_up
 from ..model import MUST, Choice, clause, grid
 from .point_to_point import blank, message
 
 _BULK_OPS = [OPERATIONS[op].name for op in BULK_OPS]
+_WIDENED_OPS = [op for op in REDUCING_OPS if not op.startswith("functional")]
 _MIB = 2**20
 _LARGE = {"2GiB": (torch.float32, 2**29 + 4099), "4GiB": (torch.uint8, 2**32 + 4099)}
 #: Each becomes negative, zero or a millisecond in some unit and width.
@@ -82,6 +83,22 @@ def powers_of_two(rank: Rank, op: str, size: str) -> None:
     sizes = [2**power + more for power in range(19, 24) for more in (0, 4)] if size == "to_8MiB" else [32 * _MIB + 4]
     for nbytes in sizes:
         BulkCall(rank, op, rank.world, torch.float32, nbytes // 4).verify()
+
+
+@clause(
+    "LIM-9",
+    MUST,
+    rule="A reduction that libraries compute in a wider dtype is right, or refused, on more than a million elements.",
+    why="A wider copy of a large tensor is made in pieces, by code that no other reduction reaches.",
+    fix="Cut each rank's block at the same places, and put each piece back where it came from.",
+    cases=grid(op=_WIDENED_OPS, arithmetic=("float16_avg",)) + grid(op=("reduce_scatter",), arithmetic=("int16_sum",)),
+    quick=0,
+    deadline=120,
+)
+def widened(rank: Rank, op: str, arithmetic: str) -> None:
+    dtype, reduction = arithmetic.split("_")
+    rows = 2**19 // (rank.size if "scatter" in op else 1) + 33
+    verify_or_refuse(Call(rank, op, dtype=dtype, reduction=reduction, shape=(rows, 2)))
 
 
 @clause(

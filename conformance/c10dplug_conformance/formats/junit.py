@@ -42,7 +42,8 @@ def _add_verdict(root: ElementTree.Element, report: Document) -> None:
     """A run that is not conformant must not look green merely because no case failed."""
     shows = report["verdict"] == "conformant" or root.find(".//failure[@type='MUST']") is not None
     said = caveats(report)
-    if shows and said == left_out(report):  # Those cases are there, as skipped.
+    # What was left out cannot qualify a failure.
+    if shows and said == (left_out(report) if report["verdict"] == "nonconformant" else []):
         return
     case = _add(_add(root, "testsuite", name="verdict"), "testcase", name="verdict", classname=report["backend"])
     if report["verdict"] == "incomplete":

@@ -27,7 +27,7 @@ def merge(reports: Sequence[Document], names: Sequence[str]) -> Document:
         "cases": cases,
     }
     if "invocation" in base:
-        merged["invocation"] = "\n".join(part.get("invocation") or part["command"] for part in parts)
+        merged["invocation"] = "\n".join(dict.fromkeys(part.get("invocation") or part["command"] for part in parts))
     for key in "out_of_reach", "stale_deviations":
         listed = {case_id for part in parts for case_id in part.get(key, ())}
         merged[key] = [case["id"] for case in cases if case["id"] in listed]

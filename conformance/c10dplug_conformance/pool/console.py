@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import signal
 import tempfile
 import time
 from collections.abc import Callable
 from typing import IO
 
+#: Makes a rank write its stacks. Programs under test have their own uses for SIGUSR1.
+STACKS_SIGNAL = signal.SIGURG
 _MOST_BYTES = 8000
 
 

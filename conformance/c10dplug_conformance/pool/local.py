@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 
 from ..errors import CannotRunError
 from .channel import Channel, Message, Requester
-from .console import Console, appending_file, tail
+from .console import STACKS_SIGNAL, Console, appending_file, tail
 from .launcher import Host
 from .placement import environment_without_a_place
 from .processes import ONE_THREAD, default_variables
@@ -85,7 +84,7 @@ class LocalProcess:
         self._launcher, self._pid, self._console = launcher, pid, console
 
     def stacks(self) -> str:
-        return self._console.stacks(lambda: self._launcher.ask("signal", pid=self._pid, signal=signal.SIGUSR1)["sent"])
+        return self._console.stacks(lambda: self._launcher.ask("signal", pid=self._pid, signal=STACKS_SIGNAL)["sent"])
 
     def output(self) -> str:
         return self._console.output()

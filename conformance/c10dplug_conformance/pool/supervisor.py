@@ -15,7 +15,7 @@ import subprocess
 import sys
 
 from .channel import Channel, Message, connect
-from .console import Console
+from .console import STACKS_SIGNAL, Console
 from .placement import launched_place
 from .processes import die_with
 
@@ -76,7 +76,7 @@ class Supervisor:
         return None
 
     def _ask_for_stacks(self) -> bool:
-        self._rank.send_signal(signal.SIGUSR1)
+        self._rank.send_signal(STACKS_SIGNAL)
         return self._rank.returncode is None
 
     def close(self) -> None:

@@ -7,7 +7,6 @@ import importlib
 import os
 import pkgutil
 import resource
-import signal
 import socket
 import sys
 import traceback
@@ -24,6 +23,7 @@ from ..report import Failure
 from ..survey import survey
 from ..target import Target
 from .channel import Channel, Message
+from .console import STACKS_SIGNAL
 from .debugging import Debugger
 
 
@@ -133,7 +133,7 @@ def serve(connection: int, output: int, stacks: int, keys: int) -> None:
     for descriptor in connection, output, stacks, keys:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR1, stacks)
+    faulthandler.register(STACKS_SIGNAL, stacks)
     with socket.socket(fileno=connection) as driver, open(keys, encoding="utf-8") as typed:
         debugger = Debugger(channel := Channel(driver), typed)
         if "PYTHONBREAKPOINT" not in os.environ:

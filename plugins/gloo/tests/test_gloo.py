@@ -74,7 +74,7 @@ def _aborted_in_the_middle(rank, call):
 
 @pytest.mark.parametrize("call", ["messages", "all_reduce"])
 def test_abort_ends_a_transfer_whose_bytes_are_moving(call):
-    run_ranks(_aborted_in_the_middle, call, deadline=90)
+    run_ranks(_aborted_in_the_middle, call, deadline=90, exit_codes={0: 0, 1: 0})
 
 
 def _default_options(rank):

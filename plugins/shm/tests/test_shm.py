@@ -182,4 +182,4 @@ def _send_to_the_dead(rank):
 
 
 def test_small_send_to_a_dead_peer_raises():
-    run_ranks(_send_to_the_dead, backend="plug-shm")
+    run_ranks(_send_to_the_dead, backend="plug-shm", exit_codes={1: 0})
