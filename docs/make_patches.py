@@ -17,6 +17,7 @@ _MOMENTS = {
     When.IMPORT_IF_ABLE: "Import",
     When.FIRST_SYMMETRIC: "First group or allocation of a plugin with symmetric memory",
     When.FIRST_SYMMETRIC_WITHOUT_NCCL: "The same, in a build without NCCL",
+    When.FIRST_STANDALONE: "First `c10dplug.create_group`",
     When.FIRST_REPLACEMENT: "First group under `C10DPLUG_REPLACE`",
     When.FIRST_MODE: "First call under a dispatch mode, or with a tensor subclass",
 }

@@ -63,6 +63,21 @@ def test_create_group_goes_on_after_a_death(backend):
     run_ranks(_groups_from_a_store, backend, size=3, backend=None, exit_codes={0: -signal.SIGKILL})
 
 
+def _messages_and_a_default_group_that_ends(rank):
+    group = c10dplug.create_group("plug-shm", shared_store(), rank, 2, timeout=TIMEOUT)
+    tensor = torch.tensor([rank + 1.0])
+    dist.recv(tensor, group=group, group_src=0) if rank else dist.send(tensor, group=group, group_dst=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.destroy_process_group()
+    functional = torch.ops._c10d_functional
+    assert functional.wait_tensor(functional.all_reduce(tensor, "sum", group.group_name)).item() == 2
+    group.shutdown()
+
+
+def test_a_created_group_receives_and_outlives_the_default_group():
+    run_ranks(_messages_and_a_default_group_that_ends, backend=None)
+
+
 def _members_in_one_process(rank):
     store = dist.HashStore()
 
@@ -221,6 +236,59 @@ def _lives(rank):
 @from_2_14
 def test_a_group_recovers_from_a_failed_reconfigure_and_keeps_its_settings():
     run_ranks(_lives, backend=None)
+
+
+def _two_halves(rank):
+    store = shared_store()
+    handles = join("plug-shm", store, rank, 4)
+    if rank == 0:  # It has named more groups than the others, since it gave out its handle.
+        dist._reconfigure(9, handles[:1]).wait()
+        old = dist.new_group()
+    dist._reconfigure(rank // 2, handles[rank // 2 * 2 :][:2]).wait()
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="from before a reconfigure"):
+            total(old)
+        dist.destroy_process_group(old)
+    for _ in range(2):
+        dist.all_reduce(tensor := torch.tensor([10**rank]), group=dist.new_group())
+    return tensor.item()
+
+
+@from_2_14
+def test_new_groups_are_of_the_present_members():
+    assert run_ranks(_two_halves, size=4, backend=None) == [11, 11, 1100, 1100]
+
+
+def _mesh_after_a_replacement(rank):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    handles = join("plug-shm", shared_store(), rank, 3)
+    for life, members in enumerate([[0, 1], [1, 2]]):
+        if rank in members:
+            dist._reconfigure(life, [handles[member] for member in members]).wait()
+            doubled = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Replicate()]) * 2
+            assert doubled.redistribute(placements=[Shard(0)]).full_tensor().tolist() == [0, 2, 4, 6]
+
+
+@from_2_14
+def test_dtensor_forgets_its_old_place():
+    run_ranks(_mesh_after_a_replacement, size=3, backend=None)
+
+
+def _shrink_and_then_grow(rank):
+    handles = join("plug-shm", shared_store(), rank, 3)
+    if rank < 2:
+        dist._reconfigure(1, handles[:2]).wait()
+    if rank == 0:
+        dist.shrink_group([1])
+    if rank != 1:
+        dist._reconfigure(2, handles[::2]).wait()
+        assert total(dist.new_group(timeout=TIMEOUT)) == 2
+
+
+@from_2_14
+def test_a_shrunk_group_takes_a_joiner():
+    run_ranks(_shrink_and_then_grow, size=3, backend=None)
 
 
 def _shrink_twice(rank):

@@ -515,3 +515,65 @@ def test_the_guide_shows_the_hooks_of_simccl():
     section = (ROOT / "docs/guide.md").read_text().partition("\n## Symmetric memory")[2]
     shown = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
     assert shown in (ROOT / "plugins/privateuse1/src/c10dplug_sim/plugin.py").read_text()
+
+
+def _modes(rank):
+    name = dist.group.WORLD.group_name
+    with torch.inference_mode():
+        tensor, handle = shared()
+    assert ops.two_shot_all_reduce_(tensor, "sum", name).tolist() == [3] * 8
+    with torch.autocast("cpu"):
+        for dim in 0, 1:
+            _, (product,) = ops.fused_all_gather_matmul(torch.ones(2, 2), [torch.ones(2 + 2 * dim, 2)], dim, name)
+            assert product.dtype is torch.float32
+    handle.memset32(pad := handle.get_signal_pad(rank), 8, 7, 2)
+    handle.stream_write_value32(pad, 10, 9)
+    assert pad[8:12].tolist() == [7, 7, 9, 0]
+
+
+def test_operators_ignore_the_callers_modes():
+    on_shm(_modes)
+
+
+def _only_one_outgrows_the_workspace(rank):
+    name = dist.group.WORLD.group_name
+    ops.fused_all_gather_matmul(torch.ones(2, 2), [torch.eye(2)], 0, name)
+    with pytest.raises(RuntimeError, match="has another size"):
+        ops.fused_all_gather_matmul(torch.ones(2 + 20_000 * rank, 2), [torch.eye(2)], 0, name)
+
+
+def test_sizes_that_differ_are_named_also_when_one_needs_more_room():
+    on_shm(_only_one_outgrows_the_workspace)
+
+
+def _two_threads(rank):
+    tensor, handle = shared()
+    if rank:
+        await_post("refused")
+        return
+
+    def reduce():
+        with pytest.raises(RuntimeError, match="another thread is in an operator"):
+            ops.one_shot_all_reduce(tensor, "sum", dist.group.WORLD.group_name)
+
+    (thread := threading.Thread(target=reduce)).start()
+    eventually(handle._meeting.turn.locked)
+    reduce()
+    thread.join()
+    post("refused")
+
+
+def test_two_threads_do_not_mix_their_data():
+    on_shm(_two_threads)
+
+
+def _allocated_while_unconnected(rank):
+    dist.init_process_group("plug-shm", init_method(), world_size=1, rank=0, enable_reconfigure=True)
+    tensor = symm.empty(4)
+    dist._reconfigure(1, [dist._get_reconfigure_handle()]).wait()
+    assert symm.rendezvous(tensor, dist.group.WORLD).world_size == 1
+
+
+@pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
+def test_an_allocation_may_come_before_the_first_reconfigure():
+    on_shm(_allocated_while_unconnected, size=1, backend=None)

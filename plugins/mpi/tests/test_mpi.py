@@ -1,6 +1,7 @@
 """plug-mpi under MPICH. `tox -e conformance-mpi` has the whole suite."""
 
 import importlib.util
+import json
 import re
 import shlex
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from commands import ROOT, c10dplug, run
+from commands import C10DPLUG, ROOT, c10dplug, run
 
 ISOLATED = ROOT / "plugins/mpi/isolated"
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -28,6 +29,16 @@ def test_the_program_in_the_docs_and_a_rank_that_fails(ending, status, tmp_path)
     command = shlex.join(map(str, [MPIEXEC, "-localhost", "127.0.0.1", "-n", 2, sys.executable, tmp_path / "train.py"]))
     output = run(ISOLATED, "sh", "-c", f"{command} || exit 1", status=status, cwd=tmp_path, timeout=120)
     assert "rank 0: 3.0" in output
+
+
+@needs_mpich
+def test_a_sample_of_the_suite_under_mpiexec(tmp_path):
+    launcher = f"{shlex.quote(str(MPIEXEC))} -localhost 127.0.0.1 -n {{n}}"
+    sample = "--quick", "-k", "VAL or P2P or COAL or COMB-1 or LIM-1 or GRP-12 or ERR-6", "--json", tmp_path / "a.json"
+    run(ISOLATED, *C10DPLUG, "conform", "plug-mpi", "--world-size=2", "--launcher", launcher, *sample, status=3)
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert report["counts"]["passed"] > 100 and not report["counts"]["failed"]
+    assert any(case.startswith("ERR-6") for case in report["out_of_reach"])
 
 
 def test_it_is_short_and_has_no_threads_of_its_own():

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge import registry, version
+from c10dplug.bridge import registry, renewal, version
 from c10dplug.bridge.access import backends_in
 from c10dplug.bridge.calls import collective_methods
 from c10dplug.bridge.common import Common, registry_tensors
@@ -116,21 +116,20 @@ class PluginBackend(Common, c10d.Backend):
         return self._membership is not None
 
     def get_reconfigure_handle(self) -> str:
-        return self._elastic().handle(self.rank(), _python._world.group_count)
+        return self._elastic().handle(self.rank())
 
     def reconfigure(self, opts: Any) -> Work:
         """It blocks, as Gloo's does."""
-        elastic, old, world = self._elastic(), self._group, _python._world
+        elastic, old = self._elastic(), self._group
         timeout = timedelta(seconds=old.ledger.timeout) if opts.timeout is None else opts.timeout
         if timeout <= timedelta(0):
             raise ValueError(f"{old.name}: the timeout of reconfigure must be positive, not {timeout}")
         members = elastic.read(opts.handles)
         self._discard_batch()
-        self._group, self._store = elastic.reconfigure(old, opts.uuid, members, timeout)
+        life = elastic.reconfigure(old, opts.uuid, members, timeout, _python._world.group_count)
+        self._group, self._store = life.group, life.store
         if self._is_default():
-            world.pg_group_ranks[world.default_pg] = {rank: rank for rank in range(len(members))}
-            # new_group names a group by this count, which a late joiner has started anew.
-            world.group_count = max(world.group_count, *(member.groups_named for member in members))
+            renewal.after_reconfigure(life.store, len(members), life.groups_named)
         return Work.finished(self._group, ())
 
     def _elastic(self) -> membership.Membership:

@@ -262,6 +262,20 @@ PATCHES: tuple[Patch, ...] = (
         "replacements.split_group",
     ),
     Patch(
+        TracedFunction(f"{PYTHON}.get_global_rank"),
+        ALL,
+        "`recv` and `P2POp` call it, and a group of `create_group` is not in its table",
+        "standalone.get_global_rank",
+        when=When.FIRST_STANDALONE,
+    ),
+    Patch(
+        Function(f"{PYTHON}._unregister_all_process_groups"),
+        ALL,
+        "The end of the default group would take the names of those groups too, which functional collectives need",
+        "standalone.unregister_all",
+        when=When.FIRST_STANDALONE,
+    ),
+    Patch(
         StaticMethod(f"{SYMMETRIC}.empty_strided_p2p"),
         FROM_2_13,
         "Python cannot register an allocator, and an allocation may come before any group. A device for which torch "
@@ -310,7 +324,7 @@ PATCHES: tuple[Patch, ...] = (
         FROM_2_13,
         "torch has them only for its own accelerators",
         "symmetric_kernels.run",
-        needs=_in("torch._C", "_dispatch_key_for_device", "_AutoDispatchBelowAutograd"),
+        needs=_in("torch._C", "_dispatch_key_for_device", "_AutoDispatchBelowADInplaceOrView", "_DisableAutocast"),
         when=When.FIRST_SYMMETRIC,
     ),
 )

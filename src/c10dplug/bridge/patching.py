@@ -43,6 +43,7 @@ class When(enum.Enum):
     FIRST_GROUP = enum.auto()
     FIRST_SYMMETRIC = enum.auto()  # The first group or allocation of a plugin that has symmetric memory.
     FIRST_SYMMETRIC_WITHOUT_NCCL = enum.auto()
+    FIRST_STANDALONE = enum.auto()
     FIRST_REPLACEMENT = enum.auto()
     FIRST_MODE = enum.auto()  # When a call of a plugin's group first has to pass through the dispatcher.
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge import version
+from c10dplug.bridge import renewal, version
 from c10dplug.bridge.access import backends_in, find_backend
 from c10dplug.bridge.assembly import enclose
 
@@ -53,6 +53,7 @@ def _replace(parent: Any, backend: Any) -> Any:
     _python._abort_process_group(parent)  # Unlike destroying, this waits for no peer.
     if is_default:
         _python._update_default_pg(group)
+        renewal.forget_meshes()
     _python._register_pg_in_world(
         group,
         backend_name=config if "," in name else name,

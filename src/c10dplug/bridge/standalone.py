@@ -10,12 +10,16 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge import creation
+from c10dplug.bridge import creation, patches
+from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge.patching import When
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading import catalog
 from c10dplug.runtime import membership
 from c10dplug.runtime.closing import Closing
+
+_groups = weakref.WeakSet[Any]()
 
 
 def create_group(name: str, store: Any, rank: int, size: int, timeout: Any, device: Any, options: Any) -> Any:
@@ -24,6 +28,8 @@ def create_group(name: str, store: Any, rank: int, size: int, timeout: Any, devi
     device = None if device is None else torch.device(device)
     variant = catalog.load(name.lower()).variant(device and device.type)
     creation.prepare(variant)
+    with blaming_torch(variant.plugin.name):
+        patches.apply(When.FIRST_STANDALONE)
     from c10dplug.bridge.assembly import backend_for, enclose
 
     context = GroupContext(
@@ -60,7 +66,18 @@ def _register(group: Any) -> str:
     except RuntimeError:  # Another member is a thread of this process.
         group._set_group_name(f"{group.group_name}-{group.rank()}")
         c10d._register_process_group(group.group_name, group)
+    _groups.add(group)
     return group.group_name
+
+
+def get_global_rank(stock: Any, group: Any, group_rank: int) -> int:
+    return group_rank if group in _groups else stock(group, group_rank)
+
+
+def unregister_all(stock: Any) -> None:
+    stock()
+    for group in list(_groups):
+        c10d._register_process_group(group.group_name, group)
 
 
 def _forget(name: str, closing: Closing) -> None:

@@ -15,8 +15,8 @@ Tensor = torch.Tensor
 
 
 def run(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Each kernel below has its operator's name."""
-    with torch._C._AutoDispatchBelowAutograd():
+    """Each kernel below has its operator's name. Like one in C++, it knows nothing of autograd or autocast."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
         return globals()[name](*args, **kwargs)
 
 

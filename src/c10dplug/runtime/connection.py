@@ -57,9 +57,9 @@ class Connection:
         info, hooks = self._variant.info, self._variant.hooks
         link, wire = self._add_link("main", create), None
         if (tag := derived_tag(info)) is not None:
-            wire = DerivedWire(link, tag)
+            wire = DerivedWire(link, tag, info.dtypes)
         elif "send" in hooks and not hooks.issuperset(COLLECTIVES):
-            wire = DerivedWire(self._add_link("derived", self._variant.create_communicator), 0)
+            wire = DerivedWire(self._add_link("derived", self._variant.create_communicator), 0, info.dtypes)
         collectives = (Piecewise if info.max_count else Collectives)(info, self.context, link, wire)
         return Observed(collectives, link, self._context_for("observers"), observers) if observers else collectives
 

@@ -6,10 +6,13 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
+from c10dplug.derive.collectives import as_bytes
 from c10dplug.derive.wire import Message, Transfers, deadlock_free_key
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext, GroupHooks
@@ -260,14 +263,20 @@ class Link:
 class DerivedWire:
     """Carries derived operations apart from the user's messages: on a reserved tag, or on a link of their own."""
 
-    def __init__(self, link: Link, tag: int) -> None:
+    def __init__(self, link: Link, tag: int, dtypes: Collection[torch.dtype]) -> None:
         self.rank, self.size = link.rank, link.size
-        self._link, self._tag = link, tag
+        self._link, self._tag, self._dtypes = link, tag, frozenset(dtypes)
+
+    def _messages(self, outgoing: bool, transfers: Transfers) -> list[Message]:
+        return [
+            Message(outgoing, tensor if tensor.dtype in self._dtypes else as_bytes(tensor), peer, self._tag)
+            for tensor, peer in transfers
+            if tensor.numel()
+        ]
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
         link, operation = self._link, current.operation
-        messages = [Message(False, tensor, peer, self._tag) for tensor, peer in receives if tensor.numel()]
-        messages += [Message(True, tensor, peer, self._tag) for tensor, peer in sends if tensor.numel()]
+        messages = self._messages(False, receives) + self._messages(True, sends)
         messages, copies_back = link.fitter.messages(messages) if link.fitter else (messages, [])
         source = operation.source
         if link.coalesces and len(messages) > 1:

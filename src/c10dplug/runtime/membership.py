@@ -23,7 +23,12 @@ class Member(NamedTuple):
 
     rank: int
     identity: str
-    #: How many groups torch has named there.
+
+
+class Life(NamedTuple):
+    group: Group
+    store: Any
+    #: The most groups that torch has named in any member. A late joiner has named fewer than the others.
     groups_named: int
 
 
@@ -41,10 +46,11 @@ class Membership:
         context = dataclasses.replace(self._context, store=dist.HashStore())
         group = Group(dataclasses.replace(self._variant, info=info), context, {}, None, lambda _: object(), "none")
         group.closing.retire("with enable_reconfigure=True, a group connects only in dist._reconfigure")
+        group.variant = self._variant  # Symmetric memory that is allocated now has to serve the later lives.
         return group
 
-    def handle(self, rank: int, groups_named: int) -> str:
-        return ":".join(map(str, (self._name, *Member(rank, self._identity, groups_named))))
+    def handle(self, rank: int) -> str:
+        return f"{self._name}:{rank}:{self._identity}"
 
     def read(self, handles: Collection[str]) -> list[Member]:
         """Return the members in the order of their new ranks."""
@@ -58,13 +64,13 @@ class Membership:
 
     def _read_one(self, handle: str) -> Member:
         match handle.split(":"):
-            case [self._name, rank, identity, groups_named] if rank.isdecimal() and groups_named.isdecimal():
-                return Member(int(rank), identity, int(groups_named))
+            case [self._name, rank, identity] if rank.isdecimal():
+                return Member(int(rank), identity)
         raise RuntimeError(f"{self._name}: {handle[:100]!r} is no reconfigure handle of this backend")
 
     @held
-    def reconfigure(self, old: Group, uuid: int, members: Sequence[Member], timeout: timedelta) -> tuple[Group, Any]:
-        """Return the next life of the group, and its store. Once the uuid is accepted, `old` is closed in any case."""
+    def reconfigure(self, old: Group, uuid: int, members: Sequence[Member], timeout: timedelta, named: int) -> Life:
+        """Once the uuid is accepted, `old` is closed in any case."""
         store = dist.PrefixStore(f"reconfigure/{uuid}", self._context.store)
         identities = [member.identity for member in members]
         client = own_client(store, timeout)
@@ -78,9 +84,12 @@ class Membership:
             global_ranks=tuple(range(len(members))),
             timeout=timeout,
         )
-        group = Group(self._variant, context, self._observers)
+        highest = ""
+        while int(highest or -1) < named:
+            highest = client.compare_set("groups named", highest, str(named)).decode()
+        group = Group(self._variant, context, self._observers)  # It waits for all members.
         group.inherit_settings(old)
-        return group, store
+        return Life(group, store, int(store.get("groups named")))
 
     def _claim(self, store: Any, uuid: int, members: str) -> None:
         """Every rank asks, so that none waits for peers that have refused."""

@@ -21,10 +21,15 @@ class Exchange:
     def __init__(self, name: str, meeting: Meeting, *facts: object) -> None:
         self._name, self._signals, self._row = name, meeting.signals, meeting.own_row
         self._digest = zlib.crc32(repr((name, facts)).encode()) >> 1 | 1
+        self._turn = meeting.turn
         self.peers = meeting.signals.peers
 
     def __enter__(self) -> Exchange:
         self._signals.check_open(self._name)
+        if not self._turn.acquire(blocking=False):  # Other ranks may have let the two threads pass in turn.
+            error = RuntimeError(f"{self._name}: another thread is in an operator on the same symmetric memory")
+            self._signals.give_up(self._name, error)
+            raise error
         return self
 
     def offer(self, peer: int) -> None:
@@ -38,10 +43,13 @@ class Exchange:
         self._signals.barrier(self._name, self._row, 0, self._digest)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self.meet()
-        else:
-            self._signals.give_up(self._name, error)
+        try:
+            if error is None:
+                self.meet()
+            else:
+                self._signals.give_up(self._name, error)
+        finally:
+            self._turn.release()
 
 
 def add_up(parts: Sequence[torch.Tensor], out: torch.Tensor) -> torch.Tensor:

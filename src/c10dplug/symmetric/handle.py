@@ -75,6 +75,14 @@ class SymmetricMemory:
         what = "the barrier of symmetric memory"
         self._meeting.signals.barrier(what, *self._row_and_limit(what, channel, timeout_ms))
 
+    @staticmethod
+    def memset32(input: torch.Tensor, offset: int, val: int, count: int = 1) -> torch.Tensor:
+        return torch.ops.symm_mem.memset32_(input, offset, val, count)
+
+    @staticmethod
+    def stream_write_value32(input: torch.Tensor, offset: int, val: int) -> torch.Tensor:
+        return torch.ops.symm_mem.stream_write_value32_(input, offset, val)
+
     def boxed(self) -> NoReturn:
         raise UnsupportedError(
             f"{self._name}: its symmetric memory is written in Python, so C++ cannot take the handle"

@@ -29,7 +29,7 @@ def all_gather_matmul(
     is_inner = dim == shard.dim() - 1
     _check_weights(name, group, shard, shard.shape[-1] * (size if is_inner else 1), weights)
     moved = shard if is_inner else shard.movedim(dim, 0)
-    meeting, mine = _workspace(group, shard, shard.numel())
+    meeting, mine = _workspace(name, group, shard, shard.numel())
     with Exchange(name, meeting, shard.shape, shard.dtype, dim) as exchange:
         mine.view(moved.shape).copy_(moved)
         for peer in exchange.peers:
@@ -60,7 +60,7 @@ def matmul_reduce_scatter(group: Group, input: torch.Tensor, weight: torch.Tenso
         )
     shape[dim] //= size
     count, share = math.prod(shape), shape[dim]
-    meeting, slots = _workspace(group, input, count * size)
+    meeting, slots = _workspace(name, group, input, count * size)
     with Exchange(name, meeting, shape, input.dtype, dim, op) as exchange:
         for target in *exchange.peers, rank:
             if dim == input.dim() - 1:
@@ -76,11 +76,14 @@ def matmul_reduce_scatter(group: Group, input: torch.Tensor, weight: torch.Tenso
     return (total.div_(size) if op == "avg" else total).view(shape)
 
 
-def _workspace(group: Group, like: torch.Tensor, numel: int) -> tuple[Meeting, torch.Tensor]:
+def _workspace(name: str, group: Group, like: torch.Tensor, numel: int) -> tuple[Meeting, torch.Tensor]:
     """Return a flat tensor in the group's scratch memory. That only grows, and on all ranks in the same call."""
     nbytes, (block, meeting) = numel * like.itemsize, _workspaces.get(group, (None, None))
     if block is None or meeting is None or meeting.nbytes < nbytes or block.device != like.device:
         room = max(_LEAST_WORKSPACE_BYTES, 1 << (nbytes - 1).bit_length())
+        if meeting is not None:
+            with Exchange(name, meeting, "growing", room):  # A peer whose call fits the old one learns of it here.
+                pass
         block, token = blocks.allocate(group.variant, room, like.device)
         _workspaces[group] = block, (meeting := Meeting(group, block, token, room, 0))
     return meeting, blocks.over(block, like.dtype, 0, (numel,))

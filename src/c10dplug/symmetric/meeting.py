@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,8 @@ class Meeting:
         self.nbytes, self.pad_bytes, self.device = nbytes, pad_bytes, own.device
         #: The row of the operators. It lies behind the program's channels.
         self.own_row = -(-pad_bytes // WORD_BYTES)
+        #: Held by the operator that is using that row.
+        self.turn = threading.Lock()
         self.pads: list[blocks.Storage] = []
         self._blocks: dict[int, blocks.Storage] = {}
         self._flat: dict[torch.dtype, dict[int, torch.Tensor]] = {}
