@@ -9,7 +9,8 @@ from typing import Any
 
 from .toml_file import tomllib
 
-#: ``kind`` and ``says``; ``source`` unless the kind is ``project``; and perhaps ``guards`` and ``torch_causes_it``.
+#: ``kind`` and ``says``; ``source`` unless the kind is ``project``; and perhaps ``guards``, ``extended`` and
+#: ``torch_causes_it``.
 Basis = Mapping[str, Any]
 
 KINDS = {
@@ -27,7 +28,8 @@ def all_bases() -> Mapping[str, Basis]:
 
 
 def label(basis: Basis) -> str:
-    return KINDS[basis["kind"]] + (f", against {HARMS[basis['guards']]}" if "guards" in basis else "")
+    source = KINDS[basis["kind"]] + (", extended by this project" if basis.get("extended") else "")
+    return source + (f", against {HARMS[basis['guards']]}" if "guards" in basis else "")
 
 
 def describe(basis: Basis) -> str:

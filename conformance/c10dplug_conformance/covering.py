@@ -23,9 +23,9 @@ _STRIDED = [f"{side}_{layout}" for side in ("input", "output") for layout in ("t
 #: The first value of each factor is the cheapest, and fills a row that has nothing left to cover there.
 FACTORS: dict[str, list[str]] = {
     "op": [str(op) for op in DATA_OPS],
-    "form": ["alone", "batched"],
+    "form": ["alone", "batched", "uneven"],
     "dtype": ["float32", *sorted({*oracle.COMMON_DTYPES, "int16", "float8_e4m3fn", "complex64"} - {"float32"})],
-    "reduction": ["copy", "sum", "min", "max", "product", "avg", "bxor"],
+    "reduction": ["copy", "sum", "min", "max", "product", "avg", "bxor", "premul_sum"],
     "size": ["small", "tiny", "medium", "large"],
     "layout": ["contiguous", *_STRIDED, "one_rank_transposed"],
     "alignment": ["aligned", "input_unaligned", "output_unaligned", "one_rank_unaligned"],
@@ -52,9 +52,14 @@ def _has_side(op: str, value: str) -> bool:
     return side not in ("input", "output") or side in OPERATIONS[op].takes
 
 
+def _takes_reduction(op: str, reduction: str) -> bool:
+    is_unnamed = reduction == "premul_sum" and op.startswith("functional")  # Those take a name, and no factor.
+    return OPERATIONS[op].reduces == (reduction != "copy") and not is_unnamed
+
+
 _RULES: dict[tuple[str, str], Callable[[str, str], bool]] = {
-    ("op", "form"): lambda op, form: form == "alone" or op in _BATCHED,
-    ("op", "reduction"): lambda op, reduction: OPERATIONS[op].reduces == (reduction != "copy"),
+    ("op", "form"): lambda op, form: {"batched": op in _BATCHED, "uneven": "all_to_all_single" in op}.get(form, True),
+    ("op", "reduction"): _takes_reduction,
     ("op", "layout"): _has_side,
     ("op", "alignment"): _has_side,
     ("op", "aliasing"): can_alias,
@@ -62,10 +67,10 @@ _RULES: dict[tuple[str, str], Callable[[str, str], bool]] = {
     ("op", "then"): lambda op, then: then != "exit" or op in BASIC_OPS,  # Each such row costs new processes.
     ("dtype", "reduction"): lambda dtype, reduction: reduction == "copy" or oracle.is_defined(reduction, dtype),
     # torch cannot close a batch in which a call was refused.
-    ("form", "layout"): lambda form, layout: form == "alone" or layout == "contiguous",
-    ("form", "alignment"): lambda form, alignment: form == "alone" or alignment == "aligned",
+    ("form", "layout"): lambda form, layout: form != "batched" or layout == "contiguous",
+    ("form", "alignment"): lambda form, alignment: form != "batched" or alignment == "aligned",
     ("form", "aliasing"): lambda form, aliasing: form == "alone" or aliasing == "separate",
-    ("form", "way"): lambda form, way: form == "alone" or way in ("blocking", "wait"),
+    ("form", "way"): lambda form, way: form != "batched" or way in ("blocking", "wait"),
     # What a rank does next matters only while its data is still on the way.
     ("late", "then"): lambda late, then: then == "more" or late == "late_receiver",
 }

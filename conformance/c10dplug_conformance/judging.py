@@ -120,11 +120,12 @@ class Judge:
         def fails(more: Params) -> bool:
             if time.monotonic() > deadline:
                 return False
+            self.pool.close()  # The script will not have what earlier calls left in the ranks.
             try:
                 self.pool.prepare_for(case)
             except CannotJoinError:
                 return False
             return bool(self.pool.run(case, more, _TRIAL_SECONDS).failures)
 
-        if case.clause.shrink:
-            result.notes["script"] = case.clause.shrink(case.params, self.pool.target, fails)
+        if case.clause.shrink and (script := case.clause.shrink(case.params, self.pool.target, fails)):
+            result.notes["script"] = script

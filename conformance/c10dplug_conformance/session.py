@@ -54,7 +54,8 @@ class Session:
             self.report.part = Part(*request.part, filters=filters, profile=profile.fingerprint())
         self._own: dict[Case, None] = {}
         self._hangs = Hangs(request.time_scale)
-        self._is_core_broken = self._has_shrunk = self._has_heard = False
+        self._is_core_broken = self._has_heard = False
+        self._tries_at_shrinking = 5  # A program may fail only through what earlier cases left behind.
         self._passed = 0
 
     def run(self) -> Report:
@@ -136,10 +137,12 @@ class Session:
 
     def _after_failure(self, result: Result) -> None:
         self._is_core_broken |= result.case.clause.id == CORE
-        if result.case.clause.shrink and not self._has_shrunk:
-            self._has_shrunk = True
+        if result.case.clause.shrink and self._tries_at_shrinking:
+            self._tries_at_shrinking -= 1
             self._judge.shrink(result)
-            self._listener.shrunk(result)
+            if "script" in result.notes:
+                self._tries_at_shrinking = 0
+                self._listener.shrunk(result)
         if self._request.exit_first and result.case is not next(reversed(self._own)):
             raise _Stop("-x stopped it at the first failure")
 

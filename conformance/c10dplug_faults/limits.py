@@ -87,3 +87,12 @@ def factor_kept_as_float32() -> None:
 def last_widened_piece_is_dropped() -> None:
     """A reduction that is widened in pieces leaves out the last."""
     around(collectives, "pieces")(lambda good, numel, blocks: list(good(numel, blocks))[:-1])
+
+
+@fault("LIM-10[all_reduce_coalesced-ragged]")
+def empty_member_ends_the_list() -> None:
+    """A coalesced all_reduce stops at an empty tensor that follows a full one."""
+
+    @around(Fusion, "all_reduce")
+    def all_reduce(good: Any, self: Fusion, tensors: list[torch.Tensor], how: Reduction) -> Any:
+        return good(self, [tensors[0], *itertools.takewhile(torch.Tensor.numel, tensors[1:])], how)

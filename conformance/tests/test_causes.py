@@ -105,6 +105,14 @@ def test_a_failing_program_shrinks_to_a_script_that_needs_no_suite(launcher, tmp
     assert outcomes(judge(launcher, "plug-gloo", "COMB-3[0]", world_size=2)) == {"COMB-3[0]": "passed"}
 
 
+def test_a_script_does_not_count_on_what_earlier_trials_left(launcher, tmp_path):
+    fault = "c10dplug_faults.seeded.scratch_keeps_the_last_dtype"
+    report = judge(launcher, "plug-gloo", "COMB-3[1] or COMB-3[2] or COMB-3[3]", imports=(fault,), world_size=2)
+    (script,) = [result.notes["script"] for result in report.results if "script" in result.notes]
+    (tmp_path / "script.py").write_text(script)
+    assert "is wrong" in torchrun(tmp_path / "script.py", status=1)
+
+
 def test_last_failed_and_the_debugger(tmp_path):
     variables = {"PYTHONPATH": SUPPORT, "XDG_CACHE_HOME": str(tmp_path)}
     c10dplug(*OOPS, "-x", status=1, MISTAKE="wrong", **variables)

@@ -56,6 +56,14 @@ def test_a_correct_ring_or_tree_has_no_bias(dtype, ranks, seed):
         assert max(map(abs, rounding.biases(result, exact))) <= rounding.MOST_BIAS
 
 
+@pytest.mark.parametrize("dtype", rounding.FLOAT8)
+@pytest.mark.parametrize("seed", range(5))
+def test_rounding_a_pair_to_eight_bits_has_no_bias(dtype, seed):
+    terms = terms_of("signed", getattr(torch, dtype), 2, seed, 6000)
+    exact, _ = rounding.exact_and_bound(terms, "sum")
+    assert max(map(abs, rounding.biases(exact.to(terms[0].dtype), exact))) < rounding.MOST_BIAS / 2
+
+
 def test_levels_follow_from_the_bases():
     for clause in all_clauses():
         check_level(clause)

@@ -79,6 +79,7 @@ def _check(rank: Rank, row: Mapping[str, str]) -> None:
         return
     op, draw = row["op"], random.Random(rank.seed)
     choices: dict[str, Any] = {"group": group, "root": draw.randrange(len(members)) if op in ROOTED_OPS else None}
+    choices["uneven"] = row["form"] == "uneven"
     choices |= _supported_arithmetic(rank, row, choices)
     columns, itemsize = draw.randrange(2, 6), getattr(torch, choices["dtype"]).itemsize
     choices["shape"] = max(2, draw.randrange(*_SIZES[row["size"]]) // itemsize // columns), columns
@@ -135,6 +136,10 @@ def _attempt_in_turn(rank: Rank, row: Mapping[str, str], choices: Mapping[str, A
             return call
         if call.attempt(finish):
             return call
+    if row["form"] != "batched":  # A dtype or a size may be refused, but not a mode or a way of waiting.
+        error = rank.notes["refused"]
+        is_refused = not Call(rank, row["op"], **choices).attempt()
+        rank.expect(is_refused, f"{row['op']}, which works as a blocking call in no special mode", "no error", error)
     expect_usable(rank, call.group)  # Or else it was a failure, and no refusal.
     return call
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import as_completed
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..kit import oracle
 from ..kit.call import Call, expect_usable
 from ..kit.operations import ALL_OPS, BASIC_OPS, COLLECTIVES, OPERATIONS
 from ..kit.rank import Rank
@@ -160,9 +163,17 @@ def peer_away(rank: Rank, op: str, calls: str) -> None:
         if op == "mixed"
         else [op]
     )
-    for each in ops:
-        Call(rank, each, shape=(numel,), seed=-1).run()  # The first of a kind may block, to connect.
-    made = [Call(rank, ops[seed % len(ops)], shape=(numel,), seed=seed) for seed in range(count)]
+    roots = rank.size - 1, 0
+
+    def make(number: int) -> Call:
+        """Neighbours differ in every argument, so that one which the backend keeps in the group shows."""
+        reduction, root = oracle.CORE_REDUCTIONS[number % 3], roots[number % 2]
+        choices: dict[str, Any] = {"reduction": reduction, "root": root, "uneven": bool(number), "seed": number}
+        return Call(rank, ops[number % len(ops)], shape=(numel + number % 4,), **choices)
+
+    for each, root in itertools.product(ops, roots):
+        Call(rank, each, shape=(numel,), root=root, seed=-1).run()  # The first of a kind may block, to connect.
+    made = [make(number) for number in range(count)]
     rank.meet()
     if made[0].me == made[0].awaited:
         rank.has_posted(others(made[0]), "issued", None)
@@ -177,11 +188,11 @@ def peer_away(rank: Rank, op: str, calls: str) -> None:
 @clause(
     "CONC-3",
     MUST,
-    rule="Several threads can wait for one collective, and each finds its outputs filled.",
+    rule="Several threads can wait for one operation, and each finds its outputs filled.",
     why="A watchdog, autograd and the program may all wait. Waking only one of them hangs the others.",
     fix="Wake every waiter, and only when the outputs are filled.",
     ranks=2,
-    cases=grid(op=[op for op in (*BASIC_OPS, "barrier") if op in COLLECTIVES and OPERATIONS[op].returns == "works"]),
+    cases=grid(op=[op for op in (*BASIC_OPS, "barrier") if OPERATIONS[op].returns == "works"]),
     quick=2,
 )
 def several_waiters(rank: Rank, op: str) -> None:

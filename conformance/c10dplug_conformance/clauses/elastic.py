@@ -188,12 +188,12 @@ def bookkeeping(rank: Rank) -> None:
     _reconfigure(rank, 1, everyone[:-1])
     if not rank.is_last:
         rank.expect_equal("get_process_group_ranks", dist.get_process_group_ranks(rank.world), everyone[:-1])
-        dist.destroy_process_group(dist.new_group(everyone[:-1]))
+        dist.destroy_process_group(dist.new_group(everyone[:-1], **rank.group_options()))
     if any(rank.exchange(bool(rank.failures))):
         return
     _reconfigure(rank, 2, everyone)
     with rank.promptly("new_group with a late joiner", seconds=rank.scaled(5)):
-        group = dist.new_group(everyone)
+        group = dist.new_group(everyone, **rank.group_options())
     _check_members(rank, everyone, group)
     rank.meet()
 
@@ -222,7 +222,7 @@ def shrinking(rank: Rank, group: str, peer: str, flag: str, ranks: int = 2) -> N
     rank.init_process_group(store, device_id=rank.device if rank.has_streams else None)
     # In the subgroup, ranks differ from the global ones.
     members = list(range(group == "subgroup", rank.size))
-    parent = dist.new_group(members) if group == "subgroup" else rank.world
+    parent = dist.new_group(members, **rank.group_options()) if group == "subgroup" else rank.world
     if rank.index in members:
         _check_members(rank, members, parent)
     alive = list(range(rank.size))

@@ -133,7 +133,8 @@ def threads(rank: Rank) -> None:
 def local_synchronization(rank: Rank) -> None:
     rank.init_process_group()
     if rank.index:
-        _verify_basics(rank, dist.new_group(list(range(1, rank.size)), use_local_synchronization=True))
+        members = list(range(1, rank.size))
+        _verify_basics(rank, dist.new_group(members, use_local_synchronization=True, **rank.group_options()))
     rank.meet()
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ..kit import internals, oracle
 from ..kit.bulk import BULK_OPS, BulkCall
 from ..kit.call import Call, expect_usable, verify_or_refuse
-from ..kit.operations import OPERATIONS, REDUCING_OPS
+from ..kit.operations import COALESCED_OPS, OPERATIONS, REDUCING_OPS
 from ..kit.rank import Rank
 from ..kit.waiting import stay_away, warm_up
 from ..model import MUST, Choice, clause, grid
@@ -142,7 +142,7 @@ def _far_view(rank: Rank, op: str, pair: dist.ProcessGroup) -> None:
 @clause(
     "LIM-6",
     MUST,
-    rule="A timeout of hours, weeks or years does not end an operation early.",
+    rule="A timeout of hours, weeks or years does not end an operation early, however it is given.",
     why="Jobs pass a huge timeout to mean none. In 32 bits of milliseconds it becomes negative, or very short.",
     fix="Keep timeouts in 64 bits, and clamp them where the library takes fewer.",
     ranks=2,
@@ -162,6 +162,36 @@ def long_timeouts(rank: Rank, timeout: str) -> None:
         for work in works:
             work.wait(_TIMEOUTS[timeout]) if rank.index % 2 == turn else work.wait()
         call.check()
+    if "errors" in rank.capabilities:
+        internals.set_timeout(group, rank.device, _TIMEOUTS[timeout].total_seconds())
+    options = dist.AllreduceOptions()
+    options.timeout = _TIMEOUTS[timeout]
+    for in_the_options in False, True:
+        call = Call(rank, "all_reduce", group=group, seed=in_the_options)
+        time.sleep(0.02 * rank.is_last)
+        group.allreduce(call.results, options).wait() if in_the_options else call.run()
+        call.check()
+
+
+@clause(
+    "LIM-10",
+    MUST,
+    rule="The members of a coalesced call can have any sizes, in any order: empty, large, and more than 16 MiB in all. "
+    "The call is right or is refused.",
+    why="Coalesced calls are packed into a buffer of fixed size, by a loop that an empty or a large member can end.",
+    fix="Skip empty members, and flush the buffer whenever the next member does not fit.",
+    cases=grid(op=[OPERATIONS[op].name for op in COALESCED_OPS], members=("ragged",))
+    + grid(op=("managed.all_reduce", "managed.all_gather", "managed.reduce_scatter"), members=("17MiB",)),
+    quick=1,
+    deadline=120,
+)
+def coalesced_members(rank: Rank, op: str, members: str) -> None:
+    if members == "ragged":
+        for lengths in (2, 0, 2), (0, 3, 1), (3, 1, 0), (70_000, 1, 5), (1, 70_000, 0, 5):
+            verify_or_refuse(Call(rank, op, lengths=lengths))
+    elif (pair := rank.subgroup(min(2, rank.size))) is not None:
+        length = _MIB // (1 if op.endswith("all_reduce") else 2)
+        verify_or_refuse(Call(rank, op, group=pair, lengths=(*[length] * 4, length // 4)))
 
 
 @clause(

@@ -93,17 +93,24 @@ def error_bound(rank: Rank, op: str, dtype: str, reduction: str) -> None:
     "NUM-2",
     MUST,
     rule="The rounding errors of a sum cancel: in groups of up to eight, their mean is within an eighth of a unit "
-    "roundoff, for positive and for negative sums.",
+    "roundoff, for positive and for negative sums. For AVG, PREMUL_SUM and float8 that holds between two ranks.",
     why="16-bit sums have been truncated. Every gradient then shrinks a little, in every step, with no error.",
     fix="Round to nearest, with ties to even, wherever a wider value is stored in the tensor's dtype.",
     ranks=2,
-    cases=grid(op=_REDUCING, dtype=oracle.FLOATS[:-1]),
+    cases=grid(op=_REDUCING, dtype=oracle.FLOATS[:-1])
+    + grid(op=_REDUCING, dtype=oracle.FLOATS[:2], variant=("avg", "premul_sum"))
+    + grid(op=_REDUCING, dtype=rounding.FLOAT8)
+    + grid(op=("all_reduce", "reduce_scatter_tensor"), dtype=("bfloat16",), variant=("4MiB",)),
     quick=2,
 )
-def no_bias(rank: Rank, op: str, dtype: str) -> None:
-    sizes = (6000, _large(dtype)) if op in ("all_reduce", "reduce_scatter_tensor") else (6000,)
-    for group, numel in itertools.product(list(_groups(rank, rounding.MOST_RANKS_FOR_BIAS)), sizes):
-        for result, exact, _ in _InexactCall(rank, op, dtype, "sum", "signed", numel, group).outcomes():
+def no_bias(rank: Rank, op: str, dtype: str, variant: str = "sum") -> None:
+    sizes = [6000, _large(dtype)] if op in ("all_reduce", "reduce_scatter_tensor") else [6000]
+    # Among more than two, a correct backend may round a reciprocal, or lose whole terms in eight bits.
+    most = rounding.MOST_RANKS_FOR_BIAS if variant == "sum" and dtype not in rounding.FLOAT8 else 2
+    if variant == "4MiB":
+        variant, sizes = "sum", [2**21 // (1 if op == "all_reduce" else 2) + 99]
+    for group, numel in itertools.product(list(_groups(rank, most)), sizes):
+        for result, exact, _ in _InexactCall(rank, op, dtype, variant, "signed", numel, group).outcomes():
             found = rounding.biases(result, exact)
             what = f"the mean error of {op} from {group.size()} ranks, in unit roundoffs, above and below zero"
             holds = all(abs(bias) <= rounding.MOST_BIAS for bias in found)

@@ -34,7 +34,7 @@ def blank(rank: Rank, size: int = 5) -> torch.Tensor:
     cases=grid(group=("world", "subgroup")),
 )
 def all_pairs(rank: Rank, group: str) -> None:
-    chosen = rank.world if group == "world" else rank.subgroup(max(2, rank.size - 1))
+    chosen = rank.world if group == "world" else rank.renumbered()
     if chosen is None:
         return
     members = dist.get_process_group_ranks(chosen)
@@ -128,7 +128,7 @@ def tags_not_ignored(rank: Rank) -> None:
     cases=grid(form=("recv", "irecv"), group=("world", "subgroup")),
 )
 def any_source(rank: Rank, form: str, group: str) -> None:
-    chosen = rank.world if group == "world" else rank.subgroup(max(2, rank.size - 1))
+    chosen = rank.world if group == "world" else rank.renumbered()
     if chosen is None:
         return
     members = dist.get_process_group_ranks(chosen)
@@ -146,7 +146,7 @@ def any_source(rank: Rank, form: str, group: str) -> None:
             work.wait()
             senders.append(members[internals.source_rank(work)])
         rank.expect_tensor(f"the message from rank {senders[-1]}", tensor, message(rank, senders[-1], server))
-    rank.expect_equal("the senders", sorted(senders), members[1:])
+    rank.expect_equal("the senders", sorted(senders), sorted(members[1:]))
 
 
 @clause(

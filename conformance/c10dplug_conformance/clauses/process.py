@@ -25,7 +25,7 @@ from ..kit.modes import MODES, making_tensors
 from ..kit.operations import BASIC_OPS, OPERATIONS
 from ..kit.rank import Rank
 from ..kit.waiting import complete_with_late_peer, stay_away, warm_up
-from ..model import MUST, clause, grid
+from ..model import MUST, SHOULD, clause, grid
 
 _OPS = (*BASIC_OPS, OPERATIONS["barrier"].name)
 _SPECIAL_MODES = [mode for mode in MODES if mode != "plain"]
@@ -46,10 +46,7 @@ def _run_exit_handlers() -> None:
 
 @contextlib.contextmanager
 def _child(rank: Rank, kind: str) -> Iterator[None]:
-    """Inside the block it has ended, unless it is to stay. Rank 0 has none, since it holds the store's server."""
-    if rank.index == 0:
-        yield
-        return
+    """Inside the block it has ended, unless it is to stay."""
     work: dict[str, Callable[[], object]] = {
         "returns": lambda: None,
         "runs_exit_handlers": _run_exit_handlers,
@@ -118,14 +115,22 @@ def _pauses() -> Iterator[None]:
 @clause(
     "PROC-2",
     MUST,
-    rule="A signal whose handler returns, or a pause of the process, neither ends nor spoils an operation.",
+    rule="A signal whose handler returns, or a pause of the process, neither ends nor spoils an operation, or "
+    "the making of a group.",
     why="Profilers, timers and children send signals all the time. System calls then return early, or write a part.",
     fix="Repeat a system call that fails with EINTR, and go on after a short read or write.",
     ranks=2,
-    cases=grid(op=_OPS, by=("timers",)) + grid(op=("all_reduce", OPERATIONS["send_recv"].name), by=("pauses",)),
+    cases=grid(op=(*_OPS, "new_group"), by=("timers",))
+    + grid(op=("all_reduce", OPERATIONS["send_recv"].name), by=("pauses",)),
     quick=2,
 )
 def signals(rank: Rank, op: str, by: str) -> None:
+    if op == "new_group":
+        with _timer_signals():
+            time.sleep(0.02 * rank.is_last)
+            expect_usable(rank, rank.new_world())
+            rank.tidy_up()
+        return
     calls = [Call(rank, op, shape=(numel,), seed=numel) for numel in (5, 70_000)]
     warm_up(calls[0])
     with _timer_signals() if by == "timers" else _pauses():
@@ -184,10 +189,9 @@ def _process_state() -> dict[str, object]:
         "NumPy's generator": hash(pickle.dumps(numpy.random.get_state())),
         "gradient mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         "the default dtype": torch.get_default_dtype(),
-        "torch's number of threads": torch.get_num_threads(),
+        "the precision of matrix products": torch.get_float32_matmul_precision(),
         "a subnormal number times two": (tiny * 2).item(),
         "the blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),
-        "the working directory": os.getcwd(),
     }
 
 
@@ -200,7 +204,7 @@ def _process_state() -> dict[str, object]:
     bare=True,
 )
 def leaves_the_process_alone(rank: Rank) -> None:
-    numbers, handled = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR2), list[int]()
+    numbers, handled = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR2, signal.SIGCHLD), list[int]()
     for number in numbers:
         signal.signal(number, lambda number, _: handled.append(number))
     before = _process_state()
@@ -211,8 +215,12 @@ def leaves_the_process_alone(rank: Rank) -> None:
         handled.clear()
         for number in numbers:
             signal.raise_signal(number)
-        rank.expect_equal(f"the signals that reach the program's handlers after {after}", handled, list(numbers))
+        rank.expect_equal(f"the signals that reach the program's handlers after {after}", {*handled}, {*numbers})
 
+    _through_a_life(rank, expect_unchanged)
+
+
+def _through_a_life(rank: Rank, expect_unchanged: Callable[[str], None]) -> None:
     rank.init_process_group()
     expect_unchanged("init_process_group")
     _verify_all(rank)
@@ -221,6 +229,37 @@ def leaves_the_process_alone(rank: Rank) -> None:
     rank.meet()
     dist.destroy_process_group()
     expect_unchanged("destroy_process_group")
+
+
+@clause(
+    "PROC-7",
+    SHOULD,
+    rule="A backend leaves the process's settings as it found them: torch's number of threads, the calling thread's "
+    "cores, the working directory, the umask, and the environment variables that were set.",
+    why="A thread that is left bound to one core passes that on to every worker of a DataLoader.",
+    fix="Bind your own threads, and restore what you have to change while you connect.",
+    bare=True,
+)
+def leaves_the_settings_alone(rank: Rank) -> None:
+    variables = list(os.environ)
+
+    def settings() -> dict[str, object]:
+        os.umask(mask := os.umask(0o077))
+        return {
+            "torch's number of threads": torch.get_num_threads(),
+            "the cores of the calling thread": os.sched_getaffinity(0),
+            "the working directory": os.getcwd(),
+            "the umask": mask,
+            **{f"a digest of the variable {name}": hash(os.environ.get(name)) for name in variables},
+        }
+
+    before = settings()
+
+    def expect_unchanged(after: str) -> None:
+        for what, state in settings().items():
+            rank.expect_equal(f"{what} after {after}", state, before[what])
+
+    _through_a_life(rank, expect_unchanged)
 
 
 @clause(
@@ -244,7 +283,7 @@ def lives_again(rank: Rank, store: str) -> None:
                 time.sleep(0.05)
             with rank.promptly(f"life {life + 1} of the default group", seconds=15):
                 rank.init_process_group(chosen, rank=members.index(rank.index), world_size=len(members))
-                for group in None, dist.new_group():
+                for group in None, dist.new_group(**rank.group_options()):
                     _expect_members(rank, group, members, life)
         rank.meet()
         if rank.index in members:
@@ -256,6 +295,12 @@ def _expect_members(rank: Rank, group: dist.ProcessGroup | None, members: list[i
     found = torch.zeros(len(members), dtype=torch.int64, device=rank.device)
     dist.all_gather_into_tensor(found, torch.tensor([rank.index + 100 * life], device=rank.device), group)
     rank.expect_tensor(f"the result of all_gather in life {life + 1}", found, torch.tensor(members) + 100 * life)
+    if "p2p" in rank.capabilities and len(members) > 1:
+        me, received = members.index(rank.index), torch.zeros_like(found)
+        send = dist.P2POp(dist.isend, found + me, (me + 1) % len(members), group)
+        for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, (me - 1) % len(members), group)]):
+            work.wait()
+        rank.expect_tensor(f"the message in life {life + 1}", received, found + (me - 1) % len(members))
 
 
 @contextlib.contextmanager

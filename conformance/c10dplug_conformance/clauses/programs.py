@@ -17,7 +17,10 @@ _FILE = "<the program>"
 
 
 def _shortest_script(params: Params, target: Target, fails: Callable[[Params], bool]) -> str:
+    """Empty if the program does not fail by itself."""
     drawn = draw_program(int(params["program"]), target)
+    if not fails({}):
+        return ""
     steps = shrink(drawn, lambda steps: fails({"script": write_script(steps, target)}), target.world_size)
     return write_script(steps, target)
 

@@ -131,15 +131,18 @@ def breaches(report: Document) -> dict[str, list[str]]:
     failed = {case["clause"] for case in report["cases"] if case["outcome"] in BROKEN}
     found: dict[str, list[str]] = {
         "breaks what torch documents, tests or relies on": [],
+        "breaks a rule of torch's, or what this project adds to it": [],
         "breaks this project's rules against wrong data, crashes and hangs": [],
         "is less strict than this project recommends": [],
     }
-    of_torch, of_the_project, advice = found.values()
+    of_torch, extended, of_the_project, advice = found.values()
     for clause, _ in by_clause(report):
         if clause["id"] in failed and clause["level"] == "SHOULD":
             advice.append(clause["id"])
         elif clause["id"] in failed and "basis" in clause:
-            (of_the_project if clause["basis"]["kind"] == "project" else of_torch).append(clause["id"])
+            basis = clause["basis"]
+            kind = of_the_project if basis["kind"] == "project" else extended if basis.get("extended") else of_torch
+            kind.append(clause["id"])
     return {meaning: ids for meaning, ids in found.items() if ids}
 
 

@@ -14,7 +14,7 @@ from .steps import Step
 
 _OPENING = '''\
 """torchrun --nproc-per-node {size} THIS_FILE"""
-import importlib, os, time
+import importlib, os, pkgutil, time
 import torch
 import torch.distributed as dist
 
@@ -39,7 +39,7 @@ if __name__ == "__main__":
         module = torch.get_device_module(device)
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]) % module.device_count())
         module.set_device(device.index)
-    dist.init_process_group({backend!r})
+    dist.init_process_group({backend!r}{options})
     program(dist.get_rank(), device)
     dist.barrier()
     dist.destroy_process_group()
@@ -120,6 +120,8 @@ class _Pending:
 @dataclass
 class _Writer:
     size: int
+    #: The argument that gives a group its options, if there is one.
+    options: str
     lines: list[str] = field(default_factory=list)
     groups: set[str] = field(default_factory=set)
     pending: list[_Pending] = field(default_factory=list)
@@ -168,7 +170,7 @@ class _Writer:
         if (name := _group_name(step)) not in self.groups:
             self.groups.add(name)
             order = "" if list(step.members) == sorted(step.members) else ", sort_ranks=False"
-            self.lines.append(f"{name} = dist.new_group({list(step.members)}{order})")
+            self.lines.append(f"{name} = dist.new_group({list(step.members)}{order}{self.options})")
         return name
 
     def _prepare(self, number: int, step: Step, used: dict[str, int]) -> None:
@@ -221,7 +223,8 @@ def _ending(number: int, step: Step, fields: dict[str, object]) -> list[str]:
 
 
 def write_script(steps: Sequence[Step], target: Target) -> str:
-    writer = _Writer(target.world_size)
+    options = f", pg_options=pkgutil.resolve_name({target.options!r})({target.backend!r})" if target.options else ""
+    writer = _Writer(target.world_size, options)
     for number, step in enumerate(steps):
         writer.add(number, step)
     writer.finish(lambda _: True)
@@ -232,7 +235,7 @@ def write_script(steps: Sequence[Step], target: Target) -> str:
     return (
         _OPENING.format(size=target.world_size, bound=_BOUND)
         + textwrap.indent("\n".join([*made, *writer.lines, ""]), "    ")
-        + _CLOSING.format(imports=imports, device=target.device, backend=target.backend)
+        + _CLOSING.format(imports=imports, device=target.device, backend=target.backend, options=options)
     )
 
 

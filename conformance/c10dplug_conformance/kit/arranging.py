@@ -13,7 +13,7 @@ import torch
 from .buffers import Buffer, poison
 from .call import Call
 from .comparison import difference
-from .operations import OPERATIONS
+from .operations import COALESCED_OPS, OPERATIONS
 from .rank import Rank
 
 ALIASINGS = "separate", "adjacent", "backwards", "in_place", "repeated_input", "repeated_output"
@@ -24,9 +24,8 @@ _OUTPUT_LISTS = "all_gather", "all_to_all", "gather"
 
 def can_alias(op: str, aliasing: str) -> bool:
     operation = OPERATIONS[op]
-    is_coalesced = "coalesced" in op or op.startswith("managed.")
     if aliasing in ("adjacent", "backwards"):
-        return is_coalesced or op in (*_INPUT_LISTS, *_OUTPUT_LISTS)
+        return op in (*COALESCED_OPS, *_INPUT_LISTS, *_OUTPUT_LISTS)
     if aliasing == "in_place":
         return len(operation.takes) == 2 and operation.flow not in ("pairs", "ring") and op != "all_gather_coalesced"
     return aliasing == "separate" or op in (_INPUT_LISTS if aliasing == "repeated_input" else _OUTPUT_LISTS)

@@ -19,6 +19,7 @@ class Call(Operands):
 
     ``shape`` is that of one rank's share. ``root`` is a group rank, by default the last. Calls of one case need
     different ``seed``s to have different data. ``data(rank, part, shape)`` replaces the oracle's inputs.
+    ``uneven`` is for the splits of ``all_to_all_single``, and ``lengths`` are those of a coalesced call's members.
     """
 
     def __init__(
@@ -35,8 +36,11 @@ class Call(Operands):
         output_layout: str = "contiguous",
         seed: int = 0,
         data: Data | None = None,
+        uneven: bool = False,
+        lengths: Sequence[int] = (),
     ) -> None:
-        super().__init__(rank, group, dtype, shape, reduction, root, (input_layout, output_layout), seed, data)
+        layouts = input_layout, output_layout
+        super().__init__(rank, group, dtype, shape, reduction, root, layouts, seed, data, uneven, lengths)
         self.name, self.operation = op, OPERATIONS[op]
         self.tolerance = oracle.tolerance(self.dtype, reduction, self.size)
         #: The tensors that a functional operation gave back.

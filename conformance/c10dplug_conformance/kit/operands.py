@@ -30,6 +30,8 @@ class Operands:
         layouts: tuple[str, str],
         seed: int,
         data: Data | None,
+        uneven: bool,
+        lengths: Sequence[int],
     ) -> None:
         self.rank = rank
         self.group = rank.world if group is None else group
@@ -39,6 +41,7 @@ class Operands:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.shape, self.reduction = tuple(shape), reduction
         self.reduce_op = _reduce_op(reduction)
+        self.uneven, self.lengths = uneven, lengths
         self.inputs: list[Buffer] = []
         self.outputs: list[Buffer] = []
         #: What each output should hold; None where that is not defined.
@@ -52,6 +55,11 @@ class Operands:
             return self._data(member, part, shape)
         seed = hash((self.rank.seed, self._seed, self.members[member], part)) % 2**32
         return oracle.values(shape, self.dtype, seed, self.reduction, self.size)
+
+    def block(self, sender: int, receiver: int) -> torch.Tensor:
+        """What one member sends another in an all-to-all. An uneven one has no rows, or up to twice as many."""
+        times = (sender + 2 * receiver + self._seed) % 3
+        return self.data(sender, receiver, (self.shape[0] * times, *self.shape[1:]) if self.uneven else None)
 
     def reduced(self, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
         return oracle.reduce([self.data(member, part, shape) for member in range(self.size)], self.reduction)

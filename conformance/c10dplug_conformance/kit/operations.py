@@ -64,6 +64,8 @@ def _functional(name: str, **traits: Any) -> Callable[[Builder], Builder]:
 
 def _parts(call: Operands) -> list[tuple[int, tuple[int, ...]]]:
     """The number and shape of each tensor of a coalesced operation. Their sizes differ."""
+    if call.lengths:
+        return [(100 * index, (length,)) for index, length in enumerate(call.lengths)]
     if not call.shape:
         return [(0, ()), (100, ()), (200, ())]
     return [(100 * index, (call.shape[0] + index, *call.shape[1:])) for index in range(3)]
@@ -79,6 +81,12 @@ def _from_each(call: Operands, part: int = 0, shape: tuple[int, ...] | None = No
 
 def _for_each(call: Operands, part: int = 0, shape: tuple[int, ...] | None = None) -> list[torch.Tensor]:
     return [call.data(call.me, part + member, shape) for member in range(call.size)]
+
+
+def _blocks(call: Operands) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Those that this rank receives in an all-to-all, and those that it sends."""
+    everyone = range(call.size)
+    return [call.block(each, call.me) for each in everyone], [call.block(call.me, each) for each in everyone]
 
 
 def _partner(call: Operands) -> int | None:
@@ -141,8 +149,10 @@ def _all_to_all(call: Operands) -> Issue:
 
 @_operation("all_to_all_single")
 def _all_to_all_single(call: Operands) -> Issue:
-    source, output = call.input(_join(_for_each(call))), call.output(_join(_from_each(call, call.me)))
-    return lambda async_op: dist.all_to_all_single(output, source, group=call.group, async_op=async_op)
+    received, sent = _blocks(call)
+    source, output = call.input(_join(sent)), call.output(_join(received))
+    splits = [[len(block) for block in side] if call.uneven else None for side in (received, sent)]
+    return lambda async_op: dist.all_to_all_single(output, source, splits[0], splits[1], call.group, async_op)
 
 
 @_operation("gather", "to_root")
@@ -338,9 +348,10 @@ def _functional_reduce_scatter_coalesced(call: Operands) -> Issue:
 
 @_functional("all_to_all_single")
 def _functional_all_to_all_single(call: Operands) -> Issue:
-    source, splits = call.input(_join(_for_each(call))), [call.shape[0]] * call.size
-    call.expected.append(_join(_from_each(call, call.me)))
-    return lambda _: functional.all_to_all_single(source, splits, splits, call.group.group_name)
+    received, sent = _blocks(call)
+    source, splits = call.input(_join(sent)), [[len(block) for block in side] for side in (received, sent)]
+    call.expected.append(_join(received))
+    return lambda _: functional.all_to_all_single(source, *splits, call.group.group_name)
 
 
 def _names(accept: Callable[[Operation], bool]) -> tuple[Choice, ...]:
@@ -359,3 +370,4 @@ ROOTED_OPS = _names(lambda operation: operation.flow in ("from_root", "to_root")
 BASIC_OPS = _names(lambda operation: "." not in operation.name and bool(operation.takes))
 COLLECTIVES = _names(lambda operation: operation.flow not in ("pairs", "ring"))
 BASIC_COLLECTIVES = tuple(op for op in BASIC_OPS if op in COLLECTIVES)
+COALESCED_OPS = tuple(op for op in ALL_OPS if "coalesced" in op or op.startswith("managed."))

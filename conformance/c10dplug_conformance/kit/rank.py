@@ -24,6 +24,7 @@ from ..model import Choice
 from ..pool.channel import Channel
 from ..report import Failure
 from ..target import Target
+from . import internals
 from .comparison import difference
 
 T = TypeVar("T")
@@ -210,10 +211,10 @@ class Rank:
         if store is None:
             store = self.new_store()
             self.keep(store)
-        arguments = {"backend": self.backend, "rank": self.index, "world_size": self.size} | self._options() | more
+        arguments = {"backend": self.backend, "rank": self.index, "world_size": self.size} | self.group_options() | more
         dist.init_process_group(store=store, timeout=datetime.timedelta(seconds=timeout), **arguments)
 
-    def _options(self) -> dict[str, Any]:
+    def group_options(self) -> dict[str, Any]:
         """New ones for each group, since torch writes the group's name and ranks into them."""
         return {"pg_options": pkgutil.resolve_name(self.target.options)(self.backend)} if self.target.options else {}
 
@@ -236,6 +237,13 @@ class Rank:
     def subgroup(self, size: int) -> dist.ProcessGroup | None:
         """A long-lived group of the last ranks, so that group ranks differ from global ones. None for the others."""
         return self.lasting_group(range(self.size - size, self.size))
+
+    def renumbered(self) -> dist.ProcessGroup | None:
+        """A long-lived group of two or more whose ranks are not the global ones. None for the others."""
+        if self.size > 2 or internals.CAN_REORDER_RANKS:
+            return self.subgroup(self.size - 1) if self.size > 2 else self.lasting_group([1, 0])
+        self.notes["not_run"] = "this torch sorts a group's ranks, so only three ranks can tell them from global ones"
+        return None
 
     def lasting_group(self, members: Sequence[int]) -> dist.ProcessGroup | None:
         """A group that later cases use too. None for the ranks outside it."""
@@ -269,5 +277,7 @@ class Rank:
     def make_group(self, members: Sequence[int], timeout: float = _GROUP_TIMEOUT) -> dist.ProcessGroup | None:
         """A group that the caller has to destroy. Its ranks are in the order given."""
         order = {} if list(members) == sorted(members) else {"sort_ranks": False}
-        group = dist.new_group(list(members), timeout=datetime.timedelta(seconds=timeout), **order, **self._options())
+        group = dist.new_group(
+            list(members), timeout=datetime.timedelta(seconds=timeout), **order, **self.group_options()
+        )
         return group if self.index in members else None

@@ -11,6 +11,9 @@ from collections.abc import Sequence
 
 import torch
 
+from .oracle import PREMUL_FACTOR
+
+FLOAT8 = "float8_e4m3fn", "float8_e5m2"
 KINDS = "positive", "cancelling", "wide"
 #: Of the unit roundoff. Truncating gives about three times this at two ranks, and more with more.
 MOST_BIAS = 1 / 8
@@ -46,6 +49,8 @@ def exact_and_bound(terms: Sequence[torch.Tensor], reduction: str) -> tuple[torc
     roundings = len(terms) - 1
     if reduction == "avg":  # It may multiply by a reciprocal that is rounded itself.
         exact, magnitude, roundings = exact / len(terms), magnitude / len(terms), roundings + 2
+    if reduction == "premul_sum":
+        exact, magnitude = exact * PREMUL_FACTOR, magnitude * PREMUL_FACTOR
     # A wider accumulator rounds a second time, and so does the reference.
     units = roundings * (unit_roundoff(dtype) * (1 + 2**-8) + unit_roundoff(torch.float64))
     return exact, magnitude * (units / (1 - units) if units < 1 else math.inf)
