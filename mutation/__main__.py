@@ -21,7 +21,7 @@ from c10dplug_conformance.pool.local import LocalLauncher
 from c10dplug_conformance.pool.pool import CannotJoinError, Pool
 from c10dplug_conformance.target import Target
 from c10dplug_conformance.toml_file import tomllib
-from mutation.switches import CONFINED, VARIABLE
+from mutation.switches import CONFINED, EVERYWHERE, VARIABLE
 
 _MESSAGES = frozenset({"p2p", "tags", "concurrent-p2p"})
 _TARGETS = (
@@ -101,7 +101,7 @@ def draw(coverage: Coverage, count: int, seed: str) -> list[str]:
 def catch(pool: Pool, coverage: Coverage, mutant: str, seconds: float) -> str | None:
     """The first case that fails. Clauses take turns, until cases that usually take ``seconds`` have run."""
     number, by_clause = coverage.mutants.index(mutant), defaultdict(list)
-    is_lasting = ".__init__: " in mutant  # A change to a constructor can show in any later case.
+    is_lasting = ".__init__: " in mutant and mutant.endswith(EVERYWHERE)  # It can show in any later case.
     reaching = [case_id for case_id, (_, past) in coverage.cases.items() if number in past]
     for case_id in _shuffled(coverage.cases if is_lasting else reaching, mutant):
         by_clause[case_id.partition("[")[0]].append(case_id)

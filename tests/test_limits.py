@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from c10dplug import BackendInfo
+from c10dplug.loading.checks import doubts
 from judging import judge, outcomes
 from ranks import run_ranks
 from recording import eventually
@@ -18,6 +20,7 @@ CASES = {
     "count-no-messages": SIZES,
     "alignment": f"{PLAIN} or VAL-18 or COMB-3[0]",
     "alignment-handles": f"{PLAIN} or COMB-3[0]",
+    "dtypes": "(VAL-8 or VAL-9) and bfloat16",
     "tag15": "LIM-1[bit14] or LIM-1[bit15] or LIM-1[bit30] or P2P-7",
     "tag20": "LIM-1[bit19] or LIM-1[bit20] or P2P-7",
     "thread": f"{PLAIN} or GRP-4 or GRP-7 or PROC-3[all_gather-inference]",
@@ -89,3 +92,10 @@ def test_every_hook_call_is_traced(backend):
 
 def test_nothing_is_traced_unasked():
     assert run_ranks(_traced) == ["", ""]
+
+
+def test_declarations_that_cannot_conform_get_a_warning():
+    fields = {"spec_version": 2, "device": "cpu", "communicator": object, "blocking": True, "tags": True}
+    thread, tags = doubts(BackendInfo(**fields, single_thread="process", max_tag=3), {"send", "recv"})
+    assert "holds up every group" in thread and "leave out tags=True" in tags
+    assert doubts(BackendInfo(**fields, single_thread="process", max_tag=32767), {"send", "recv", "poll"}) == []

@@ -71,3 +71,19 @@ def test_cases_are_ordinary_tests(tmp_path):
 
 def test_it_is_no_pytest_plugin():
     assert not metadata.distribution("c10dplug").entry_points.select(group="pytest11")
+
+
+def _variable(rank, name):
+    if name is None:
+        pytest.skip("no such hardware")
+    return os.environ.get(name)
+
+
+def test_ranks_follow_the_test_in_what_it_unsets_and_skips(monkeypatch):
+    assert run_ranks(_variable, "PATH", backend=None, size=1) == [os.environ["PATH"]]
+    monkeypatch.delenv("PATH")
+    assert run_ranks(_variable, "PATH", backend=None, size=1) == [None]
+    with pytest.raises(pytest.skip.Exception, match="no such hardware"):
+        run_ranks(_variable, None, backend=None)
+    with pytest.raises(ValueError, match="at least 1"):
+        run_ranks(_variable, None, backend=None, size=0)

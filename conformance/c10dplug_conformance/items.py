@@ -85,6 +85,6 @@ def run_items(
     if plugin.error:
         raise plugin.error
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
-        raise UsageError(f"-k {keyword!r} selects no case")
+        raise UsageError(f"-k {keyword!r} selects no case of this run")
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         raise RuntimeError(f"pytest ended with {status!r}: {complaints.getvalue()}")

@@ -1,9 +1,10 @@
-"""Which cases of each backend failed when they last ran, in the user's cache."""
+"""Which cases of each backend failed when they last ran, and at which world size, in the user's cache."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import urllib.parse
 from pathlib import Path
 
@@ -17,19 +18,23 @@ def _path(backend: str) -> Path:
     return Path(cache, "c10dplug", f"failed-{urllib.parse.quote(backend.lower(), safe='')}.txt")
 
 
-def failed_last(backend: str) -> frozenset[str]:
+def failed_last(backend: str) -> dict[str, int]:
     try:
-        return frozenset(_path(backend).read_text(encoding="utf-8", errors="replace").split())
+        text = _path(backend).read_text(encoding="utf-8", errors="replace")
     except OSError:
-        return frozenset()
+        return {}
+    return {case_id: int(size) for case_id, size in re.findall(r"^(\S+) ([1-9]\d{0,5})$", text, re.MULTILINE)}
 
 
 def remember(report: Report) -> None:
-    """A case that did not run stays as it was. A cache that cannot be written does not spoil the run."""
-    before = failed_last(report.backend)
-    ran = {result.case.id: result.outcome for result in report.results if result.outcome is not Outcome.NOT_RUN}
-    after = (before - ran.keys()) | {case_id for case_id, outcome in ran.items() if outcome is Outcome.FAILED}
+    """Only a pass at the same world size clears a failure. A cache that cannot be written does not spoil the run."""
+    after = dict(before := failed_last(report.backend))
+    for result in report.results:
+        if result.outcome is Outcome.FAILED:
+            after[result.case.id] = report.world_size
+        elif result.outcome is not Outcome.NOT_RUN and after.get(result.case.id) == report.world_size:
+            del after[result.case.id]
     if after != before:
         with contextlib.suppress(OSError, UsageError):
             (path := _path(report.backend)).parent.mkdir(parents=True, exist_ok=True)
-            files.write(path, "".join(f"{case_id}\n" for case_id in sorted(after)).encode())
+            files.write(path, "".join(f"{case_id} {size}\n" for case_id, size in sorted(after.items())).encode())

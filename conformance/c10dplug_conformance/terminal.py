@@ -171,8 +171,10 @@ class Terminal:
         unclaimed = (case.get("reason", "") for case in report["cases"] if case["outcome"] == "not-claimed")
         if names := sorted({name for reason in unclaimed for name in reason.removeprefix("needs ").split(", ")}):
             self._line(f"not claimed: {', '.join(names)}")
+        is_chosen = any(gap.startswith(("-k ", "--last-failed ")) for gap in report["incomplete_because"])
         for caveat in *document.caveats(report), *document.gaps(report):
-            self._line(caveat, "yellow")
+            if not (is_chosen and caveat in document.left_out(report)):
+                self._line(caveat, "yellow")
         for case_id in report["stale_deviations"]:
             self._line(f"error: {case_id} passed, but the profile lists it as a deviation", "red")
         if broken := document.broken_clauses(report):

@@ -116,6 +116,8 @@ def test_a_script_does_not_count_on_what_earlier_trials_left(launcher, tmp_path)
 def test_last_failed_and_the_debugger(tmp_path):
     variables = {"PYTHONPATH": SUPPORT, "XDG_CACHE_HOME": str(tmp_path)}
     c10dplug(*OOPS, "-x", status=1, MISTAKE="wrong", **variables)
+    c10dplug(*OOPS, "--last-failed", "--world-size=3", status=3, MISTAKE="talks", **variables)
+    assert (tmp_path / "c10dplug/failed-oops.txt").read_text().endswith(" 2\n")
     command = [*C10DPLUG, *OOPS, "--last-failed", "-s"]
     variables = environment(MISTAKE="stops", **variables)
     typed = "p 'root', root\ncontinue\n"

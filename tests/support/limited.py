@@ -81,6 +81,13 @@ class CountsInAByte:
         return tensor[: ctypes.c_uint8(len(tensor)).value]
 
 
+class KnowsThreeDtypes:
+    DTYPES = torch.float32, torch.int64, torch.uint8
+
+    def take(self, tensor):
+        return tensor.view(self.DTYPES[self.DTYPES.index(tensor.dtype)])
+
+
 class IgnoresLowAddressBits:
     def take(self, tensor):
         if not tensor.numel():
@@ -209,6 +216,7 @@ _register("count", _mixed(CountsInAByte, Handles, Messages), {"max_count": MOST}
 _register("count-no-messages", _mixed(CountsInAByte, Library), {"max_count": MOST})
 _register("alignment", _mixed(IgnoresLowAddressBits, Messages), {"alignment": ALIGNMENT})
 _register("alignment-handles", _mixed(IgnoresLowAddressBits, Handles, Messages), {"alignment": ALIGNMENT}, **_TAGS)
+_register("dtypes", _mixed(KnowsThreeDtypes, Handles, Messages), {"dtypes": KnowsThreeDtypes.DTYPES}, **_TAGS)
 _register("tag15", TagsOf15Bits, {"max_tag": 2**15 - 1}, **_TAGS)
 _register("tag20", TagsOf20Bits, {"max_tag": 2**20 - 1}, **_TAGS)
 _register("thread", OneThread, {"single_thread": "communicator"})

@@ -93,6 +93,8 @@ class Cause:
         hints = [f"look at the hook{'s' * (native != native[:1] or MESSAGES in native)} {_listed(native)}"] * bool(
             native
         )
+        if set(native) - {MESSAGES} and "send" in plugin["hooks"]:
+            hints.append("a call that is declined, or whose op or dtype is not declared, goes to send and recv")
         if derived:
             hints.append(f"c10dplug derives {_listed(derived)} from {_foundation(plugin)}, so look there")
         return "; ".join(hints) or None

@@ -57,7 +57,9 @@ def appending_file() -> IO[bytes]:
 
 
 def tail(file: IO[bytes], limit: int = _MOST_BYTES) -> str:
-    return os.pread(file.fileno(), limit, max(0, _size(file) - limit)).decode(errors="replace").strip()
+    skipped = max(0, _size(file) - limit)
+    text = os.pread(file.fileno(), limit, skipped).decode(errors="replace").strip()
+    return f"[{skipped} bytes are left out]\n{text}" if skipped else text
 
 
 def _size(file: IO[bytes]) -> int:

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from .channel import Channel
 
-_ONE_CASE = "breakpoint() works when one case runs alone, as with the command under `rerun`"
+_ONE_CASE = "breakpoint() works when `c10dplug conform` runs one case alone, which -k selects"
 
 
 class Debugger:

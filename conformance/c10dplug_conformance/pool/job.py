@@ -88,7 +88,9 @@ class Job:
             case "debugger":
                 print(message["text"], end="", flush=True)
             case "prompt":
-                self._processes[rank].type((sys.stdin.readline() or "continue").rstrip("\n"))
+                if (typed := (sys.stdin.readline() or "continue").rstrip("\n")).strip() in ("q", "quit", "exit"):
+                    raise KeyboardInterrupt  # In the rank it would be an error of the hook.
+                self._processes[rank].type(typed)
             case "done":
                 self.failures += [Failure(**fields) for fields in message["failures"]]
                 self.notes = message["notes"] | self.notes

@@ -141,7 +141,7 @@ def serve(connection: int, output: int, stacks: int, keys: int) -> None:
         try:
             Worker(channel, output, debugger).serve()
         except (EOFError, ConnectionError):
-            sys.exit("the driver is gone")
+            sys.exit(1)
 
 
 if __name__ == "__main__":

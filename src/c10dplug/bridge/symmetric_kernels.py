@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 
 def run(name: str, *args: Any, **kwargs: Any) -> Any:
     """Each kernel below has its operator's name. Like one in C++, it knows nothing of autograd or autocast."""
-    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         return globals()[name](*args, **kwargs)
 
 

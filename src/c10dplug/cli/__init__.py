@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -33,4 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.stdout is None:  # It was closed, and the next file to be opened would get its number.
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     os.environ.pop("C10DPLUG_REPLACE", None)  # Or a report on one backend would be of another.
-    return options.run(options)
+    try:
+        return options.run(options)
+    except BrokenPipeError:  # As under `head`. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

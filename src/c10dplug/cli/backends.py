@@ -11,8 +11,9 @@ import torch.distributed as dist
 from c10dplug.bridge import version
 from c10dplug.discovery import parse_backend
 from c10dplug.loading import catalog
-from c10dplug.loading.checks import near_misses
+from c10dplug.loading.checks import doubts
 from c10dplug.loading.plugin import Variant
+from c10dplug.runtime.tracing import is_tracing
 from c10dplug_conformance.survey import shown_variables
 
 
@@ -36,6 +37,7 @@ def describe(name: str, device: str | None) -> dict[str, Any] | None:
     wanted = device.partition(":")[0] if device else None
     for named_device, backend in parse_backend(name):
         if backend in catalog.names() and (None in (wanted, named_device) or wanted == named_device):
+            is_tracing()  # A bad C10DPLUG_LOG is the user's mistake, and no fault of the backend.
             variant = catalog.load(backend).variant(wanted or named_device)
             found = describe_variant(variant)
             return vars(found) | {"capabilities": sorted(found.capabilities)} | _for_reports(variant, found)
@@ -50,7 +52,7 @@ def _for_reports(variant: Variant, description: Description) -> dict[str, Any]:
         "plugin": {
             "hooks": sorted(variant.hooks),
             "dtypes": [str(dtype).removeprefix("torch.") for dtype in info.dtypes],
-            "warnings": near_misses(info.communicator, variant.hooks),
+            "warnings": doubts(info, variant.hooks),
         },
         "library": None if description.unavailable else variant.library_version(),
         "variables": None if prefixes is None else shown_variables(tuple(prefixes)),

@@ -68,6 +68,8 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError("name the backend to judge; `c10dplug list` shows them")
         placement = Placement.from_environment(options.world_size)
         if placement is None:
+            if options.last_failed and options.world_size is None:
+                options.world_size = min(last_failed.failed_last(options.backend).values(), default=None)
             with contextlib.closing(launching.open_launcher(options, DEFAULT_WORLD_SIZE, options.live)) as launcher:
                 return _drive(options, launcher)
         if options.launcher is not None:
@@ -134,7 +136,7 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
 
 
 def _request(options: argparse.Namespace) -> Request:
-    only = last_failed.failed_last(options.backend) if options.last_failed else None
+    only = frozenset(last_failed.failed_last(options.backend)) if options.last_failed else None
     if options.last_failed and not only:
         raise UsageError(f"--last-failed: no failure of {options.backend} is on record")
     flags = [

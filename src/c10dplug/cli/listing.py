@@ -7,7 +7,7 @@ import argparse
 from c10dplug.cli.backends import describe_variant, known_names
 from c10dplug.errors import PluginError
 from c10dplug.loading import catalog
-from c10dplug.loading.checks import near_misses
+from c10dplug.loading.checks import doubts
 from c10dplug.loading.plugin import Variant
 from c10dplug.operations import COLLECTIVES, OPERATIONS
 from c10dplug_conformance.status import ExitStatus
@@ -36,7 +36,7 @@ def _show(variant: Variant) -> None:
     print(f"  {description.device}: {state}")
     if variant.info.note:
         print(f"    {'note:':14}{variant.info.note}")
-    for warning in near_misses(variant.info.communicator, variant.hooks):
+    for warning in doubts(variant.info, variant.hooks):
         print(f"    {'warning:':14}{warning}")
     rows = {
         "native": [op for op in OPERATIONS if op in variant.hooks],

@@ -160,6 +160,16 @@ def _check_single_thread(label: str, info: BackendInfo, hooks: Mapping[str, insp
         raise PluginError(f"{label}: with single_thread, concurrent_p2p and interruptible need the hook poll")
 
 
+def doubts(info: BackendInfo, hooks: Collection[str]) -> list[str]:
+    """What loads, and serves some programs, but is likely to be a mistake."""
+    found = near_misses(info.communicator, hooks)
+    if info.single_thread == "process" and "poll" not in hooks:
+        found.append("with single_thread='process' and no poll, a call that waits holds up every group, so GRP-2 hangs")
+    if info.max_tag is not None and info.max_tag < 2**15 - 1:
+        found.append(f"the suite asks for tags up to 32767, so with max_tag={info.max_tag} leave out tags=True")
+    return found
+
+
 def near_misses(communicator: type, hooks: Collection[str]) -> list[str]:
     """Methods that may be meant as hooks. A plugin may have one on purpose, so they are not refused."""
     unused = {name.replace("_", ""): name for name in OPERATIONS if name not in hooks}

@@ -35,6 +35,7 @@ def conformance_tests(
     imports: Sequence[str] = (),
     profile: str | os.PathLike[str] | None = None,
     launcher: str | None = None,
+    pg_options: str | None = None,
     time_scale: float = 1.0,
 ) -> Callable[[Case], None]:
     """Return a test with one parameter for each case. Assign it to a name that begins with ``test``.
@@ -43,8 +44,11 @@ def conformance_tests(
     A known deviation, a limit of torch's and a missed SHOULD are expected failures.
     """
     flags = {"--world-size": size, "--device": device, "--profile": profile, "--launcher": launcher}
+    flags |= {"--pg-options": pg_options, "--time-scale": time_scale != 1 and str(time_scale)}
     command = repeating_command(backend, [*flags.items(), *(("--import", module) for module in imports)])
-    request = Request(backend, device, size, tuple(imports), time_scale=time_scale, command=command, **OF_PLUGINS)
+    request = Request(
+        backend, device, size, tuple(imports), options=pg_options, time_scale=time_scale, command=command, **OF_PLUGINS
+    )
 
     @functools.cache
     def open_judge() -> Judge | str:

@@ -32,6 +32,7 @@ class Location(NamedTuple):
 
 class Surroundings(NamedTuple):
     variables: dict[str, str]
+    unset: list[str]
     folder: str
     path: list[str]
     #: Of the function, and of its setup. They are loaded before the arguments, which may need their files.
@@ -53,6 +54,8 @@ def main(rank: Rank, folder: str) -> None:
     unhandled = _note_unhandled_exceptions()
     with Path(folder, CALL).open("rb") as file:
         surroundings: Surroundings = pickle.load(file)
+        for name in surroundings.unset:
+            os.environ.pop(name, None)
         os.environ.update(surroundings.variables)
         os.chdir(surroundings.folder)
         sys.path[:] = surroundings.path

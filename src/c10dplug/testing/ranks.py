@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 from c10dplug.testing import inside
-from c10dplug.testing.launchers import launcher_for
+from c10dplug.testing.launchers import launcher_for, unset_since_the_start
 from c10dplug_conformance.pool.calling import call_on_ranks
 from c10dplug_conformance.pool.job import Job, describe_exit
 from c10dplug_conformance.pool.placement import environment_without_a_place
@@ -41,17 +41,22 @@ def run_ranks(
     ``timeout``. With ``backend=None`` there is no group, and ``init_method()`` says where to make one. The test fails
     if a rank raises, also in a thread or a finalizer, or dies, or has not returned after ``deadline`` seconds.
 
-    :param env: more environment variables. The ranks also have the test's folder, import path and warning filters.
+    :param env: more environment variables, set after torch is imported. The ranks
+        also have the test's folder, import path and warning filters.
     :param exit_codes: the ranks that are meant to die, with their statuses. That of a signal is negative.
     :param launcher: a command such as ``"mpiexec -n {n}"``. Its hosts have to share the temporary folder.
     """
     __tracebackhide__ = True
     expected = exit_codes or {}
+    if size < 1 or not set(expected) <= set(range(size)):
+        raise ValueError(f"size must be at least 1, and exit_codes must name ranks below it: {size}, {[*expected]}")
     with tempfile.TemporaryDirectory(prefix="c10dplug-test-") as folder, launcher_for(launcher, size) as starter:
         inherited = {} if launcher else environment_without_a_place()  # The server forks from an older one.
         variables = {**inherited, inside.INIT_METHOD: Path(folder, "store").as_uri(), **(env or {})}
         locations = [_locate(each) for each in (function, setup) if each]
-        surroundings = inside.Surroundings(variables, os.getcwd(), sys.path, locations)
+        surroundings = inside.Surroundings(
+            variables, [] if launcher else unset_since_the_start(), os.getcwd(), sys.path, locations
+        )
         call = inside.Call(args, backend, timeout, list(warnings.filters))
         Path(folder, inside.CALL).write_bytes(pickle.dumps(surroundings) + pickle.dumps(call))
         job = call_on_ranks(
@@ -59,6 +64,9 @@ def run_ranks(
         )
         for rank, text in job.output.items():
             print(f"rank {rank} wrote:\n{text}")
+        for failure in job.failures:
+            if failure.observed.startswith("Skipped: "):
+                pytest.skip(failure.observed.removeprefix("Skipped: "))
         if complaints := _complaints(job, expected):
             pytest.fail("\n\n".join(complaints), pytrace=False)
         results = (Path(folder, inside.result_file(rank)) for rank in range(size))
