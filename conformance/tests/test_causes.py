@@ -42,7 +42,7 @@ def run_oops(launcher, capsys):
         ("crashes", ["broadcast ends its process: killed by SIGSEGV", "mistaken.py:", "the hook broadcast"]),
         ("hangs", ["broadcast hangs", "mistaken.py:", "failed on rank 1"]),
         ("wrong", ["broadcast gives wrong values", "the hook broadcast", "says <hello>"]),
-        ("stops", ["breakpoint() works when one case runs alone"]),
+        ("stops", ["breakpoint() works when `c10dplug conform` runs one case alone"]),
         ("constructor", ["init_process_group raises OSError: this rank has no card", "in __init__"]),
     ],
 )

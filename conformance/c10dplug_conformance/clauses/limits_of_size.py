@@ -168,7 +168,7 @@ def long_timeouts(rank: Rank, timeout: str) -> None:
     options.timeout = _TIMEOUTS[timeout]
     for in_the_options in False, True:
         call = Call(rank, "all_reduce", group=group, seed=in_the_options)
-        time.sleep(0.02 * rank.is_last)
+        time.sleep(0.1 * rank.is_last)
         group.allreduce(call.results, options).wait() if in_the_options else call.run()
         call.check()
 

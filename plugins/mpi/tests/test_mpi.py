@@ -34,11 +34,11 @@ def test_the_program_in_the_docs_and_a_rank_that_fails(ending, status, tmp_path)
 @needs_mpich
 def test_a_sample_of_the_suite_under_mpiexec(tmp_path):
     launcher = f"{shlex.quote(str(MPIEXEC))} -localhost 127.0.0.1 -n {{n}}"
-    sample = "--quick", "-k", "VAL or P2P or COAL or COMB-1 or LIM-1 or GRP-12 or ERR-6", "--json", tmp_path / "a.json"
+    sample = "--quick", "-k", "VAL or P2P or NUM or COMB-1 or LIM-1 or GRP-12", "--json", tmp_path / "a.json"
     run(ISOLATED, *C10DPLUG, "conform", "plug-mpi", "--world-size=2", "--launcher", launcher, *sample, status=3)
     report = json.loads((tmp_path / "a.json").read_text())
     assert report["counts"]["passed"] > 100 and not report["counts"]["failed"]
-    assert any(case.startswith("ERR-6") for case in report["out_of_reach"])
+    assert report["environment"]["library"].startswith("MPICH")
 
 
 def test_it_is_short_and_has_no_threads_of_its_own():
