@@ -194,7 +194,8 @@ class GroupContext:
     """The device. It has an index if the user bound the group with ``device_id``: connect at once in that case."""
 
     timeout: timedelta
-    """The time allowed for connecting. The framework times operations itself, and the user can extend their limit."""
+    """The time allowed for connecting, at most 20 days. The framework times operations itself, and the user can extend
+    their limit."""
 
     options: Any = None
     """The user's ``pg_options``."""

@@ -183,3 +183,11 @@ def _send_to_the_dead(rank):
 
 def test_small_send_to_a_dead_peer_raises():
     run_ranks(_send_to_the_dead, backend="plug-shm", exit_codes={1: 0})
+
+
+def _as_good_as_no_timeout(rank):
+    dist.barrier(dist.new_group(timeout=timedelta(seconds=2**31)))
+
+
+def test_a_timeout_of_decades_does_not_wrap_around():
+    run_ranks(_as_good_as_no_timeout, backend="plug-shm")

@@ -24,7 +24,7 @@ from c10dplug.runtime.health import Failure, Health, Kind, summary
 from c10dplug.runtime.link import DerivedWire, Link, derived_tag
 from c10dplug.runtime.observers import Observed
 from c10dplug.runtime.owner import Owner
-from c10dplug.runtime.rendezvous import agree_on_token
+from c10dplug.runtime.rendezvous import agree_on_token, for_connecting
 from c10dplug.runtime.signals import lending_main_thread, user_insists
 from c10dplug.runtime.threads import has_ended, pool
 from c10dplug.runtime.tracing import is_tracing, trace
@@ -64,7 +64,8 @@ class Connection:
         return Observed(collectives, link, self._context_for("observers"), observers) if observers else collectives
 
     def _context_for(self, prefix: str) -> GroupContext:
-        return dataclasses.replace(self.context, store=dist.PrefixStore(prefix, self.store))
+        store, timeout = dist.PrefixStore(prefix, self.store), for_connecting(self.context.timeout)
+        return dataclasses.replace(self.context, store=store, timeout=timeout)
 
     def _add_link(self, prefix: str, create: Create) -> Link:
         context, variant = self._context_for(prefix), self._variant

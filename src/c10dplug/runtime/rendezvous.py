@@ -13,6 +13,11 @@ import torch.distributed as dist
 _VOID = b"void"
 
 
+def for_connecting(timeout: timedelta) -> timedelta:
+    """Sockets in Python and torch's stores count milliseconds in 32 bits, so a longer time may become none."""
+    return min(timeout, timedelta(days=20))
+
+
 def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     """Return a name for this life of the group, which no earlier group in the same store has had.
 
@@ -22,7 +27,7 @@ def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     """
     if size == 1:
         return uuid.uuid4().hex
-    meeting = _Meeting(dist.PrefixStore(f"c10dplug/{size}", store), size, timeout)
+    meeting = _Meeting(dist.PrefixStore(f"c10dplug/{size}", store), size, for_connecting(timeout))
     return meeting.lead() if rank == 0 else meeting.attend(rank)
 
 
@@ -34,7 +39,7 @@ def own_client(store: Any, timeout: timedelta) -> Any:
     if not isinstance(root, dist.TCPStore):
         return store
     client = store.clone()
-    client.set_timeout(timeout)
+    client.set_timeout(for_connecting(timeout))
     return client
 
 
