@@ -27,7 +27,7 @@ class TorchLimit:
 
 TORCH_LIMITS = (
     TorchLimit(
-        ("REG-2[*-thread]", "*-wait_tensor_thread]"),
+        ("REG-2[*-thread]", "*-wait_tensor_thread*"),
         ("2.8", "2.9", "2.10"),
         "torch keeps one work registry for each thread, so wait_tensor on another thread finds nothing to wait for. "
         "Stock Gloo fails these cases too.",
