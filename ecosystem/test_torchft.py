@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -68,7 +69,7 @@ def test_training_goes_on_through_a_killed_replica(backend, tmp_path, monkeypatc
         for _ in range(3):
             start()
         step = replicas[1].await_steps(3, after=0)
-        replicas[0].kill()  # It is rank 0, and holds the quorum's store.
+        replicas[0].process.send_signal(signal.SIGUSR1)  # It is rank 0, and holds the quorum's store.
         step = replicas[1].await_steps(2, after=step)
         start()
         replicas[3].await_steps(3, after=step)

@@ -1,6 +1,7 @@
 """One replica under torchft's Manager: with_torchft.py BACKEND LIGHTHOUSE NAME. It trains until it is killed."""
 
 import json
+import signal
 import socket
 import sys
 from datetime import timedelta
@@ -41,15 +42,20 @@ manager = torchft.Manager(
     lighthouse_addr=lighthouse,
     replica_id=name,
 )
-ddp = torchft.DistributedDataParallel(manager, model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 inputs, targets = common.dataset().tensors
+doomed = []
+signal.signal(signal.SIGUSR1, lambda *_: doomed.append(True))
 
 while True:
     manager.start_quorum()
+    if doomed:  # The others are now on their way into an all-reduce with this one.
+        signal.raise_signal(signal.SIGKILL)
     optimizer.zero_grad()
     share = slice(manager.participating_rank(), None, manager.num_participants())
-    torch.nn.functional.mse_loss(ddp(inputs[share]), targets[share]).backward()
+    torch.nn.functional.mse_loss(model(inputs[share]), targets[share]).backward()
+    for parameter in model.parameters():
+        manager.allreduce(parameter.grad).wait()
     if manager.should_commit():
         optimizer.step()
         parameters = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()

@@ -156,7 +156,7 @@ def long_timeouts(rank: Rank, timeout: str) -> None:
         warm_up(call)
         if call.me == call.awaited:
             stay_away(call, f"waiting {turn}")
-            time.sleep(0.02)
+            time.sleep(0.02 if turn else 0.25)
         works = call.start()
         rank.post(f"waiting {turn}")
         for work in works:
