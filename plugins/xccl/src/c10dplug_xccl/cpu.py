@@ -12,7 +12,7 @@ import torch
 
 from c10dplug import ReduceOp, hookimpl
 from c10dplug.kits import LibraryCommunicator, LibraryPlugin
-from c10dplug_xccl import containment, environment
+from c10dplug_xccl import containment, environment, forking
 
 _INSTALL = "run `pip install --no-deps oneccl`, and after it `pip install --no-deps oneccl-cpu`"
 
@@ -22,7 +22,8 @@ class OneCclCommunicator(LibraryCommunicator):
 
     def connect(self) -> c_void_p:
         environment.set_defaults(self.context)
-        return super().connect()
+        with forking.sockets_not_for_children():
+            return super().connect()
 
     def call(self, name: str, *args: Any) -> None:
         with containment.guard():
