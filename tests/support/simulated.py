@@ -30,6 +30,7 @@ import torch.distributed as dist
 
 import commands
 import ranks
+from c10dplug.testing import inside
 
 #: Put it before a command, with options of run.py between.
 STAND_IN = [sys.executable, str(commands.ROOT / "stand_in" / "run.py")]
@@ -87,7 +88,7 @@ def run_simulated(
             "C10DPLUG_STAND_IN_SILENT_PEERS": str(int(silent_peers)),
             **(env or {}),
         }
-        call = inspect.getfile(function), function.__name__, args
+        call = inside.Location(inspect.getfile(function), function.__module__, function.__name__), args
         Path(folder, "job").write_bytes(pickle.dumps((call, backend, bound, timeout, variables, warnings.filters)))
         statuses, late = _ask_server(folder, size, deadline)
         failures, outcomes = [], []
@@ -178,13 +179,14 @@ def _rank(folder, rank, size):
     sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    (path, name, args), backend, bound, timeout, variables, filters = pickle.loads((folder / "job").read_bytes())
+    (location, args), backend, bound, timeout, variables, filters = pickle.loads((folder / "job").read_bytes())
     os.environ.update(variables)
     warnings.resetwarnings()
     warnings.filters.extend(filters)
-    unhandled = ranks._note_unhandled_exceptions()
+    unhandled = inside.note_unhandled_exceptions()
     try:
-        module = ranks._import(path)
+        function = inside.load(location)
+        module = function.__globals__
         if backend:
             if "register_plugins" in module:
                 module["register_plugins"]()
@@ -192,7 +194,7 @@ def _rank(folder, rank, size):
             torch.cuda.set_device(device)
             where = ranks.init_method(), timedelta(seconds=timeout), size, rank
             dist.init_process_group(backend, *where, device_id=device if bound else None)
-        result = module[name](rank, *args)
+        result = function(rank, *args)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(("", result)))
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -51,7 +51,7 @@ def result_file(rank: int) -> str:
 
 
 def main(rank: Rank, folder: str) -> None:
-    unhandled = _note_unhandled_exceptions()
+    unhandled = note_unhandled_exceptions()
     with Path(folder, CALL).open("rb") as file:
         surroundings: Surroundings = pickle.load(file)
         for name in surroundings.unset:
@@ -59,7 +59,7 @@ def main(rank: Rank, folder: str) -> None:
         os.environ.update(surroundings.variables)
         os.chdir(surroundings.folder)
         sys.path[:] = surroundings.path
-        function, *setups = map(_load, surroundings.locations)
+        function, *setups = map(load, surroundings.locations)
         call: Call = pickle.load(file)
     warnings.resetwarnings()
     warnings.filters.extend(call.filters)  # type: ignore[attr-defined]
@@ -79,7 +79,7 @@ def main(rank: Rank, folder: str) -> None:
     Path(folder, result_file(rank.index)).write_bytes(pickle.dumps(result))
 
 
-def _note_unhandled_exceptions() -> list[str]:
+def note_unhandled_exceptions() -> list[str]:
     lines: list[str] = []
 
     def note(event: Any) -> None:
@@ -89,7 +89,7 @@ def _note_unhandled_exceptions() -> list[str]:
     return lines
 
 
-def _load(location: Location) -> Callable[..., Any]:
+def load(location: Location) -> Callable[..., Any]:
     """By its file, since pytest imports a test module under a name that no path may lead to."""
     name = "__ranks_main__" if location.module == "__main__" else location.module
     if getattr(sys.modules.get(name), "__file__", None) != location.file:
