@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import cuda_stand_in as stand_in
 from c10dplug import UnsupportedError, backend_of
+from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from c10dplug.runtime import first_calls
 from ranks import await_post, init_method, post
 from recording import eventually
@@ -163,10 +164,11 @@ def _blocking_wait(rank):
     if rank == 1:
         await_post("issued")
         time.sleep(0.2)
+        post("the peer has come")
     work = dist.all_reduce(ones(), async_op=True)
     post("issued")
-    work.wait()
-    assert torch.cuda.current_stream().query()
+    work.wait()  # The stream may still have to pass the event, so it cannot show that this has blocked.
+    assert dist.distributed_c10d._get_default_store().check(["the peer has come"])
 
 
 def test_blocking_wait_blocks_the_wait_and_not_the_call():
@@ -318,6 +320,7 @@ def _features_are_answered_for(rank):
         "supports_abort_hooks",
         "supports_coalescing",
         "supports_splitting",
+        *(["supports_shrinking"] if HAS_PYTHON_BACKEND else []),
     }
     assert backend._comm_ptr() != 0
 
