@@ -50,7 +50,7 @@ def test_ranks_share_only_when_asked_and_short_of_devices(one_gpu):
     with contextlib.closing(LocalLauncher()) as launcher:
 
         def conform(backend, keyword=CASE, **choices):
-            return judge(launcher, backend, keyword, sharer="c10dplug.cli.sharing:sharing_variables", **choices)
+            return judge(launcher, backend, keyword, **choices)
 
         alone = conform("plug-nccl")
         assert (alone.world_size, alone.sharing) == (1, None)

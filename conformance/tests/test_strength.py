@@ -92,7 +92,7 @@ def test_no_basis_is_left_over():
 def test_sources_that_come_with_torch_have_what_is_cited():
     package, checked = Path(torch.__file__).parent, 0
     for path, name in (basis["source"].split("::", 1) for basis in all_bases().values() if "source" in basis):
-        if path.startswith("torch/") and not path.endswith(".cpp"):
+        if path.startswith("torch/") and not path.endswith((".cpp", ".cu")):
             file = package.parent / path if path.endswith(".py") else package / "include" / path
             assert re.split(r"[.:]", name)[-1] in file.read_text(), (path, name)
             checked += 1
