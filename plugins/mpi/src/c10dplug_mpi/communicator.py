@@ -73,9 +73,7 @@ class MpiCommunicator:
     def all_gather_uneven(self, tensor: Tensor, counts: Counts) -> Transfer:
         return self._start(self.comm.Iallgatherv, self.mpi.IN_PLACE, (tensor, list(counts)))
 
-    @hookimpl
-    def all_to_all(self, output: Tensor, input: Tensor, output_splits: Counts, input_splits: Counts) -> Transfer:
-        return self._start(self.comm.Ialltoallv, (input, list(input_splits)), (output, list(output_splits)))
+    # all_to_all is derived. Polled, MPICH's Ialltoallv takes over 100 times as long as Gloo for 16 MiB.
 
     @hookimpl
     def gather(self, output: Tensor | None, input: Tensor, root: int) -> Transfer:
