@@ -156,7 +156,8 @@ def long_timeouts(rank: Rank, timeout: str) -> None:
         warm_up(call)
         if call.me == call.awaited:
             stay_away(call, f"waiting {turn}")
-            time.sleep(0.02 if turn else 0.25)
+            # torch passes a group's timeout on as float32 seconds, after which that one wraps around to 204 ms.
+            time.sleep(0.6 if timeout == "32_bits_of_ms" and not turn else 0.02)
         works = call.start()
         rank.post(f"waiting {turn}")
         for work in works:
