@@ -1,5 +1,7 @@
 """The flight recorder's dumps, as torch's own analyser reads them."""
 
+import _thread
+import gc
 import importlib.util
 import json
 import os
@@ -171,6 +173,31 @@ def _stuck_hook(rank):
 
 def test_neither_a_stuck_hook_nor_a_bad_path_keeps_a_group_from_failing():
     run_ranks(_stuck_hook, size=1, env={"TORCH_FR_DUMP_TEMP_FILE": "/dev/null/trace_"})
+
+
+def _dump_while_collecting(rank):
+    def start_a_thread(phase, info):  # Like a finaliser, or any other thread that a finaliser lets run.
+        if phase == "start":
+            _thread.start_new_thread(int, ())
+
+    work, released = dist.irecv(torch.ones(1), 0), threading.Event()
+    for _ in range(20):
+        threading.Thread(target=released.wait).start()
+    gc.callbacks.append(start_a_thread)
+    gc.set_threshold(10, 10**6)
+    (entry,) = pickle.loads(c10d._dump_fr_trace())["entries"]
+    gc.callbacks.remove(start_a_thread)
+    released.set()
+    dist.isend(torch.ones(1), 0).wait()
+    work.wait()
+    assert gc.isenabled() and entry["frames"][0]["name"] == "_dump_while_collecting"
+    gc.disable()
+    c10d._dump_fr_trace()
+    assert not gc.isenabled()
+
+
+def test_a_garbage_collection_during_a_dump_does_not_freeze_the_process():
+    run_ranks(_dump_while_collecting, size=1, backend="plug-shm")
 
 
 def _in_torchs_dump(rank):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 
 from c10dplug.runtime import recorder
 from c10dplug.runtime.recorder import Entry, Log
+from c10dplug.runtime.stacks import Stack, stacks_of
 
 Sizes = list[list[int]]
 
@@ -31,8 +29,8 @@ _OPERATIONS = {
 def snapshot(wanted: Callable[[Log], bool] = bool, *, aligned: bool = False) -> dict[str, Any]:
     logs = {name: log for name, log in recorder.logs.copy().items() if wanted(log)}
     groups = {name: _config(name, log, log.global_ranks) for name, log in logs.items()}
-    stacks, entries = sys._current_frames(), []
     current = [entry for entry in recorder.buffer().copy() if logs.get(entry.issue[1].name) is entry.issue[1]]
+    stacks, entries = stacks_of({entry.issue[5] for entry in current if not entry.ended}), []
     for record_id, entry in _aligned(current, logs.values()) if aligned else ((e.issue[0], e) for e in current):
         entries.append(described := {"record_id": record_id} | _describe(entry, stacks))
         if entry.route is not None:
@@ -64,7 +62,7 @@ def _config(name: str, log: Log, ranks: Sequence[int]) -> dict[str, str]:
     return {"name": name, "desc": log.description, "ranks": str(list(ranks))}
 
 
-def _describe(entry: Entry, stacks: dict[int, FrameType]) -> dict[str, Any]:
+def _describe(entry: Entry, stacks: dict[int, Stack]) -> dict[str, Any]:
     _, log, name, sequence, created, thread, read, written = entry.issue
     ended = entry.ended
     name, input_sizes, output_sizes = _comparable(name, *([list(shape) for shape, _ in of] for of in (read, written)))
@@ -85,7 +83,7 @@ def _describe(entry: Entry, stacks: dict[int, FrameType]) -> dict[str, Any]:
         "input_dtypes": [_dtype_name(dtype) for _, dtype in read[: len(input_sizes)]],
         "output_dtypes": [_dtype_name(dtype) for _, dtype in written[: len(output_sizes)]],
         # Taking a stack with every call would cost too much. The thread is usually in the call, or in its wait.
-        "frames": _frames(stacks[thread]) if thread in stacks and not ended else [],
+        "frames": [] if ended else stacks.get(thread, []),
     }
 
 
@@ -140,11 +138,3 @@ _CPP_NAMES = {
     torch.complex64: "ComplexFloat",
     torch.complex128: "ComplexDouble",
 }
-
-
-def _frames(innermost: FrameType) -> list[dict[str, object]]:
-    return [
-        {"name": frame.f_code.co_name, "filename": frame.f_code.co_filename, "line": line}
-        for frame, line in traceback.walk_stack(innermost)
-        if not str(frame.f_globals.get("__name__")).startswith("c10dplug.")
-    ]
