@@ -94,12 +94,15 @@ def _check_available(variant: Variant) -> None:
         raise PluginError(f"{variant.plugin.label} cannot run here: {reason}")
 
 
+def import_bridge() -> None:
+    importlib.import_module(f"{__package__}.{'backend' if version.HAS_PYTHON_BACKEND else 'process_group'}")
+
+
 def _load_bridge(variant: Variant) -> None:
     for module in variant.info.rank_imports:
         importlib.import_module(module)
     with blaming_torch(variant.plugin.name):
-        # Imported here, since a failure inside torch's call would come after the patches.
-        importlib.import_module(f"{__package__}.{'backend' if version.HAS_PYTHON_BACKEND else 'process_group'}")
+        import_bridge()  # Here, since a failure inside torch's call would come after the patches.
         patches.apply(When.FIRST_GROUP, variant.info.device)
     if variant.info.symmetric_memory is not None and version.HAS_SYMMETRIC_MEMORY:
         with contextlib.suppress(PluginError, AttributeError):  # On a changed torch, only an allocation has to fail.
