@@ -22,6 +22,12 @@ def test_without_a_launcher_it_says_so():
 
 
 @needs_mpich
+def test_without_an_mpi_library_it_says_so(tmp_path):
+    output = c10dplug("list", PMI_RANK="0", MPI4PY_LIBMPI=str(tmp_path / "libmpi.so"))
+    assert "cannot run here: it needs an MPI library" in output
+
+
+@needs_mpich
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("assert dist.get_rank()\ndist.barrier()", 1)])
 def test_the_program_in_the_docs_and_a_rank_that_fails(ending, status, tmp_path):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mpi.md").read_text(), re.DOTALL)

@@ -1,6 +1,5 @@
 """``plug-mpi``: CPU tensors over the machine's MPI, through mpi4py."""
 
-import importlib.util
 import os
 
 from c10dplug import BackendInfo, hookimpl
@@ -30,10 +29,12 @@ def describe_backend() -> BackendInfo:
 
 @hookimpl
 def unavailable_reason() -> str | None:
-    if importlib.util.find_spec("mpi4py") is None:
-        return "mpi4py is not installed; it comes with the extra c10dplug[mpi]"
     if not {"PMI_RANK", "PMI_PORT", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys():
         return "no MPI launcher started this process: use mpiexec, or --launcher 'mpiexec -n {n}' of conform and bench"
+    try:
+        world.library()
+    except (ImportError, RuntimeError) as error:
+        return f"it needs an MPI library, and mpi4py from the extra c10dplug[mpi] ({str(error).splitlines()[0]})"
     return None
 
 
