@@ -122,7 +122,10 @@ def beyond_32_bits(rank: Rank, op: str, size: str) -> None:
         try:
             _far_view(rank, op, pair) if size == "far_view" else BulkCall(rank, op, pair, dtype, numel).verify()
         except (RuntimeError, ValueError) as error:
-            rank.notes["refused"] = str(error).partition("\n")[0]
+            is_out_of_memory = isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+            rank.notes["not_run" if is_out_of_memory else "refused"] = str(error).partition("\n")[0]
+        refusals = rank.exchange("refused" in rank.notes, among=dist.get_process_group_ranks(pair))
+        rank.expect(len(set(refusals)) == 1, "which ranks refused the call", "all or none", refusals)
         expect_usable(rank, pair)
 
 
