@@ -233,9 +233,7 @@ def _verify_split(rank: Rank, splits: list[list[int]]) -> None:
     quick=4,
 )
 def reordered(rank: Rank, op: str) -> None:
-    if not internals.CAN_REORDER_RANKS:
-        rank.notes["not_run"] = "this torch sorts a group's ranks, so only three ranks can tell them from global ones"
+    if (group := rank.rotated()) is None:
         return
-    group = rank.lasting_group([*range(1, rank.size), 0])
     for root in range(rank.size) if op in ROOTED_OPS else [None]:
         Call(rank, op, group=group, root=root, seed=root or 0).verify()

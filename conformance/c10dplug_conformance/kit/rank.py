@@ -240,8 +240,12 @@ class Rank:
 
     def renumbered(self) -> dist.ProcessGroup | None:
         """A long-lived group of two or more whose ranks are not the global ones. None for the others."""
-        if self.size > 2 or internals.CAN_REORDER_RANKS:
-            return self.subgroup(self.size - 1) if self.size > 2 else self.lasting_group([1, 0])
+        return self.subgroup(self.size - 1) if self.size > 2 else self.rotated()
+
+    def rotated(self) -> dist.ProcessGroup | None:
+        """A long-lived group of all ranks, in which rank 0 comes last. None where torch cannot make one."""
+        if internals.CAN_REORDER_RANKS:
+            return self.lasting_group([*range(1, self.size), 0])
         self.notes["not_run"] = "this torch sorts a group's ranks, so only three ranks can tell them from global ones"
         return None
 

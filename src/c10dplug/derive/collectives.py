@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -177,7 +177,11 @@ class Collectives:
         self._then(lambda: recoding.store(encoded, output))
 
     def _movable(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if tensor.dtype in self._dtypes else as_bytes(tensor)
+        return movable(tensor, self._dtypes)
+
+
+def movable(tensor: torch.Tensor, dtypes: Collection[torch.dtype]) -> torch.Tensor:
+    return tensor if tensor.dtype in dtypes else as_bytes(tensor)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

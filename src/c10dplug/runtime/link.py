@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.derive.collectives import as_bytes
+from c10dplug.derive.collectives import movable
 from c10dplug.derive.wire import Message, Transfers, deadlock_free_key
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext, GroupHooks
@@ -269,7 +269,7 @@ class DerivedWire:
 
     def _messages(self, outgoing: bool, transfers: Transfers) -> list[Message]:
         return [
-            Message(outgoing, tensor if tensor.dtype in self._dtypes else as_bytes(tensor), peer, self._tag)
+            Message(outgoing, movable(tensor, self._dtypes), peer, self._tag)
             for tensor, peer in transfers
             if tensor.numel()
         ]

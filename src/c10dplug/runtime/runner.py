@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.derive.collectives import as_bytes
+from c10dplug.derive.collectives import movable
 from c10dplug.derive.wire import Message
 from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.runtime import staging
@@ -200,7 +200,7 @@ class Runner:
         flat = staging.read(tensor) if outgoing else staging.room([tensor])
         if not outgoing:
             staging.deliver(flat, [tensor], operation.steps.append)
-        return Message(outgoing, flat if flat.dtype in self._info.dtypes else as_bytes(flat), peer, tag)
+        return Message(outgoing, movable(flat, self._info.dtypes), peer, tag)
 
     # The end
 
