@@ -31,4 +31,4 @@ def _staged_and_derived(rank):
 
 def test_every_replay_stages_and_derives_anew():
     expected = [[[6 * factor] * 4, [3 * factor] * 4, [3 * factor] * 4] for factor in (1, 4)]
-    assert [outcome.result for outcome in run_simulated(_staged_and_derived)] == [expected] * 2
+    assert run_simulated(_staged_and_derived) == [expected] * 2

@@ -87,3 +87,13 @@ def test_ranks_follow_the_test_in_what_it_unsets_and_skips(monkeypatch):
         run_ranks(_variable, None, backend=None)
     with pytest.raises(ValueError, match="at least 1"):
         run_ranks(_variable, None, backend=None, size=0)
+
+
+def _exits(rank):
+    return sys.exit(3) if rank else "stayed"
+
+
+def test_sys_exit_gives_its_status():
+    assert run_ranks(_exits, backend=None, exit_codes={1: 3}) == ["stayed", None]
+    with pytest.raises(pytest.fail.Exception, match="rank 1: exit status 3"):
+        run_ranks(_exits, backend=None)

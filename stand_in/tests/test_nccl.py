@@ -140,10 +140,10 @@ def messages(rank):
     dist.barrier()
 
 
-def test_messages_and_violations():
-    first, _ = run_simulated(messages, backend="gloo", bound=False, deadline=40)
-    assert "ncclCommInitAll is not modelled" in first.output
-    assert "violation: ncclCommAbort" in first.output
+def test_messages_and_violations(capsys):
+    run_simulated(messages, backend="gloo", bound=False, deadline=40)
+    output = capsys.readouterr().out
+    assert "ncclCommInitAll is not modelled" in output and "violation: ncclCommAbort" in output
 
 
 def lost_peer(rank, silent):

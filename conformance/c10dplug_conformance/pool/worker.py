@@ -86,6 +86,8 @@ class Worker:
         except AbandonedError:
             pass
         except BaseException as error:  # Distributed checkpoints raise one that is no Exception.
+            if isinstance(error, SystemExit) and job["type"] == "call":
+                raise
             summary = f"{type(error).__name__}: {error}"
             rank.failures.append(
                 Failure(rank.index, "exception", "the calls of the case", "no error", summary, traceback.format_exc())

@@ -118,7 +118,7 @@ def _without_set_device(rank):
 
 
 def test_a_rank_that_never_sets_its_device_opens_no_other():
-    assert [outcome.result for outcome in run_simulated(_without_set_device, backend=None)] == [[0], [1]]
+    assert run_simulated(_without_set_device, backend=None) == [[0], [1]]
 
 
 def _barrier_before_set_device(rank):
@@ -192,9 +192,9 @@ def _exits_with_a_graph(rank, times_out):
 
 
 @pytest.mark.parametrize("times_out", [False, True])
-def test_a_graph_may_be_alive_at_exit(times_out):
-    for outcome in run_simulated(_exits_with_a_graph, times_out, exit_codes={0: 3, 1: 3}):
-        assert "has not closed" not in outcome.output
+def test_a_graph_may_be_alive_at_exit(times_out, capsys):
+    run_simulated(_exits_with_a_graph, times_out, exit_codes={0: 3, 1: 3})
+    assert "has not closed" not in capsys.readouterr().out
 
 
 def _peer_fails_during_first_call(rank):
@@ -235,7 +235,7 @@ def _endless_connection(rank):
 
 
 def test_connecting_has_a_deadline_of_its_own():
-    run_simulated(_endless_connection)
+    run_simulated(_endless_connection, exit_codes={0: 0, 1: 0})
 
 
 def _absent_at_first_call(rank, call):
@@ -275,8 +275,8 @@ def _network_error(rank):
 
 def test_a_network_error_is_raised_and_the_process_lives():
     # With torch's own settings the call would stall for a minute, and so outlast this timeout.
-    survivor, _ = run_simulated(_network_error, timeout=30, env={"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "1"})
-    assert survivor.result == "alive"
+    variables = {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "1"}
+    assert run_simulated(_network_error, timeout=30, env=variables, exit_codes={1: 0}) == ["alive", None]
 
 
 def _times_out_in_its_last_call(rank):
@@ -289,9 +289,10 @@ def _times_out_in_its_last_call(rank):
     raise SystemExit
 
 
-def test_unreduced_data_does_not_end_with_status_0():
-    late, _ = run_simulated(_times_out_in_its_last_call, silent_peers=True, exit_codes={0: 1})
-    assert "timed out after 0.2 s" in late.output and "results may be wrong" in late.output
+def test_unreduced_data_does_not_end_with_status_0(capsys):
+    run_simulated(_times_out_in_its_last_call, silent_peers=True, exit_codes={0: 1})
+    output = capsys.readouterr().out
+    assert "timed out after 0.2 s" in output and "results may be wrong" in output
 
 
 def _graphs_keep_the_order_and_share_no_event(rank):

@@ -51,7 +51,7 @@ def result_file(rank: int) -> str:
 
 
 def main(rank: Rank, folder: str) -> None:
-    unhandled = note_unhandled_exceptions()
+    unhandled = _note_unhandled_exceptions()
     with Path(folder, CALL).open("rb") as file:
         surroundings: Surroundings = pickle.load(file)
         for name in surroundings.unset:
@@ -70,7 +70,11 @@ def main(rank: Rank, folder: str) -> None:
         dist.init_process_group(
             call.backend, os.environ[INIT_METHOD], timedelta(seconds=call.timeout), rank.size, rank.index
         )
-    result = function(rank.index, *call.args)
+    try:
+        result = function(rank.index, *call.args)
+    except SystemExit:
+        atexit.unregister(os._exit)  # It would replace the status.
+        raise
     if dist.is_initialized():
         dist.destroy_process_group()
     gc.collect()  # A socket or a file that was left open warns only when it is freed.
@@ -79,7 +83,7 @@ def main(rank: Rank, folder: str) -> None:
     Path(folder, result_file(rank.index)).write_bytes(pickle.dumps(result))
 
 
-def note_unhandled_exceptions() -> list[str]:
+def _note_unhandled_exceptions() -> list[str]:
     lines: list[str] = []
 
     def note(event: Any) -> None:

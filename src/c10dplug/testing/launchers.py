@@ -16,12 +16,12 @@ _inherited: set[str] = set()
 
 
 @contextlib.contextmanager
-def launcher_for(command: str | None, size: int) -> Iterator[Launcher]:
-    if command is None:
-        yield _local()
-    else:
-        with contextlib.closing(CommandLauncher(command, size, size)) as launcher:
+def launcher_for(choice: str | Launcher | None, size: int) -> Iterator[Launcher]:
+    if isinstance(choice, str):
+        with contextlib.closing(CommandLauncher(choice, size, size)) as launcher:
             yield launcher
+    else:
+        yield choice or _local()
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from c10dplug.testing import inside
 from c10dplug.testing.launchers import launcher_for, unset_since_the_start
 from c10dplug_conformance.pool.calling import call_on_ranks
 from c10dplug_conformance.pool.job import Job, describe_exit
+from c10dplug_conformance.pool.launcher import Launcher
 from c10dplug_conformance.pool.placement import environment_without_a_place
 
 _PRELOAD = "c10dplug.cli.preload", "torch.distributed._functional_collectives", inside.__name__
@@ -33,7 +34,7 @@ def run_ranks(
     deadline: float = 180,
     env: Mapping[str, str] | None = None,
     exit_codes: Mapping[int, int] | None = None,
-    launcher: str | None = None,
+    launcher: str | Launcher | None = None,
 ) -> list[Any]:
     """Call ``function(rank, *args)`` in ``size`` new processes, and return the results by rank.
 
@@ -43,7 +44,8 @@ def run_ranks(
 
     :param env: more environment variables, set after torch is imported. The ranks
         also have the test's folder, import path and warning filters.
-    :param exit_codes: the ranks that are meant to die, with their statuses. That of a signal is negative.
+    :param exit_codes: the ranks that are meant to die or to call ``sys.exit``, with their statuses. That of a
+        signal is negative.
     :param launcher: a command such as ``"mpiexec -n {n}"``. Its hosts have to share the temporary folder.
     """
     __tracebackhide__ = True
