@@ -13,6 +13,7 @@ _endings: list[object] = []
 
 
 def library() -> Any:
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # Or UCX, as it loads, takes SIGHUP from the program.
     import_module("mpi4py").rc(initialize=False, finalize=False)
     return import_module("mpi4py.MPI")
 
