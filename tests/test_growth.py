@@ -1,5 +1,6 @@
 """What many pending operations, many ranks and large tensors cost. Work is counted, not timed."""
 
+import ctypes
 import gc
 import sys
 import threading
@@ -172,6 +173,7 @@ def _peak_bytes():
 
 
 def _staging(rank):
+    ctypes.CDLL(None).mallopt(-3, 65536)  # M_MMAP_THRESHOLD. Otherwise the peak counts holes in the heap.
     numel, average, scaled = (1 << 25) + 2, dist.ReduceOp.AVG, dist._make_nccl_premul_sum(0.5)
     cases = [(torch.float16, average), (torch.int16, dist.ReduceOp.MAX), (torch.int8, average), (torch.float32, scaled)]
     for dtype, op in cases:
@@ -192,7 +194,7 @@ def _staging(rank):
 
 
 def test_staging_of_recoded_reductions_is_bounded():
-    run_ranks(_staging, env={"MALLOC_MMAP_THRESHOLD_": "65536"})
+    run_ranks(_staging)
 
 
 class CountingStore(dist.Store):
