@@ -97,3 +97,10 @@ def test_stopping_leaves_no_rank(number, tmp_path):
         report = json.loads((tmp_path / "report.json").read_text())
         assert (driver.returncode, report["verdict"]) == (3, "incomplete")
         assert report["incomplete_because"] == ["the run was interrupted"]
+
+
+def test_an_import_can_change_the_bridge(tmp_path):
+    (tmp_path / "broken.py").write_text("from c10dplug.bridge.calls import Calls\nCalls.allreduce = lambda *_: 1 / 0\n")
+    case = "-k", "VAL-1[all_reduce-float32-sum"
+    output = c10dplug("conform", "plug-gloo", "--world-size=2", "--import=broken", *case, "-x", status=1, cwd=tmp_path)
+    assert "ZeroDivisionError" in output

@@ -149,6 +149,9 @@ def _request(options: argparse.Namespace) -> Request:
         ("--time-scale", options.time_scale if options.time_scale != 1 else None),
         ("--share-device", options.share_device),
     ]
+    of_plugins = dict(OF_PLUGINS)
+    if not options.imports:  # An import may change the framework, as a seeded fault does.
+        of_plugins["preload"] += (f"{__package__}.preload_bridge",)
     return Request(
         backend=options.backend,
         device=options.device,
@@ -167,7 +170,7 @@ def _request(options: argparse.Namespace) -> Request:
         time_scale=options.time_scale,
         command=repeating_command(options.backend, flags),
         invocation=options.invocation,
-        **OF_PLUGINS,
+        **of_plugins,
     )
 
 

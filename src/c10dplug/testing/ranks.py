@@ -21,7 +21,12 @@ from c10dplug_conformance.pool.job import Job, describe_exit
 from c10dplug_conformance.pool.launcher import Launcher
 from c10dplug_conformance.pool.placement import environment_without_a_place
 
-_PRELOAD = "c10dplug.cli.preload", "torch.distributed._functional_collectives", inside.__name__
+_PRELOAD = (
+    "c10dplug.cli.preload",
+    "c10dplug.cli.preload_bridge",
+    "torch.distributed._functional_collectives",
+    inside.__name__,
+)
 
 
 def run_ranks(
