@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.bridge.calls import Calls
+from c10dplug.bridge.common import Common
 from c10dplug.derive.collectives import Collectives
-from c10dplug.runtime.requests import Requests
+from c10dplug.runtime.fusion import Fusion
+from c10dplug.runtime.requests import SUM, Requests
 from c10dplug_faults.data import spoil_last_element
 from c10dplug_faults.model import around, fault
 
@@ -70,3 +72,42 @@ def scratch_keeps_the_last_dtype() -> None:
 
     for hook in "all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all":
         spoil_last_element(hook, follows_another)
+
+
+@fault("VAL-18[reduce_scatter_uneven]")
+def uneven_reduce_scatter_always_sums() -> None:
+    """The path for a list of uneven tensors forgets the reduction."""
+    around(Requests, "_uneven_reduce_scatter")(lambda good, self, output, inputs, how: good(self, output, inputs, SUM))
+
+
+@fault("VAL-18[all_gather_uneven-int64-world]")
+def uneven_all_gather_counts_four_bytes() -> None:
+    """The path for a list of uneven tensors moves four bytes for each element."""
+
+    @around(Requests, "_uneven_all_gather")
+    def all_gather(good: Any, self: Requests, outputs: Any, input: torch.Tensor) -> Any:
+        sent = input.clone()
+        sent.view(-1)[sent.numel() * 4 // sent.element_size() :] = 0
+        return good(self, outputs, sent)
+
+
+@fault("ARG-8[managed.all_gather]")
+def coalesced_all_gather_packs_in_one_dtype() -> None:
+    """A coalesced all-gather converts its members to the dtype of the first."""
+    around(Fusion, "all_gather")(
+        lambda good, self, outputs, inputs: good(self, outputs, [t.to(inputs[0].dtype).to(t.dtype) for t in inputs])
+    )
+
+
+@fault("P2P-5[tagged-world]")
+def receive_from_any_rank_drops_its_tag() -> None:
+    """A receive that names no sender takes messages with the tag 0."""
+    around(Requests, "message")(
+        lambda good, self, out, tensor, peer, tag: good(self, out, tensor, peer, 0 if peer is None else tag)
+    )
+
+
+@fault("GRP-7[descending]", since=(2, 14))
+def split_sorts_its_ranks() -> None:
+    """A split numbers its members in ascending order, not as they were listed."""
+    around(Common, "_split")(lambda good, self, store, ranks, *args: good(self, store, sorted(ranks), *args))

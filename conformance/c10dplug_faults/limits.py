@@ -96,3 +96,9 @@ def empty_member_ends_the_list() -> None:
     @around(Fusion, "all_reduce")
     def all_reduce(good: Any, self: Fusion, tensors: list[torch.Tensor], how: Reduction) -> Any:
         return good(self, [tensors[0], *itertools.takewhile(torch.Tensor.numel, tensors[1:])], how)
+
+
+@fault("LIM-4[all_gather_into_tensor-32MiB]")
+def share_cut_at_16_mib() -> None:
+    """all_gather spoils the end of a share that is larger than its staging buffer."""
+    spoil_last_element("all_gather", lambda self, output: output.nbytes // self.size > 2**24)

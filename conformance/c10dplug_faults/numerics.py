@@ -10,6 +10,7 @@ import torch
 from c10dplug import ReduceOp
 from c10dplug.derive import arithmetic
 from c10dplug.derive.collectives import Collectives
+from c10dplug.runtime.requests import Reduction, Requests
 from c10dplug_faults.model import around, fault
 
 
@@ -51,3 +52,43 @@ def average_summed_in_float16() -> None:
     around(arithmetic, "_average")(
         lambda good, dtype, size: arithmetic.Recoding(ReduceOp.SUM, lambda t: t, lambda t: t.div_(size))
     )
+
+
+def _clamp_all_reduce(applies: Callable[[torch.Tensor, ReduceOp], bool]) -> None:
+    @around(Collectives, "all_reduce")
+    def all_reduce(good: Any, self: Collectives, tensor: torch.Tensor, op: ReduceOp) -> None:
+        good(self, tensor, op)
+        if tensor.dtype is torch.float16 and applies(tensor, op):
+            self._then(lambda: tensor.clamp_(-65504, 65504))
+
+
+@fault("NUM-4[all_reduce-float16-sum]")
+def large_sums_saturate() -> None:
+    """From 64 KiB on, a float16 sum turns an infinity into the largest finite value."""
+    _clamp_all_reduce(lambda tensor, op: op is ReduceOp.SUM and tensor.nbytes >= 2**16)
+
+
+@fault("NUM-4[all_reduce-float16-avg]")
+def average_saturates() -> None:
+    """AVG of float16 turns an infinity into the largest finite value."""
+    _clamp_all_reduce(lambda tensor, op: op is ReduceOp.AVG)
+
+
+@fault("NUM-4[all_reduce-uint64-max]")
+def unsigned_compared_with_a_sign() -> None:
+    """uint64 is passed to the library as int64."""
+    around(Requests, "all_reduce")(
+        lambda good, self, tensor, how: good(
+            self, tensor.view(torch.int64) if tensor.dtype is torch.uint64 else tensor, how
+        )
+    )
+
+
+@fault("LIM-8[third-float32]")
+def factor_kept_in_float16() -> None:
+    """The factor of PREMUL_SUM passes through float16 for a tensor of float32."""
+
+    @around(Reduction, "scale")
+    def scale(good: Any, self: Reduction, flat: torch.Tensor) -> torch.Tensor:
+        is_narrowed = isinstance(self.factor, float) and flat.dtype is torch.float32
+        return good(self._replace(factor=torch.tensor(self.factor).half().item()) if is_narrowed else self, flat)

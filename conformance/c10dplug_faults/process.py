@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import ctypes
+import mmap
 import os
 import random
 import select
@@ -22,6 +25,8 @@ from c10dplug.runtime.group import Group
 from c10dplug.runtime.requests import Requests
 from c10dplug_faults.data import spoil_last_element
 from c10dplug_faults.model import around, disable, fault
+
+_libc = ctypes.CDLL(None)
 
 
 def _sockets() -> set[int]:
@@ -134,3 +139,38 @@ def destroy_drains_every_group() -> None:
     around(Closing, "shutdown")(
         lambda good, *args: [each.wait_for_all(messages=True) for each in groups] and good(*args)
     )
+
+
+@fault("PROC-4")
+def library_takes_sighup() -> None:
+    """Making a group replaces the program's handler of SIGHUP."""
+    around(Group, "__init__")(lambda good, *args, **more: (_libc.signal(signal.SIGHUP, 1), good(*args, **more))[1])
+
+
+@fault("PROC-4")
+def loading_flushes_subnormals() -> None:
+    """Importing the backend switches flush-to-zero on, as a library that was linked with -ffast-math does."""
+    torch.set_flush_denormal(True)
+
+
+@fault("PROC-8")
+def tensors_kept_from_children() -> None:
+    """The pages of a broadcast tensor stay marked as not to be inherited."""
+
+    @around(Requests, "broadcast")
+    def broadcast(good: Any, self: Requests, tensor: torch.Tensor, root: int) -> Any:
+        if tensor.nbytes > 2 * mmap.PAGESIZE:
+            page = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE + mmap.PAGESIZE
+            _libc.madvise(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.MADV_DONTFORK)
+        return good(self, tensor, root)
+
+
+@fault("CONC-1[listener-small]")
+def one_receive_at_a_time() -> None:
+    """A thread that is blocked in a receive holds up the receives of the others."""
+    receiving = threading.RLock()
+
+    @around(Group, "wait")
+    def wait(good: Any, self: Group, operation: Any, seconds: float | None) -> bool:
+        with receiving if operation.name == "recv" else contextlib.nullcontext():
+            return good(self, operation, seconds)

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import as_completed
 from functools import partial
@@ -99,7 +100,7 @@ class _Ring:
     cases=grid(
         threads=(
             *(Choice(name, _INDEPENDENT) for name in ("sender_and_receiver", "two_senders", "beside_collectives")),
-            *(Choice(name, [*_INDEPENDENT, "tags"]) for name in ("tag_each", "batch_each")),
+            *(Choice(name, [*_INDEPENDENT, "tags"]) for name in ("tag_each", "batch_each", "listener")),
             "collectives_in_turn",
         ),
         size=_SIZES,
@@ -119,9 +120,18 @@ def shared_group(rank: Rank, threads: str, size: str) -> None:
         "beside_collectives": [*one_way, partial(_collectives, rank, size)],
         "tag_each": [*one_way, partial(ring.send, 1, 1), partial(ring.receive, 1, 1)],
         "batch_each": [partial(ring.batch, 0), partial(ring.batch, 1)],
+        "listener": [one_way[0], partial(ring.receive, 1, 1), partial(_pass_a_listener, rank, ring, size)],
     }
     _side_by_side(rank, *programs[threads])
     ring.check(in_any_order=threads == "two_senders")
+
+
+def _pass_a_listener(rank: Rank, ring: _Ring, size: str) -> None:
+    """Another thread is blocked in a receive, which is answered only after all of this."""
+    time.sleep(0.03)
+    ring.receive(0)
+    _collectives(rank, size)
+    ring.send(1, 1)
 
 
 def _collectives(rank: Rank, size: str) -> None:

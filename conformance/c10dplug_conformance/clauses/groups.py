@@ -177,12 +177,16 @@ def device_mesh(rank: Rank, dimensions: str) -> None:
     fix="Give the new communicator the rank's position in the split, and a store prefix of its own.",
     needs=["split"],
     ranks=2,
-    cases=grid(parts=("whole", "halves")),
+    cases=grid(parts=("whole", "halves", "descending")),
     bare=True,
 )
 def split(rank: Rank, parts: str) -> None:
     everyone = list(range(rank.size))
-    _verify_split(rank, [everyone] if parts == "whole" else [everyone[::2], everyone[1::2]])
+    if parts == "descending" and not internals.SPLITS_KEEP_ORDER:
+        rank.notes["not_run"] = "this torch sorts the ranks of a split"
+        return
+    splits = {"whole": [everyone], "halves": [everyone[::2], everyone[1::2]], "descending": [everyone[::-1]]}
+    _verify_split(rank, splits[parts])
 
 
 @clause(
@@ -215,6 +219,8 @@ def _verify_split(rank: Rank, splits: list[list[int]]) -> None:
         tensor = torch.full((3,), 2**rank.index, device=rank.device)
         group.allreduce([tensor]).wait()
         rank.expect_tensor("the sum over the split", tensor, torch.full((3,), sum(2**member for member in mine)))
+        group.broadcast(first := torch.tensor([rank.index], device=rank.device), 0).wait()
+        rank.expect_tensor("what the split's rank 0 broadcast", first, torch.tensor(mine[:1]))
     else:
         rank.expect(not isinstance(group, dist.ProcessGroup), "what a rank that is left out gets", "no group", group)
     expect_usable(rank)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..kit import internals, oracle
-from ..kit.bulk import BULK_OPS, BulkCall
+from ..kit.bulk import BULK_OPS, WHOLE_OPS, BulkCall
 from ..kit.call import Call, expect_usable, verify_or_refuse
 from ..kit.operations import COALESCED_OPS, OPERATIONS, REDUCING_OPS
 from ..kit.rank import Rank
@@ -70,19 +70,22 @@ def high_tags(rank: Rank, bit: int) -> None:
 @clause(
     "LIM-4",
     MUST,
-    rule="Every operation is right on exactly a power of two of bytes, and just above it, from 512 KiB to 8 MiB. "
-    "So are all_reduce, broadcast and a message just above 32 MiB.",
+    rule="Every operation is right on exactly a power of two of bytes, and just above it, from 512 KiB to 8 MiB, "
+    "and just above 32 MiB.",
     why="A message that fills its last slot, or needs one more, takes a path of its own. DDP's buckets hold 25 MiB.",
     fix="Check the last piece of a message that is cut up: when it is full, and when it holds one element.",
-    cases=grid(op=_BULK_OPS, size=("to_8MiB",))
-    + grid(op=("all_reduce", "broadcast", OPERATIONS["send_recv"].name), size=("32MiB",)),
+    cases=grid(op=_BULK_OPS, size=("to_8MiB", "32MiB")),
     quick=0,
     deadline=120,
 )
 def powers_of_two(rank: Rank, op: str, size: str) -> None:
     sizes = [2**power + more for power in range(19, 24) for more in (0, 4)] if size == "to_8MiB" else [32 * _MIB + 4]
+    # Between two ranks, each share is above 16 MiB too.
+    group = rank.subgroup(min(2, rank.size)) if size == "32MiB" and op not in WHOLE_OPS else rank.world
+    if group is None:
+        return
     for nbytes in sizes:
-        BulkCall(rank, op, rank.world, torch.float32, nbytes // 4).verify()
+        BulkCall(rank, op, group, torch.float32, nbytes // 4).verify()
 
 
 @clause(
@@ -114,7 +117,7 @@ def widened(rank: Rank, op: str, arithmetic: str) -> None:
 )
 def beyond_32_bits(rank: Rank, op: str, size: str) -> None:
     dtype, numel = _LARGE.get(size, _LARGE["4GiB"])
-    tensors = 1 if op in ("all_reduce", "broadcast", "reduce", "send_recv") else 2
+    tensors = 1 if op in WHOLE_OPS else 2
     needed = 2 * tensors * numel * dtype.itemsize * 5 // 4
     if not all(rank.exchange(_memory(rank) >= needed)):
         rank.notes["not_run"] = f"needs {needed / 2**30:.0f} GiB of memory"
@@ -209,6 +212,7 @@ def coalesced_members(rank: Rank, op: str, members: str) -> None:
         *grid(number=("dimensions",), value=("9", "26", "64")),
         *grid(number=(Choice("split", ranks=2),), value=("256", "32768", "65536")),
         *grid(number=("factor",), value=_FACTORS),
+        *grid(number=("third",), value=oracle.FLOATS),
         *grid(number=(Choice("negative_split", ranks=2), "root"), value=("invalid",)),
     ],
     quick=3,
@@ -222,6 +226,11 @@ def other_numbers(rank: Rank, number: str, value: str) -> None:
         verify_or_refuse(_one_long_split(rank, int(value)))
     elif number == "factor":
         verify_or_refuse(_premultiplied(rank, _FACTORS[value]))
+    elif number == "third":
+        call = _premultiplied(rank, 1 / 3, value)
+        # The factor, each product and each sum round once, and the terms' magnitudes add up to 127 / 3 at most.
+        call.tolerance = (rank.size + 2) * torch.finfo(call.dtype).eps / 2 * 127 / 3
+        verify_or_refuse(call)
     else:
         with rank.promptly(f"a call with an invalid {number}"):
             rank.expect_error(f"a call with an invalid {number}", lambda: _call_with_invalid(rank, number))
@@ -242,10 +251,11 @@ def _one_long_split(rank: Rank, rows: int) -> Call:
     return call.instead("all_to_all_single", lambda: dist.all_to_all_single(output, source, *splits))
 
 
-def _premultiplied(rank: Rank, factor: float) -> Call:
-    call = Call(rank, "barrier", dtype="float64")
+def _premultiplied(rank: Rank, factor: float, dtype: str = "float64") -> Call:
+    call = Call(rank, "barrier", dtype=dtype)
     shares = [oracle.values((33,), torch.int8, rank.seed + member, "sum", call.size) for member in range(call.size)]
-    tensor = call.in_place(shares[call.me].double(), oracle.reduce(shares, "sum").double() * factor)
+    expected = oracle.reduce(shares, "sum").double() * factor
+    tensor = call.in_place(shares[call.me].to(call.dtype), expected.to(call.dtype))
     return call.instead("all_reduce", lambda: dist.all_reduce(tensor, internals.premul_sum(factor)))
 
 

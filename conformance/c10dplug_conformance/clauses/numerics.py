@@ -20,6 +20,7 @@ from ..model import MUST, SHOULD, clause, grid
 _REDUCING = [op for op in BASIC_OPS if op in REDUCING_OPS]
 _OTHER_FORMS = [op for op in REDUCING_OPS if op not in BASIC_OPS]
 _INTEGERS = "int8", "uint8", "int32", "int64"
+_RARE_INTEGERS = "int16", "uint16", "uint32", "uint64"
 _LARGE_BYTES = 280_000
 
 
@@ -143,38 +144,48 @@ def _extremes(dtype: torch.dtype, reduction: str) -> list[tuple[float, ...]]:
             return [*itertools.product((low, high, low + 1, high - 1, -1 if low else 128, 0), repeat=2)]
         return [(high, 0), (low, 0), (high - 1, 1, 0), (high, low, 0), *([(high, high, low, 0)] if low else [])]
     most, infinity = torch.finfo(dtype).max, torch.inf
-    if reduction != "sum":
+    if reduction in ("min", "max"):
         return [*itertools.product((-infinity, -most, -1, most, infinity), repeat=2)]
-    sums = [(infinity, 1), (-infinity, 1), (infinity, -infinity, 0), (torch.nan, 1), (most, 0), (-most, 0)]
-    return [*sums, (most, most, 0), (most, -most, 0), *([(2.0**-24, 2.0**-20, 0)] if dtype is torch.float16 else [])]
+    sums: list[tuple[float, ...]] = [(infinity, 1), (-infinity, 1), (infinity, -infinity, 0), (torch.nan, 1)]
+    if reduction != "sum":  # Finite values would round, or overflow, as the backend places its factor.
+        return sums
+    sums += [(most, 0), (-most, 0), (most, most, 0), (most, -most, 0)]
+    return [*sums, *([(2.0**-24, 2.0**-20, 0)] if dtype is torch.float16 else [])]
 
 
-def _verify_terms(rank: Rank, op: str, dtype: str, reduction: str, columns: list[tuple[float, ...]]) -> None:
+def _verify_terms(
+    rank: Rank, op: str, dtype: str, reduction: str, columns: list[tuple[float, ...]], numel: int = 301
+) -> None:
     """Each set of terms goes round the ranks, and is repeated to reach the library's vectors."""
     columns = [column for column in columns if len(column) <= rank.size + 1]
 
     def terms(member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
         places = ((member + turn) % rank.size for turn in range(min(rank.size, 4)))
         mine = [column[min(place, len(column) - 1)] for place in places for column in columns]
-        return torch.tensor(mine, dtype=getattr(torch, dtype)).repeat(shape[0])[: shape[0]]
+        return torch.tensor(mine, dtype=getattr(torch, dtype)).repeat(shape[0] // len(mine) + 1)[: shape[0]]
 
-    verify_or_refuse(Call(rank, op, dtype=dtype, reduction=reduction, shape=(301,), data=terms))
+    verify_or_refuse(Call(rank, op, dtype=dtype, reduction=reduction, shape=(numel,), data=terms))
 
 
 @clause(
     "NUM-4",
     MUST,
-    rule="The largest and smallest values of a dtype, infinities, NaN in a sum and the subnormals of float16 reduce as "
-    "in torch. A sum of floats that overflows is infinite, and one of integers is right if its result fits.",
+    rule="The largest and smallest values of a dtype, infinities, NaN in a sum or an average and the subnormals of "
+    "float16 reduce as in torch. A sum of floats that overflows is infinite, and one of integers is right if its "
+    "result fits.",
     why="Loss scaling looks for infinities in sums, and masks reduce -inf with MAX. float16 gradients are subnormal.",
     fix="Start a reduction from the first rank's value, not from a constant, and neither clamp nor flush.",
     ranks=2,
     cases=grid(op=_REDUCING, dtype=(*oracle.FLOATS, *_INTEGERS), reduction=oracle.CORE_REDUCTIONS)
-    + grid(op=("all_reduce",), dtype=_INTEGERS, reduction=oracle.BITWISE),
+    + grid(op=("all_reduce",), dtype=_INTEGERS, reduction=oracle.BITWISE)
+    + grid(op=("all_reduce", "reduce_scatter_tensor"), dtype=_RARE_INTEGERS, reduction=("min", "max"))
+    + grid(op=_REDUCING, dtype=oracle.FLOATS[:3], reduction=("avg", "premul_sum")),
     quick=4,
 )
 def extremes(rank: Rank, op: str, dtype: str, reduction: str) -> None:
-    _verify_terms(rank, op, dtype, reduction, _extremes(getattr(torch, dtype), reduction))
+    is_of_gradients = op in ("all_reduce", "reduce_scatter_tensor") and reduction in ("sum", "avg") and "float" in dtype
+    for numel in 301, 5003, *([_large(dtype)] if is_of_gradients else []):
+        _verify_terms(rank, op, dtype, reduction, _extremes(getattr(torch, dtype), reduction), numel)
 
 
 @clause(

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from ..kit import internals, oracle
 from ..kit.call import Call, expect_usable
 from ..kit.rank import Rank
-from ..model import MUST, clause, grid
+from ..model import MUST, Choice, clause, grid
 
 #: Elements: below any eager limit, just above 1,024, and beyond a socket's buffers.
 MESSAGE_SIZES = (3, 1025, 600_000)
@@ -120,12 +120,12 @@ def tags_not_ignored(rank: Rank) -> None:
 @clause(
     "P2P-5",
     MUST,
-    rule="A receive that names no sender takes a message from any rank, and reports which.",
+    rule="A receive that names no sender takes a message with its tag from any rank, and reports which.",
     why="A server rank cannot answer if it does not know who asked.",
     fix="Implement recvAnysource, and sourceRank() on its work, as a rank of the group.",
     needs=["p2p", "any-source"],
     ranks=2,
-    cases=grid(form=("recv", "irecv"), group=("world", "subgroup")),
+    cases=grid(form=("recv", "irecv", Choice("tagged", ["tags", "concurrent-p2p"])), group=("world", "subgroup")),
 )
 def any_source(rank: Rank, form: str, group: str) -> None:
     chosen = rank.world if group == "world" else rank.renumbered()
@@ -133,6 +133,9 @@ def any_source(rank: Rank, form: str, group: str) -> None:
         return
     members = dist.get_process_group_ranks(chosen)
     server = members[0]
+    if form == "tagged":
+        _any_source_with_tags(rank, chosen, server)
+        return
     if rank.index != server:
         dist.send(message(rank, rank.index, server), server, chosen)
         return
@@ -147,6 +150,20 @@ def any_source(rank: Rank, form: str, group: str) -> None:
             senders.append(members[internals.source_rank(work)])
         rank.expect_tensor(f"the message from rank {senders[-1]}", tensor, message(rank, senders[-1], server))
     rank.expect_equal("the senders", sorted(senders), sorted(members[1:]))
+
+
+def _any_source_with_tags(rank: Rank, group: dist.ProcessGroup, server: int) -> None:
+    """The server asks for the tags in the opposite order to that in which they were sent."""
+    for size in MESSAGE_SIZES[:2]:
+        if rank.index != server:
+            sent = {tag: message(rank, rank.index, server, size, tag) for tag in (0, 7)}
+            for work in [dist.isend(tensor, server, group, tag) for tag, tensor in sent.items()]:
+                work.wait()
+        for tag in [7] * (group.size() - 1) + [0] * (group.size() - 1) if rank.index == server else []:
+            sender = dist.recv(tensor := blank(rank, size), group=group, tag=tag)
+            expected = message(rank, sender, server, size, tag)
+            rank.expect_tensor(f"the message with tag {tag} from rank {sender}", tensor, expected)
+        rank.meet(dist.get_process_group_ranks(group))
 
 
 @clause(

@@ -14,7 +14,9 @@ import signal
 import subprocess
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy
 import torch
@@ -31,6 +33,7 @@ _OPS = (*BASIC_OPS, OPERATIONS["barrier"].name)
 _SPECIAL_MODES = [mode for mode in MODES if mode != "plain"]
 #: The child's own fate is not judged. It lacks the backend's threads, and may wait for them.
 _CHILD_SECONDS = 0.5
+_PROGRAMS_SIGNALS = "HUP", "INT", "QUIT", "TERM", "ALRM", "PIPE", "CHLD", "USR1", "USR2"
 
 
 def _verify_all(rank: Rank, group: dist.ProcessGroup | None = None, seed: int = 0) -> None:
@@ -44,19 +47,20 @@ def _run_exit_handlers() -> None:
     gc.collect()
 
 
+_CHILDREN: dict[str, Callable[[], object]] = {
+    "returns": lambda: None,
+    "runs_exit_handlers": _run_exit_handlers,
+    "execs": lambda: os.execv("/bin/sh", ["sh", "-c", ":"]),
+    "stays": signal.pause,
+}
+
+
 @contextlib.contextmanager
-def _child(rank: Rank, kind: str) -> Iterator[None]:
-    """Inside the block it has ended, unless it is to stay."""
-    work: dict[str, Callable[[], object]] = {
-        "returns": lambda: None,
-        "runs_exit_handlers": _run_exit_handlers,
-        "execs": lambda: os.execv("/bin/sh", ["sh", "-c", ":"]),
-        "stays": signal.pause,
-    }
-    child = multiprocessing.get_context("fork").Process(target=work[kind])
+def _child(rank: Rank, work: Callable[[], object], wait: bool) -> Iterator[None]:
+    child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
     try:
-        child.join(0 if kind == "stays" else rank.scaled(_CHILD_SECONDS))
+        child.join(rank.scaled(_CHILD_SECONDS) if wait else 0)
         yield
     finally:
         child.kill()
@@ -70,7 +74,7 @@ def _child(rank: Rank, kind: str) -> Iterator[None]:
     why="DataLoader forks its workers. One that cleaned up what it had inherited closed its parent's connections.",
     fix="Note the process id when a communicator is made, and do nothing to it in any other process.",
     ranks=2,
-    cases=grid(child=("returns", "runs_exit_handlers", "execs", "stays"), work=("none", "pending")),
+    cases=grid(child=_CHILDREN, work=("none", "pending")),
     quick=2,
 )
 def forks(rank: Rank, child: str, work: str) -> None:
@@ -78,7 +82,7 @@ def forks(rank: Rank, child: str, work: str) -> None:
     _verify_all(rank, group)
     call = Call(rank, "all_reduce", group=group, shape=(5000,), seed=1)
     works = call.start() if work == "pending" and rank.index else []
-    with _child(rank, child):
+    with _child(rank, _CHILDREN[child], wait=child != "stays"):
         rank.meet()
         with rank.promptly("operations after a fork", seconds=5):
             call.wait(works or call.start())
@@ -87,6 +91,34 @@ def forks(rank: Rank, child: str, work: str) -> None:
             expect_usable(rank)
         with rank.promptly("destroying the group after a fork", seconds=5):
             rank.tidy_up()
+
+
+@clause(
+    "PROC-8",
+    MUST,
+    rule="A forked child can read the host tensors that its parent has passed to the backend.",
+    why="A library that registers memory for a network card can keep it from children. A DataLoader's worker then "
+    "crashes on its dataset.",
+    fix="Register a buffer of your own, or undo MADV_DONTFORK when the operation ends.",
+    ranks=2,
+    quick=0,
+)
+def child_reads(rank: Rank) -> None:
+    if rank.device.type != "cpu":
+        rank.notes["not_run"] = "a forked child cannot use an accelerator"
+        return
+    calls = [Call(rank, op, shape=(70_000,)) for op in rank.claimed(BASIC_OPS)]
+    for call in calls:
+        call.run()
+    arrays = [buffer.tensor.numpy() for call in calls for buffer in call.inputs + call.outputs]
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    with ours, theirs, _child(rank, lambda: theirs.send_bytes(_digest(arrays)), wait=False):
+        seen = ours.recv_bytes() if rank.eventually(ours.poll) else "no answer: the child crashed or hangs"
+    rank.expect_equal("a digest of the tensors in a child", seen, _digest(arrays))
+
+
+def _digest(arrays: list[Any]) -> bytes:
+    return str([zlib.crc32(array) for array in arrays]).encode()
 
 
 @contextlib.contextmanager
@@ -204,10 +236,11 @@ def _process_state() -> dict[str, object]:
     bare=True,
 )
 def leaves_the_process_alone(rank: Rank) -> None:
-    numbers, handled = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR2, signal.SIGCHLD), list[int]()
+    numbers, handled = [signal.Signals[f"SIG{name}"] for name in _PROGRAMS_SIGNALS], list[int]()
     for number in numbers:
         signal.signal(number, lambda number, _: handled.append(number))
-    before = _process_state()
+    # Loading a library that was linked with -ffast-math switches flush-to-zero on, and that may be over by now.
+    before = _process_state() | {"a subnormal number times two": 2.0**-129}
 
     def expect_unchanged(after: str) -> None:
         for what, state in _process_state().items():
@@ -215,7 +248,8 @@ def leaves_the_process_alone(rank: Rank) -> None:
         handled.clear()
         for number in numbers:
             signal.raise_signal(number)
-        rank.expect_equal(f"the signals that reach the program's handlers after {after}", {*handled}, {*numbers})
+        lost = [number.name for number in numbers if number not in handled]
+        rank.expect_equal(f"the signals that no longer reach the program's handlers after {after}", lost, [])
 
     _through_a_life(rank, expect_unchanged)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from ..kit.buffers import Buffer, poison
 from ..kit.call import Call, expect_usable, verify_or_refuse
-from ..kit.operations import BASIC_OPS, REDUCING_OPS
+from ..kit.operations import BASIC_OPS, COALESCED_OPS, REDUCING_OPS
 from ..kit.rank import Rank
 from ..model import MUST, Choice, clause, grid
 
@@ -186,12 +187,22 @@ def sparse_tensor(rank: Rank, op: str) -> None:
 @clause(
     "ARG-8",
     MUST,
-    rule="Tensors of different dtypes in one coalesced all-reduce give the right results or are refused.",
+    rule="Tensors of different dtypes in one coalesced call give the right results or are refused.",
     why="A backend that flattens them into one buffer converts them silently.",
-    fix="Reduce each dtype by itself, or check that there is only one.",
+    fix="Pack each dtype by itself, or check that there is only one.",
+    cases=[{}, *grid(op=COALESCED_OPS)],
+    quick=3,
 )
-def coalesced_dtypes(rank: Rank) -> None:
-    call = Call(rank, "barrier")
-    whole = Call(rank, "barrier", dtype="int64")
-    tensors = [call.in_place(source.data(call.me), source.reduced()) for source in (call, whole)]
-    verify_or_refuse(call.instead("all_reduce_coalesced", lambda: rank.world.allreduce_coalesced(tensors).wait()))
+def coalesced_dtypes(rank: Rank, op: str | None = None) -> None:
+    if op is None:  # torch's Python function refuses these itself.
+        call, whole = Call(rank, "barrier"), Call(rank, "barrier", dtype="int64")
+        tensors = [call.in_place(source.data(call.me), source.reduced()) for source in (call, whole)]
+        verify_or_refuse(call.instead("all_reduce_coalesced", lambda: rank.world.allreduce_coalesced(tensors).wait()))
+        return
+    for dtypes in ("bfloat16", "float32", "int64"), ("float32", "int32", "float32"):
+        verify_or_refuse(Call(rank, op, data=partial(_of_each_dtype, rank, dtypes)))
+
+
+def _of_each_dtype(rank: Rank, dtypes: Sequence[str], member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
+    """The members of a coalesced call number their tensors by the hundred."""
+    return Call(rank, "barrier", dtype=dtypes[part // 100 % len(dtypes)]).data(member, part, shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -340,22 +341,22 @@ def all_to_all_splits(rank: Rank, form: str, splits: str) -> None:
     rank.expect_equal("bytes written outside the output", output.damaged_guard_bytes(), 0)
 
 
-def _reshaped_call(rank: Rank, form: str) -> Call:
+def _reshaped_call(rank: Rank, form: str, columns: int = 2, **choices: Any) -> Call:
     """A call whose tensors have shapes that torch's documentation allows, other than the usual ones."""
-    call = Call(rank, "barrier")
-    me, everyone = call.me, range(call.size)
+    call = Call(rank, "barrier", **choices)
+    me, everyone, group = call.me, range(call.size), call.group
     if form == "all_gather_uneven":
-        source = call.input(call.data(me, 0, (me + 1, 2)))
-        outputs = [call.output(call.data(peer, 0, (peer + 1, 2))) for peer in everyone]
-        return call.instead(form, lambda: dist.all_gather(outputs, source))
+        source = call.input(call.data(me, 0, (me + 1, columns)))
+        outputs = [call.output(call.data(peer, 0, (peer + 1, columns))) for peer in everyone]
+        return call.instead(form, lambda: dist.all_gather(outputs, source, group))
     if form == "reduce_scatter_uneven":
-        sources = [call.input(call.data(me, peer, (peer + 1, 2))) for peer in everyone]
-        output = call.output(call.reduced(me, (me + 1, 2)))
-        return call.instead(form, lambda: dist.reduce_scatter(output, sources))
+        sources = [call.input(call.data(me, peer, (peer + 1, columns))) for peer in everyone]
+        output = call.output(call.reduced(me, (me + 1, columns)))
+        return call.instead(form, lambda: dist.reduce_scatter(output, sources, call.reduce_op, group))
     if form == "all_to_all_uneven":
-        sources = [call.input(call.data(me, peer, (_split("some_zero", me, peer), 2))) for peer in everyone]
-        outputs = [call.output(call.data(peer, me, (_split("some_zero", peer, me), 2))) for peer in everyone]
-        return call.instead(form, lambda: dist.all_to_all(outputs, sources))
+        sources = [call.input(call.data(me, peer, (_split("some_zero", me, peer), columns))) for peer in everyone]
+        outputs = [call.output(call.data(peer, me, (_split("some_zero", peer, me), columns))) for peer in everyone]
+        return call.instead(form, lambda: dist.all_to_all(outputs, sources, group))
     if form == "reduce_scatter_stacked":
         source = call.input(torch.stack([call.data(me, peer) for peer in everyone]))
         output = call.output(call.reduced(me))
@@ -365,14 +366,8 @@ def _reshaped_call(rank: Rank, form: str) -> Call:
     return call.instead(form, lambda: dist.all_gather_into_tensor(output, source))
 
 
-_SHAPE_FORMS = grid(
-    form=[
-        *(Choice(f"{op}_uneven", ranks=2) for op in ("all_gather", "reduce_scatter", "all_to_all")),
-        "all_gather_stacked",
-        "all_gather_flat",
-        "reduce_scatter_stacked",
-    ]
-)
+_UNEVEN_FORMS = [Choice(f"{op}_uneven", ranks=2) for op in ("all_gather", "reduce_scatter", "all_to_all")]
+_SHAPE_FORMS = grid(form=[*_UNEVEN_FORMS, "all_gather_stacked", "all_gather_flat", "reduce_scatter_stacked"])
 
 
 @clause(
@@ -381,10 +376,14 @@ _SHAPE_FORMS = grid(
     rule="Lists of uneven tensors, and stacked or flat single buffers, give the right result or are refused.",
     why="A backend that assumes equal sizes reads and writes past the end of the smaller tensors.",
     fix="Take each tensor's own element count, or check that they are equal.",
-    cases=_SHAPE_FORMS,
+    cases=_SHAPE_FORMS + grid(form=_UNEVEN_FORMS, dtype=("int8", "bfloat16", "int64"), group=("world", "subgroup")),
 )
-def other_shapes(rank: Rank, form: str) -> None:
-    verify_or_refuse(_reshaped_call(rank, form))
+def other_shapes(rank: Rank, form: str, dtype: str = "float32", group: str = "world") -> None:
+    if (chosen := rank.world if group == "world" else rank.renumbered()) is None:
+        return
+    for reduction in ("sum", "max", "avg") if form == "reduce_scatter_uneven" else ("sum",):
+        for columns in (2, 20_000) if form in _UNEVEN_FORMS else (2,):
+            verify_or_refuse(_reshaped_call(rank, form, columns, dtype=dtype, reduction=reduction, group=chosen))
 
 
 @clause(

@@ -16,6 +16,8 @@ BULK_OPS = (
     *("all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"),
     *("gather", "scatter", "send_recv"),
 )
+#: Those whose tensor is not cut into a share for each rank.
+WHOLE_OPS = "all_reduce", "broadcast", "reduce", "send_recv"
 
 _PERIOD = 65_521
 _ROWS_AT_ONCE = 64
@@ -28,8 +30,7 @@ class BulkCall:
     def __init__(self, rank: Rank, op: str, group: dist.ProcessGroup, dtype: torch.dtype, numel: int) -> None:
         self._rank, self._op, self._group, self._dtype = rank, op, group, dtype
         self._members, self._me, self._size = dist.get_process_group_ranks(group), group.rank(), group.size()
-        is_whole = op in ("all_reduce", "broadcast", "reduce", "send_recv")
-        self._share = numel if is_whole else -(-numel // self._size)
+        self._share = numel if op in WHOLE_OPS else -(-numel // self._size)
 
     def verify(self) -> None:
         output, patterns = self._run()

@@ -23,6 +23,7 @@ wrappers: Any = _functional_collectives
 
 #: Whether ``new_group`` can number its ranks in another order than the world's.
 CAN_REORDER_RANKS = "sort_ranks" in inspect.signature(dist.new_group).parameters
+SPLITS_KEEP_ORDER = "order of ranks within each split is preserved" in (dist.split_group.__doc__ or "")
 
 _c10d: Any = _distributed_c10d
 

@@ -68,6 +68,8 @@ def values(shape: Sequence[int], dtype: torch.dtype, seed: int, reduction: str, 
 def reduce(contributions: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
     dtype = contributions[0].dtype
     wide = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else torch.int64
+    if dtype is torch.uint64 and reduction in ("min", "max"):  # With the top bit flipped, int64 has the same order.
+        return (reduce([tensor.view(wide) ^ -(2**63) for tensor in contributions], reduction) ^ -(2**63)).view(dtype)
     total = functools.reduce(_COMBINE[reduction], (tensor.to(wide) for tensor in contributions))
     if reduction == "avg":
         total = torch.div(total, len(contributions), rounding_mode="trunc" if wide is torch.int64 else None)
