@@ -65,6 +65,11 @@ class Target:
     #: ``breakpoint()`` may stop a rank.
     debuggable: bool = False
 
+    @property
+    def keeps_groups_apart(self) -> bool:
+        """On an accelerator, an operation that is stuck can hold up a stream or the whole device."""
+        return self.device == "cpu" and "streams" not in self.capabilities
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"capabilities": sorted(self.capabilities)}
 

@@ -96,6 +96,7 @@ def one_work(rank: Rank) -> None:
     needs=["coalescing"],
     cases=grid(device=("given", "omitted")),
     destructive=True,
+    quick=1,
 )
 def exception_inside(rank: Rank, device: str) -> None:
     chosen = rank.device if device == "given" else None

@@ -164,7 +164,7 @@ def _collectives_in_turn(rank: Rank, size: str) -> None:
     cases=grid(op=ALL_OPS, calls=("few",))
     + grid(op=[op for op in BASIC_OPS if "coalesced" not in op], calls=("large",))
     + grid(op=("all_reduce", OPERATIONS["send_recv"].name, "mixed"), calls=("many",)),
-    quick=6,
+    quick=3,
 )
 def peer_away(rank: Rank, op: str, calls: str) -> None:
     count, numel = {"few": (5, 7), "large": (2, 70_000), "many": (140, 7)}[calls]

@@ -147,6 +147,7 @@ def local_synchronization(rank: Rank) -> None:
     cases=grid(dimensions=(Choice("one"), Choice("two", ranks=4))),
     preload=PARALLELISM,
     bare=True,
+    quick=1,
 )
 def device_mesh(rank: Rank, dimensions: str) -> None:
     from torch.distributed.device_mesh import DeviceMesh
@@ -179,6 +180,7 @@ def device_mesh(rank: Rank, dimensions: str) -> None:
     ranks=2,
     cases=grid(parts=("whole", "halves", "descending")),
     bare=True,
+    quick=1,
 )
 def split(rank: Rank, parts: str) -> None:
     everyone = list(range(rank.size))
@@ -199,6 +201,7 @@ def split(rank: Rank, parts: str) -> None:
     ranks=2,
     cases=grid(left_out=("first", "last")),
     bare=True,
+    quick=1,
 )
 def split_without_one(rank: Rank, left_out: str) -> None:
     everyone = list(range(rank.size))

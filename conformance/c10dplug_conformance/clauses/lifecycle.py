@@ -36,10 +36,10 @@ def _abort_soon(rank: Rank, group: dist.ProcessGroup) -> None:
     ranks=2,
     cases=OPS_AND_WAYS,
     quick=2,
-    destructive=True,
+    breaks_a_group=True,
 )
 def ends_waits(rank: Rank, op: str, way: str) -> None:
-    call = needing_last_rank(rank, op)
+    call = needing_last_rank(rank, op, rank.group_to_break())
     if is_witness(call):
         expect_failure(call, way, "after abort(), with a peer absent", 1, lambda: _abort_soon(rank, call.group))
         with rank.promptly("abort()", seconds=1):
@@ -81,7 +81,7 @@ def later_calls(rank: Rank) -> None:
     needs=["abort"],
     ranks=2,
     cases=grid(then=("exit", "init_again")),
-    quick=1,
+    quick=0,
     bare=True,
     exits=True,
 )

@@ -42,6 +42,7 @@ def _expect_freed(rank: Rank, storages: list[Any], when: str) -> None:
     fix="Hold the tensors, and whatever else the transfer needs, in the backend until it ends.",
     ranks=2,
     cases=grid(op=_EAGER_DATA_OPS, dropping=("early_ranks", "late_rank")),
+    quick=6,
 )
 def dropped_tensors(rank: Rank, op: str, dropping: str) -> None:
     call = Call(rank, op, shape=(64, 8))
@@ -76,6 +77,7 @@ def dropped_tensors(rank: Rank, op: str, dropping: str) -> None:
     why="A work that a callback or a list keeps alive holds a gradient bucket for every step, until memory runs out.",
     fix="Capture no work in its own future's callback, and stash nothing for a blocking call.",
     cases=grid(can_wait, op=DATA_OPS, way=("blocking", "wait", "future", "callback", "wait_tensor")),
+    quick=12,
 )
 def released(rank: Rank, op: str, way: str) -> None:
     call = Call(rank, op)

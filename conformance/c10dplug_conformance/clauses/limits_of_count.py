@@ -33,8 +33,8 @@ def _small(member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
 class _Repeatable:
     """Every one of these operations is linear, so one call serves again with its inputs multiplied."""
 
-    def __init__(self, rank: Rank, op: str, numel: int) -> None:
-        self._call = call = Call(rank, op, dtype="int64", shape=(numel,), data=_small)
+    def __init__(self, rank: Rank, op: str, numel: int, group: dist.ProcessGroup | None = None) -> None:
+        self._call = call = Call(rank, op, group=group, dtype="int64", shape=(numel,), data=_small)
         sources = call.inputs if "input" in call.operation.takes else call.outputs
         self._sources = [(buffer.tensor, buffer.tensor.clone()) for buffer in sources]
         pairs = zip(call.results, call.expected, strict=True)
@@ -77,10 +77,21 @@ def repeated(rank: Rank, op: str) -> None:
     deadline=120,
 )
 def long_runs(rank: Rank, traffic: str, past: str) -> None:
-    """A library may count for each operation, or for the group."""
-    draw, ops = random.Random(rank.seed), _TRAFFIC[traffic]
-    calls = {(op, numel): _Repeatable(rank, op, numel) for op in ops for numel in _ELEMENTS}
-    order = list(ops) * (_PAST_10_BITS if past == "10_bits" else _PAST_16_BITS // len(ops))
+    """A library may count for the group, or for each operation."""
+    ops = _TRAFFIC[traffic]
+    if past == "16_bits":
+        _long_run(rank, rank.world, ops, _PAST_16_BITS // len(ops))
+    elif traffic != "collectives":
+        _long_run(rank, rank.world, ops, _PAST_10_BITS)
+    else:  # Two ranks are enough for the counts of each operation, and much faster.
+        _long_run(rank, rank.world, ops, _PAST_10_BITS // len(ops))
+        if (pair := rank.subgroup(min(2, rank.size))) is not None:
+            _long_run(rank, pair, ops, _PAST_10_BITS)
+
+
+def _long_run(rank: Rank, group: dist.ProcessGroup, ops: Sequence[str], times: int) -> None:
+    draw, order = random.Random(rank.seed), list(ops) * times
+    calls = {(op, numel): _Repeatable(rank, op, numel, group) for op in ops for numel in _ELEMENTS}
     draw.shuffle(order)
     for factor, op in enumerate(order, 1):
         calls[op, draw.choice(_ELEMENTS)].verify(factor)

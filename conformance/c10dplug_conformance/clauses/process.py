@@ -75,7 +75,7 @@ def _child(rank: Rank, work: Callable[[], object], wait: bool) -> Iterator[None]
     fix="Note the process id when a communicator is made, and do nothing to it in any other process.",
     ranks=2,
     cases=grid(child=_CHILDREN, work=("none", "pending")),
-    quick=2,
+    quick=1,
 )
 def forks(rank: Rank, child: str, work: str) -> None:
     group = rank.new_world()
@@ -304,7 +304,7 @@ def leaves_the_settings_alone(rank: Rank) -> None:
     fix="Keep nothing of a group in the process, or in the store under a name that the next one will have.",
     ranks=2,
     cases=grid(store=("new", "same")),
-    quick=1,
+    quick=0,
     bare=True,
 )
 def lives_again(rank: Rank, store: str) -> None:
@@ -356,6 +356,7 @@ def _low_descriptors_taken() -> Iterator[None]:
     fix="Use poll or epoll, take names from the system's randomness, and tie nothing to a thread or a relative path.",
     ranks=2,
     cases=grid(before=("many_files", "equal_seeds", "ended_thread", "other_directory")),
+    quick=1,
 )
 def surroundings(rank: Rank, before: str) -> None:
     def make() -> dist.ProcessGroup:

@@ -211,6 +211,7 @@ def exit_with_unwaited_work(rank: Rank, form: str, group: str) -> None:
     fix="Keep a work that is written in Python alive until it has been waited on.",
     ranks=2,
     cases=grid(op=[op for op in ALL_OPS if can_wait(op, "wait_tensor")]),
+    quick=6,
 )
 def work_dropped(rank: Rank, op: str) -> None:
     call, expect_entries = Call(rank, op), _counter(rank)

@@ -68,7 +68,7 @@ def _train_compiled(rank: Rank) -> None:
     ranks=2,
     cases=grid(op=("all_reduce", "broadcast", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")),
     preload=DYNAMO,
-    quick=1,
+    quick=0,
     deadline=DEADLINE,
 )
 def dispatch_modes(rank: Rank, op: str) -> None:
@@ -119,6 +119,7 @@ def profiled_duration(rank: Rank) -> None:
     fix="Record each operation when it is issued, and retire it when it ends.",
     ranks=2,
     cases=grid(call=("blocking", "asynchronous")),
+    quick=1,
 )
 def recorded(rank: Rank, call: str) -> None:
     group, numel = rank.new_world(), 1000 + rank.seed % 1000

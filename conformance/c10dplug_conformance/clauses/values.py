@@ -377,6 +377,7 @@ _SHAPE_FORMS = grid(form=[*_UNEVEN_FORMS, "all_gather_stacked", "all_gather_flat
     why="A backend that assumes equal sizes reads and writes past the end of the smaller tensors.",
     fix="Take each tensor's own element count, or check that they are equal.",
     cases=_SHAPE_FORMS + grid(form=_UNEVEN_FORMS, dtype=("int8", "bfloat16", "int64"), group=("world", "subgroup")),
+    quick=6,
 )
 def other_shapes(rank: Rank, form: str, dtype: str = "float32", group: str = "world") -> None:
     if (chosen := rank.world if group == "world" else rank.renumbered()) is None:

@@ -114,6 +114,7 @@ def barrier(rank: Rank, way: str) -> None:
     fix="Queue the operation for a thread or a stream. Only the first call of a kind may block, to connect.",
     ranks=2,
     cases=grid(op=ALL_OPS),
+    quick=12,
 )
 def does_not_block(rank: Rank, op: str) -> None:
     call = Call(rank, op)

@@ -268,6 +268,10 @@ class Rank:
         assert group is not None
         return group
 
+    def group_to_break(self) -> dist.ProcessGroup:
+        """A group of all ranks, for a clause with ``breaks_a_group``."""
+        return self.new_world() if self.target.keeps_groups_apart else self.world
+
     def tidy_up(self) -> None:
         """Leave the process ready for another case."""
         for helper in self.helpers:

@@ -27,6 +27,7 @@ class ForkServer:
     def __init__(self, channel: Channel, descriptors: socket.socket) -> None:
         self._channel, self._descriptors = channel, descriptors
         self._statuses: dict[int, int | None] = {}
+        self._killed: list[int] = []
 
     def serve(self) -> list[int] | None:
         """Returns None in the server once the driver is gone, and in each new rank the arguments of its worker."""
@@ -43,6 +44,7 @@ class ForkServer:
                 self._channel.answer(request, **reply)
         for pid in list(self._statuses):
             self._kill(pid)
+        self._reap()
         return None
 
     def _answer(self, request: Message) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class ForkServer:
         return {}
 
     def _fork(self, arguments: list[int], written: list[int]) -> int:
+        self._reap()
         gc.freeze()  # A collection in a rank then skips torch's objects, and does not copy their pages.
         server, threaded = os.getpid(), _has_other_threads()
         pid = os.fork()
@@ -99,7 +102,12 @@ class ForkServer:
             os.killpg(pid, signal.SIGKILL)
         if self._statuses.pop(pid) is None:
             os.kill(pid, signal.SIGKILL)  # It may not have made its process group yet.
-            os.waitpid(pid, 0)
+            self._killed.append(pid)
+
+    def _reap(self) -> None:
+        """Killed ranks end side by side, and have given up their devices before a new one starts."""
+        while self._killed:
+            os.waitpid(self._killed.pop(), 0)
 
 
 def _has_other_threads() -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..errors import CannotRunError
-from ..model import Case, Params
+from ..model import Case, Clause, Params
 from ..report import INITIALISING, Failure
 from ..target import Target
 from .job import Job, death, describe_exit
@@ -16,6 +16,8 @@ from .launcher import Launcher, Process
 
 _START_SECONDS = 120
 _EXIT_SECONDS = 30
+#: A broken group may keep threads and buffers for good.
+_MOST_BROKEN_GROUPS = 8
 
 
 class CannotJoinError(Exception):
@@ -30,6 +32,9 @@ class Pool:
         self._launcher, self.target = launcher, target
         self._processes: Sequence[Process] = ()
         self._preloaded = list(preload)
+        #: The clause of each case that has broken a group in the present ranks.
+        self._broken_by: list[Clause] = []
+        self._outlives_groups = True
 
     def prepare_for(self, case: Case) -> None:
         """Have ranks that suit the case. Raises CannotRunError or CannotJoinError."""
@@ -37,7 +42,7 @@ class Pool:
         # On a real accelerator an import may open the device, after which forked ranks could not use it.
         missing = [name for name in clause.preload if name not in self._preloaded and self.target.device == "cpu"]
         self._preloaded += missing
-        if missing or clause.bare:
+        if missing or clause.bare or any(other is not clause for other in self._broken_by):
             self.close()
         if not self._processes:
             self._start()
@@ -47,6 +52,18 @@ class Pool:
 
     def run(self, case: Case, more: Params | None = None, seconds: float | None = None) -> Job:
         """``more`` are further parameters of its check, and ``seconds`` replaces its deadline."""
+        is_after_a_break = bool(self._broken_by)
+        job = self._run(case, more, seconds)
+        if job.failures and is_after_a_break:  # A case answers only for what it shows when it runs alone.
+            self.prepare_for(case)
+            first, job = job.failures[0], self._run(case, more, seconds)
+            if not job.failures:  # So broken groups do hold up others.
+                job.notes["failed_beside_broken_groups"] = f"{first.what}: {first.observed}"
+                self._outlives_groups = False
+                self.close()
+        return job
+
+    def _run(self, case: Case, more: Params | None, seconds: float | None) -> Job:
         job = Job(self._processes, (seconds or case.deadline) * self.target.time_scale)
         job.run("case", id=case.id, more=more or {})
         if not job.finished and not job.failures:
@@ -57,9 +74,16 @@ class Pool:
             job.failures, job.notes["not_run"] = [], "the launcher ends the whole job when one rank dies"
         if job.failures:
             job.output = self.output()
-        if case.clause.destructive or job.victims or job.failures:  # A failure can leave anything half done.
+        if job.victims or job.failures or not self._can_go_on_after(case.clause):  # A failure leaves things half done.
             self.close()
+        elif case.clause.breaks_a_group:
+            self._broken_by.append(case.clause)
         return job
+
+    def _can_go_on_after(self, clause: Clause) -> bool:
+        if clause.breaks_a_group and self.target.keeps_groups_apart and self._outlives_groups:
+            return len(self._broken_by) + 1 < _MOST_BROKEN_GROUPS
+        return not clause.destructive
 
     def call(self, function: str, arguments: Sequence[Any], seconds: float, dying: Collection[int]) -> Job:
         """Start ranks, have them call a function, and let them exit."""
@@ -82,7 +106,7 @@ class Pool:
         return {rank: text for rank, process in enumerate(self._processes) if (text := process.output())}
 
     def close(self) -> None:
-        processes, self._processes = self._processes, ()
+        processes, self._processes, self._broken_by = self._processes, (), []
         for process in reversed(processes):  # Rank 0 holds the store.
             process.kill()
 
