@@ -100,7 +100,11 @@ def test_stopping_leaves_no_rank(number, tmp_path):
 
 
 def test_an_import_can_change_the_bridge(tmp_path):
-    (tmp_path / "broken.py").write_text("from c10dplug.bridge.calls import Calls\nCalls.allreduce = lambda *_: 1 / 0\n")
+    (tmp_path / "broken.py").write_text(
+        "from c10dplug.bridge.calls import Calls\n"
+        "from c10dplug_faults.model import around\n"
+        "around(Calls, 'allreduce')(lambda *_, **__: 1 / 0)\n"
+    )
     case = "-k", "VAL-1[all_reduce-float32-sum"
     output = c10dplug("conform", "plug-gloo", "--world-size=2", "--import=broken", *case, "-x", status=1, cwd=tmp_path)
     assert "ZeroDivisionError" in output
