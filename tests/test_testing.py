@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from importlib import metadata
 
@@ -97,3 +98,22 @@ def test_sys_exit_gives_its_status():
     assert run_ranks(_exits, backend=None, exit_codes={1: 3}) == ["stayed", None]
     with pytest.raises(pytest.fail.Exception, match="rank 1: exit status 3"):
         run_ranks(_exits, backend=None)
+
+
+def _exits_in_setup():
+    sys.exit(4)
+
+
+def test_sys_exit_in_the_setup_gives_its_status():
+    assert run_ranks(_exits, backend=None, setup=_exits_in_setup, exit_codes={0: 4, 1: 4}) == [None, None]
+
+
+def _exits_after_a_thread_has_failed(rank):
+    (thread := threading.Thread(target=lambda: 1 / 0)).start()
+    thread.join()
+    sys.exit(3)
+
+
+def test_sys_exit_does_not_hide_a_failed_thread():
+    with pytest.raises(pytest.fail.Exception, match="ZeroDivisionError"):
+        run_ranks(_exits_after_a_thread_has_failed, backend=None, size=1, exit_codes={0: 3})

@@ -64,23 +64,33 @@ def main(rank: Rank, folder: str) -> None:
     warnings.resetwarnings()
     warnings.filters.extend(call.filters)  # type: ignore[attr-defined]
     atexit.register(os._exit, 0)  # After the handlers that come later. Unloading torch would take a second.
+    try:
+        result = _run(rank, function, setups, call)
+    except SystemExit:
+        _raise_any(unhandled)
+        atexit.unregister(os._exit)  # It would replace the status.
+        raise
+    gc.collect()  # A socket or a file that was left open warns only when it is freed.
+    _raise_any(unhandled)
+    Path(folder, result_file(rank.index)).write_bytes(pickle.dumps(result))
+
+
+def _run(rank: Rank, function: Callable[..., Any], setups: Sequence[Callable[..., Any]], call: Call) -> Any:
     for setup in setups:
         setup()
     if call.backend:
         dist.init_process_group(
             call.backend, os.environ[INIT_METHOD], timedelta(seconds=call.timeout), rank.size, rank.index
         )
-    try:
-        result = function(rank.index, *call.args)
-    except SystemExit:
-        atexit.unregister(os._exit)  # It would replace the status.
-        raise
+    result = function(rank.index, *call.args)
     if dist.is_initialized():
         dist.destroy_process_group()
-    gc.collect()  # A socket or a file that was left open warns only when it is freed.
+    return result
+
+
+def _raise_any(unhandled: Sequence[str]) -> None:
     if unhandled:
         raise RuntimeError(f"in a thread or a finalizer:\n{''.join(unhandled)}")
-    Path(folder, result_file(rank.index)).write_bytes(pickle.dumps(result))
 
 
 def _note_unhandled_exceptions() -> list[str]:
