@@ -91,7 +91,7 @@ def uneven_all_gather_counts_four_bytes() -> None:
         return good(self, outputs, sent)
 
 
-@fault("ARG-8[managed.all_gather]")
+@fault("ARG-9[managed.all_gather]")
 def coalesced_all_gather_packs_in_one_dtype() -> None:
     """A coalesced all-gather converts its members to the dtype of the first."""
     around(Fusion, "all_gather")(

@@ -187,18 +187,27 @@ def sparse_tensor(rank: Rank, op: str) -> None:
 @clause(
     "ARG-8",
     MUST,
-    rule="Tensors of different dtypes in one coalesced call give the right results or are refused.",
+    rule="Tensors of different dtypes in one coalesced all-reduce give the right results or are refused.",
     why="A backend that flattens them into one buffer converts them silently.",
-    fix="Pack each dtype by itself, or check that there is only one.",
-    cases=[{}, *grid(op=COALESCED_OPS)],
-    quick=3,
+    fix="Reduce each dtype by itself, or check that there is only one.",
 )
-def coalesced_dtypes(rank: Rank, op: str | None = None) -> None:
-    if op is None:  # torch's Python function refuses these itself.
-        call, whole = Call(rank, "barrier"), Call(rank, "barrier", dtype="int64")
-        tensors = [call.in_place(source.data(call.me), source.reduced()) for source in (call, whole)]
-        verify_or_refuse(call.instead("all_reduce_coalesced", lambda: rank.world.allreduce_coalesced(tensors).wait()))
-        return
+def coalesced_dtypes(rank: Rank) -> None:
+    call = Call(rank, "barrier")
+    whole = Call(rank, "barrier", dtype="int64")
+    tensors = [call.in_place(source.data(call.me), source.reduced()) for source in (call, whole)]
+    verify_or_refuse(call.instead("all_reduce_coalesced", lambda: rank.world.allreduce_coalesced(tensors).wait()))
+
+
+@clause(
+    "ARG-9",
+    MUST,
+    rule="Tensors of different dtypes give the right results, or are refused, in every form of coalesced call.",
+    why="The coalescing manager and the functional collectives pass such lists on unchecked.",
+    fix="Pack each dtype by itself, or check that there is only one.",
+    cases=grid(op=COALESCED_OPS),
+    quick=2,
+)
+def dtypes_in_every_coalesced_form(rank: Rank, op: str) -> None:
     for dtypes in ("bfloat16", "float32", "int64"), ("float32", "int32", "float32"):
         verify_or_refuse(Call(rank, op, data=partial(_of_each_dtype, rank, dtypes)))
 
