@@ -60,7 +60,6 @@ class Clause:
     deadline: float
     preload: tuple[str, ...]
     destructive: bool
-    breaks_a_group: bool
     bare: bool
     exits: bool
     large: bool
@@ -119,7 +118,6 @@ def clause(
     deadline: float = 30,
     preload: Sequence[str] = (),
     destructive: bool = False,
-    breaks_a_group: bool = False,
     bare: bool = False,
     exits: bool = False,
     large: bool = False,
@@ -136,8 +134,7 @@ def clause(
     :param quick: the most cases that ``--quick`` runs. By default it runs every value of every parameter once.
     :param deadline: seconds after which a case counts as hung.
     :param preload: slow modules of torch that the check imports, so that one import can serve all ranks.
-    :param destructive: the ranks are unfit for another case afterwards.
-    :param breaks_a_group: it is destructive only through ``rank.group_to_break()``, so its cases may share ranks.
+    :param destructive: the ranks are unfit for another case afterwards, unless it says ``rank.will_break``.
     :param bare: the check gets new processes with no default group, and calls ``rank.init_process_group``.
     :param exits: after the check each process leaves through the interpreter's shutdown, and its status has to be 0.
     :param large: it needs much memory or time, and runs only with ``--large``.
@@ -161,8 +158,7 @@ def clause(
             quick=quick,
             deadline=deadline,
             preload=tuple(preload),
-            destructive=destructive or breaks_a_group or bare or exits,
-            breaks_a_group=breaks_a_group,
+            destructive=destructive or bare or exits,
             bare=bare,
             exits=exits,
             large=large,

@@ -18,8 +18,7 @@ def test_a_mismatch_does_not_make_later_cases_fail(deviations, outcome, launcher
     assert outcomes(report) == {SPOILING: outcome, LATER: "passed"}
 
 
-@pytest.mark.parametrize(("imports", "retried"), [((), 0), (("one_abort",), 1)])
-def test_cases_share_ranks_only_while_broken_groups_do_no_harm(imports, retried, launcher):
-    report = judge(launcher, "plug-gloo", "ABORT-1 and broadcast", world_size=2, imports=imports)
-    assert list(outcomes(report).values()) == ["passed"] * 3
-    assert sum("failed_beside_broken_groups" in result.notes for result in report.results) == retried
+@pytest.mark.parametrize(("backend", "second"), [("one_abort", "passed"), ("second_abort_crashes", "failed")])
+def test_after_a_broken_group_only_the_want_of_another_is_excused(backend, second, launcher):
+    report = judge(launcher, "plug-gloo", "ABORT-1 and broadcast", world_size=2, imports=(backend,))
+    assert list(outcomes(report).values()) == ["passed", second, "passed"]

@@ -13,7 +13,15 @@ import torch.distributed as dist
 
 from ..kit import internals
 from ..kit.call import Call
-from ..kit.failing import BLOCKING_OPS, OPS_AND_WAYS, await_failure, expect_failure, is_witness, needing_last_rank
+from ..kit.failing import (
+    BLOCKING_OPS,
+    OPS_AND_WAYS,
+    await_failure,
+    call_to_break,
+    expect_failure,
+    is_witness,
+    needing_last_rank,
+)
 from ..kit.operations import OPERATIONS
 from ..kit.rank import Rank
 from ..model import MUST, SHOULD, clause, grid
@@ -22,9 +30,9 @@ from .workload_support import DEADLINE, PARALLELISM, WIDTH, blocks, loss_of
 _SHORT = 0.05  # Seconds. Only operations that can never finish are given so few.
 
 
-def _time_out(rank: Rank, op: str, way: str, group: dist.ProcessGroup) -> tuple[Call, Exception | None]:
+def _time_out(rank: Rank, op: str, way: str = "wait") -> tuple[Call, Exception | None]:
     """One rank calls alone, with a short timeout."""
-    call = needing_last_rank(rank, op, group)
+    call = call_to_break(rank, op, way)
     if not is_witness(call):
         return call, None
     internals.set_timeout(call.group, rank.device, _SHORT)
@@ -77,10 +85,10 @@ def _block_on(call: Call, handles: list[dist.Work]) -> None:
     ranks=2,
     cases=OPS_AND_WAYS,
     quick=2,
-    breaks_a_group=True,
+    destructive=True,
 )
 def set_timeout(rank: Rank, op: str, way: str) -> None:
-    call, error = _time_out(rank, op, way, rank.group_to_break())
+    call, error = _time_out(rank, op, way)
     if error is not None:
         rank.expect_equal("get_error() after a timeout", internals.error_state(call.group, rank.device), "TIMEOUT")
     rank.meet()
@@ -96,10 +104,10 @@ def set_timeout(rank: Rank, op: str, way: str) -> None:
     ranks=2,
     cases=grid(op=[op for op in BLOCKING_OPS if OPERATIONS[op].returns == "works"]),
     quick=1,
-    breaks_a_group=True,
+    destructive=True,
 )
 def wait_timeout(rank: Rank, op: str) -> None:
-    call = needing_last_rank(rank, op, rank.group_to_break())
+    call = call_to_break(rank, op, "wait")
     if is_witness(call):
         works, limit = call.start(), datetime.timedelta(seconds=_SHORT)
         with rank.promptly(f"wait({_SHORT} s) with a peer absent", _SHORT):
@@ -242,7 +250,7 @@ def killed_in_backward(rank: Rank) -> None:
     destructive=True,
 )
 def error_text(rank: Rank) -> None:
-    _, error = _time_out(rank, "all_reduce", "wait", rank.world)
+    _, error = _time_out(rank, "all_reduce")
     if error is not None:
         rank.expect(isinstance(error, dist.DistBackendError), "the error's type", "DistBackendError", type(error))
         backends = "|".join(re.escape(part.rpartition(":")[2]) for part in rank.backend.split(","))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..kit import internals
 from ..kit.call import Call, expect_usable
-from ..kit.failing import BLOCKING_OPS, OPS_AND_WAYS, expect_failure, is_witness, needing_last_rank
+from ..kit.failing import BLOCKING_OPS, OPS_AND_WAYS, call_to_break, expect_failure, is_witness, needing_last_rank
 from ..kit.rank import Rank
 from ..kit.waiting import others, post_from_thread
 from ..model import MUST, clause, grid
@@ -36,10 +36,10 @@ def _abort_soon(rank: Rank, group: dist.ProcessGroup) -> None:
     ranks=2,
     cases=OPS_AND_WAYS,
     quick=2,
-    breaks_a_group=True,
+    destructive=True,
 )
 def ends_waits(rank: Rank, op: str, way: str) -> None:
-    call = needing_last_rank(rank, op, rank.group_to_break())
+    call = call_to_break(rank, op, way)
     if is_witness(call):
         expect_failure(call, way, "after abort(), with a peer absent", 1, lambda: _abort_soon(rank, call.group))
         with rank.promptly("abort()", seconds=1):

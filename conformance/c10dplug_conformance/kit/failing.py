@@ -15,7 +15,7 @@ from .waiting import WAYS, can_wait, complete, warm_up
 
 #: One form of each operation that a backend implements.
 BLOCKING_OPS = (*BASIC_OPS, OPERATIONS["barrier"].name)
-#: Every operation, and every way of waiting. Each of these cases costs a new set of ranks, so not every pair.
+#: Every operation, and every way of waiting. Each of these cases costs a group, so not every pair.
 OPS_AND_WAYS: list[Params] = [
     *grid(op=BLOCKING_OPS, way=("blocking",)),
     *grid(can_wait, op=BLOCKING_OPS, way=("wait", "future")),
@@ -31,6 +31,14 @@ def needing_last_rank(rank: Rank, op: str, group: dist.ProcessGroup | None = Non
     if "streams" in rank.capabilities:  # For await_failure. Messages may have connections of their own.
         Call(rank, "barrier", group=group).run()
     warm_up(call)
+    return call
+
+
+def call_to_break(rank: Rank, op: str, way: str) -> Call:
+    """The same on a group of all ranks that the case leaves broken. One case of a clause does that to the world."""
+    is_own = rank.target.keeps_groups_apart and (op, way) != ("all_reduce", "wait")
+    call = needing_last_rank(rank, op, rank.new_world() if is_own else rank.world)
+    rank.will_break(call.group)
     return call
 
 

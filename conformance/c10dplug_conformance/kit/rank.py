@@ -268,9 +268,9 @@ class Rank:
         assert group is not None
         return group
 
-    def group_to_break(self) -> dist.ProcessGroup:
-        """A group of all ranks, for a clause with ``breaks_a_group``."""
-        return self.new_world() if self.target.keeps_groups_apart else self.world
+    def will_break(self, group: dist.ProcessGroup) -> None:
+        """Say that the group has worked so far. Unless it is the world, the clause's next case may get these ranks."""
+        self._channel.send("will_break", group="world" if group is self.world else "own")
 
     def tidy_up(self) -> None:
         """Leave the process ready for another case."""

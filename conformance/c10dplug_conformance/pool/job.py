@@ -26,6 +26,8 @@ class Job:
         self.finished = True
         #: Ranks that the check itself killed or stopped.
         self.victims: set[int] = set()
+        #: Which group the check has seen working and goes on to break: the "world", or its "own".
+        self.will_break: str | None = None
         #: What each rank wrote, if the job has failed.
         self.output: dict[int, str] = {}
         #: What each rank's function returned, and the statuses of those that were told to exit.
@@ -77,6 +79,8 @@ class Job:
                 self._bounds[rank] = time.monotonic() + message["seconds"], message
             case "unbound":
                 self._bounds.pop(rank, None)
+            case "will_break":
+                self.will_break = message["group"]
             case "victim":
                 self.victims.add(rank)
                 self._retire(rank)

@@ -54,13 +54,10 @@ class Pool:
         """``more`` are further parameters of its check, and ``seconds`` replaces its deadline."""
         is_after_a_break = bool(self._broken_by)
         job = self._run(case, more, seconds)
-        if job.failures and is_after_a_break:  # A case answers only for what it shows when it runs alone.
+        if is_after_a_break and _got_no_working_group(job):  # That is not what the clause asks about.
+            self._outlives_groups = False
             self.prepare_for(case)
-            first, job = job.failures[0], self._run(case, more, seconds)
-            if not job.failures:  # So broken groups do hold up others.
-                job.notes["failed_beside_broken_groups"] = f"{first.what}: {first.observed}"
-                self._outlives_groups = False
-                self.close()
+            return self._run(case, more, seconds)
         return job
 
     def _run(self, case: Case, more: Params | None, seconds: float | None) -> Job:
@@ -74,16 +71,16 @@ class Pool:
             job.failures, job.notes["not_run"] = [], "the launcher ends the whole job when one rank dies"
         if job.failures:
             job.output = self.output()
-        if job.victims or job.failures or not self._can_go_on_after(case.clause):  # A failure leaves things half done.
+        if job.victims or job.failures or not self._can_go_on_after(case, job):  # A failure leaves things half done.
             self.close()
-        elif case.clause.breaks_a_group:
+        elif job.will_break:
             self._broken_by.append(case.clause)
         return job
 
-    def _can_go_on_after(self, clause: Clause) -> bool:
-        if clause.breaks_a_group and self.target.keeps_groups_apart and self._outlives_groups:
+    def _can_go_on_after(self, case: Case, job: Job) -> bool:
+        if job.will_break == "own" and self._outlives_groups:
             return len(self._broken_by) + 1 < _MOST_BROKEN_GROUPS
-        return not clause.destructive
+        return not case.clause.destructive
 
     def call(self, function: str, arguments: Sequence[Any], seconds: float, dying: Collection[int]) -> Job:
         """Start ranks, have them call a function, and let them exit."""
@@ -152,3 +149,9 @@ class Pool:
             elif status and rank not in dying:
                 job.failures.append(death(rank, process, "exit status 0", status))
         job.put_causes_first()
+
+
+def _got_no_working_group(job: Job) -> bool:
+    """Crashes and wrong values are failures wherever they show."""
+    kinds = {failure.kind for failure in job.failures}
+    return job.will_break is None and bool(kinds) and kinds <= {"exception", "hang", "blocked"}
