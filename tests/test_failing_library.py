@@ -1,10 +1,14 @@
 """A library that raises or sticks: no buffer is freed under it, no caller hangs, and the peers hear who failed."""
 
+import ctypes
 import gc
+import signal
+import sys
 import threading
 import time
 import weakref
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +19,7 @@ import models
 import recording
 from c10dplug import PluginError, backend_of, hookimpl
 from c10dplug.kits import NativeCommunicator
-from c10dplug.runtime import watchdog
+from c10dplug.runtime import finalising, watchdog
 from engine import violations
 from models import Fault
 from ranks import await_post, post, run_ranks
@@ -62,6 +66,7 @@ def register_plugins():
     recording.register("wrapped-as-blocking", Wrapped, tags=True)
     recording.register("connecting", Connecting)
     recording.register("locked", Locked)
+    recording.register("returns-late", ReturnsLate)
 
 
 def _fails_in_a_batch(rank, place, sticks, countdown):
@@ -212,3 +217,43 @@ def _any_source(rank):
 
 def test_receive_from_any_rank_times_out_though_gloo_cannot_abort_it():
     run_ranks(_any_source)
+
+
+class ReturnsLate(Sockets):
+    """Its barrier is in torch's C++, with the GIL released, until Python has begun to finalise."""
+
+    store = dist.HashStore()
+
+    @hookimpl
+    def barrier(self):
+        self.store.wait(["finalising"], timedelta(seconds=LONG))
+
+
+class Finalised:
+    def __init__(self, *calls):
+        self.calls = calls
+
+    def __del__(self):
+        for call in self.calls:
+            call()
+
+
+def _leaves_a_call_behind(rank, status):
+    backend_of().set_timeout(timedelta(seconds=0.05))
+    with pytest.raises(dist.DistBackendError, match="timed out"):
+        dist.barrier(async_op=True).wait()
+    if status < 0:
+        finalising.LONGEST_SECONDS = 1
+        sys.last_to_go = Finalised(ctypes.CDLL("libstdc++.so.6")["_ZSt9terminatev"])
+    else:
+        sys.last_to_go = Finalised(partial(ReturnsLate.store.set, "finalising", ""), partial(time.sleep, 0.5))
+    sys.exit(status)
+
+
+def test_call_that_returns_while_python_finalises_does_not_abort_the_process():
+    run_ranks(_leaves_a_call_behind, 3, backend="returns-late", size=1, exit_codes={0: 3})
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Python parks such threads itself")
+def test_terminate_on_the_main_thread_still_ends_a_process_that_finalises():
+    run_ranks(_leaves_a_call_behind, -1, backend="returns-late", size=1, exit_codes={0: -signal.SIGALRM})

@@ -107,13 +107,14 @@ class Pool:
     def _spares_wanted(self) -> int:
         return 0 if self._reserve is None else SPARE_THREADS
 
-    def join(self, seconds: float) -> None:
-        """Let the threads end. One that returns from C++ while Python finalises would abort the process."""
+    def join(self, seconds: float) -> bool:
+        """Let the threads end before Python finalises, and return whether all have."""
         self.exiting = True
         deadline = time.monotonic() + seconds
         while self._threads and time.monotonic() < deadline:
             self.dismiss_idle()
             time.sleep(0.002)
+        return not self._threads
 
     def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> threading.Thread:
         def main() -> None:

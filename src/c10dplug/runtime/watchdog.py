@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from c10dplug.runtime.finalising import park_late_threads
 from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import pool, run_logged
 
@@ -87,7 +88,8 @@ def close_all() -> None:
     crashed = getattr(sys, "last_value", None) is not None
     deadline = time.monotonic() + (0.0 if crashed else GRACE_SECONDS)
     stuck = [group.close_at_exit(max(0.0, deadline - time.monotonic())) for group in reversed(_watchdog.groups)]
-    pool.join(1.0 if any(stuck) else GRACE_SECONDS)  # On a busy machine, closing a communicator takes seconds.
+    if not pool.join(1.0 if any(stuck) else GRACE_SECONDS):  # On a busy machine, closing a communicator takes seconds.
+        park_late_threads()
     if (errors := [error for untold in _watchdog.untold if (error := untold())]) and not crashed:
         _log.critical("%s. No call raised this, so results may be wrong, and the exit status is 1", errors[0])
         logging.shutdown()
