@@ -38,6 +38,16 @@ def repeated_output_is_torn() -> None:
         return operation
 
 
+@fault("VAL-26[all_gather]")
+def repeated_output_is_sent_on() -> None:
+    """A rank whose outputs are one tensor has its own block overwritten before it is sent."""
+
+    @around(Requests, "all_gather")
+    def all_gather(good: Any, self: Requests, outputs: Any, input: torch.Tensor) -> Any:
+        is_repeated = len(outputs) > 1 and outputs[0].data_ptr() == outputs[1].data_ptr()
+        return good(self, outputs, outputs[0].clone() if is_repeated else input)
+
+
 @fault("GRP-12[send_recv]", since=(2, 13))
 def global_rank_in_every_send() -> None:
     """A send takes its peer's global rank for its rank in the group."""

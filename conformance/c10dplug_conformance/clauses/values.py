@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ..kit import internals, oracle
+from ..kit.arranging import ArrangedCall, Memory
 from ..kit.buffers import Buffer, poison
 from ..kit.call import Call, expect_usable, verify_or_refuse
 from ..kit.comparison import raw_bytes
@@ -425,6 +426,29 @@ def aliasing(rank: Rank, op: str, size: int) -> None:
 
     for seed in range(6):  # The fault is a race.
         verify_or_refuse(aliased_call(seed))
+
+
+@clause(
+    "VAL-26",
+    MUST,
+    rule="A rank that lists one tensor for all of its outputs does not change what the other ranks receive.",
+    why="`[tensor] * size` is a common slip. A backend that sends from its outputs then passes on overwritten blocks.",
+    fix="Gather into memory of your own if outputs overlap, or refuse the call before anything is sent.",
+    ranks=2,
+    cases=grid(op=("all_gather", "all_to_all")),
+    quick=0,
+)
+def repeated_output_on_one_rank(rank: Rank, op: str) -> None:
+    for seed in range(2):  # The fault is a race, which shows once a block is larger than a connection's buffers.
+        choices: dict[str, Any] = {"shape": (2**21,), "seed": seed}
+        if not rank.is_last:
+            Call(rank, op, **choices).verify()
+            continue
+        try:
+            ArrangedCall(rank, op, "repeated_output", Memory(), Memory(), repeats=False, **choices).run()
+        except (RuntimeError, ValueError, TypeError) as error:  # Its peers are still waiting.
+            rank.notes["refused"] = str(error).strip().partition("\n")[0]
+            Call(rank, op, **choices).verify()
 
 
 @clause(

@@ -15,7 +15,7 @@ from c10dplug.derive.wire import Library, Message
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.sparse import sparse_all_reduce
-from c10dplug.runtime.staging import alias, aliases, deliver, join, overlap, read, room, source
+from c10dplug.runtime.staging import alias, aliases, are_apart, deliver, join, overlap, read, room, source
 from c10dplug.runtime.validation import Validator
 
 Tensors = Sequence[torch.Tensor]
@@ -131,6 +131,8 @@ class Requests:
 
     def _gathers_into_blocks(self, outputs: Tensors, input: torch.Tensor) -> bool:
         if not self._run.takes_blocks("all_gather", input) or (blocks := aliases(outputs)) is None:
+            return False
+        if not are_apart(blocks):  # Blocks are sent on from where they lie, while others arrive.
             return False
         mine = blocks[self._rank]
         if (values := source([input], mine, 0)).data_ptr() != mine.data_ptr():

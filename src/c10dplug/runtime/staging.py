@@ -5,6 +5,7 @@ Aliases come from ``Tensor.data``, so that writing to them is invisible to autog
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -49,6 +50,10 @@ def scratch_for(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Both are flat."""
     return -first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes
+
+
+def are_apart(flats: Sequence[torch.Tensor]) -> bool:
+    return not any(overlap(*pair) for pair in itertools.pairwise(sorted(flats, key=torch.Tensor.data_ptr)))
 
 
 def _for_one_kernel(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
