@@ -156,3 +156,21 @@ def test_neighbours_in_different_storages_are_no_span():
     memory = bytearray(16)
     halves = [torch.frombuffer(memory, dtype=torch.float32, count=2, offset=offset) for offset in (0, 8)]
     assert staging.room(halves).data_ptr() != halves[0].data_ptr()
+
+
+def _reduces_overlapping_members(rank):
+    """Rank 1 lists a tensor twice, as with tied weights, and then two that share a half."""
+    totals = set()
+    for numel in 64, 2**18:
+        for shift in 0, numel // 2:
+            whole = torch.full((2 * numel,), 10.0**rank)
+            second = whole[shift if rank == 1 else numel :][:numel]
+            members = [whole[:numel], torch.full((2**17,), 10.0**rank), second]
+            dist.group.WORLD.allreduce_coalesced(members).wait()
+            totals |= set(torch.cat(members).unique().tolist())
+    return totals
+
+
+@pytest.mark.parametrize("backend", ["gloo", "plug-gloo", "plug-shm"])
+def test_overlapping_members_are_each_reduced_once(backend):
+    assert run_ranks(_reduces_overlapping_members, backend=backend, size=3) == [{111}] * 3

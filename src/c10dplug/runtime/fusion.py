@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from c10dplug.derive.wire import Library
 from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.requests import Reduction, Requests
-from c10dplug.runtime.staging import deliver, join, read, scratch_for
+from c10dplug.runtime.staging import are_apart, deliver, join, read, scratch_for
 
 MEMBER_BYTES = 256 * 1024  # Beyond this, copying a member twice costs more than a call of its own.
 SCRATCH_BYTES = 2 * 1024 * 1024
@@ -24,12 +25,31 @@ class Fusion:
         self._size, self._fuses = size, fuses
 
     def all_reduce(self, tensors: Tensors, how: Reduction) -> list[Operation]:
+        members = self._all_reduces(tensors, how)
+        if len(members) > 1 and not any(tensor.is_sparse for tensor in tensors) and not are_apart(tensors):
+            self._reduce_copies(members, tensors, how)
+        return members
+
+    def _all_reduces(self, tensors: Tensors, how: Reduction) -> list[Operation]:
         return [
             self._all_reduce(tensors[run], how)
             if _is_shared(run)
             else self._requests.all_reduce(tensors[run.start], how)
             for run in self._runs(tensors, 1)
         ]
+
+    def _reduce_copies(self, members: Sequence[Operation], tensors: Tensors, how: Reduction) -> None:
+        """Read every tensor before any is written, so that one which is listed twice is not reduced twice."""
+        on_copies = functools.cache(lambda: self._all_reduces([join([tensor]) for tensor in tensors], how))
+
+        def run(index: int, originals: Tensors) -> None:
+            for collective in (twin := on_copies()[index]).collectives:
+                collective()
+            for copy, tensor in zip(twin.outputs, originals, strict=True):
+                deliver(copy, [tensor], self._then)
+
+        for index, member in enumerate(members):
+            member.collectives = (functools.partial(run, index, member.outputs),)
 
     def all_gather(self, outputs: Sequence[Tensors], inputs: Tensors) -> list[Operation]:
         """Each output is a list, of one tensor per rank or of a single tensor with them all."""

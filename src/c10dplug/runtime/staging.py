@@ -52,8 +52,10 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     return -first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes
 
 
-def are_apart(flats: Sequence[torch.Tensor]) -> bool:
-    return not any(overlap(*pair) for pair in itertools.pairwise(sorted(flats, key=torch.Tensor.data_ptr)))
+def are_apart(tensors: Sequence[torch.Tensor]) -> bool:
+    """Each is taken to be contiguous."""
+    spans = sorted([(tensor.data_ptr(), size) for tensor in tensors if (size := tensor.nbytes)])
+    return all(start + size <= following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
 def _for_one_kernel(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
