@@ -7,24 +7,11 @@ reaches ``std::terminate``, and the process dies of SIGABRT in place of its own 
 from __future__ import annotations
 
 import ctypes
-import functools
 import signal
 import sys
 
-LONGEST_SECONDS = 60
-
-
-class _Deadline:
-    """It starts when Python clears its modules, so exit handlers can take as long as they like."""
-
-    def __init__(self) -> None:
-        self._start = functools.partial(signal.alarm, LONGEST_SECONDS)
-
-    def __del__(self) -> None:
-        self._start()
-
-
-_deadlines: list[_Deadline] = []
+#: Exit handlers that were registered before torch was imported have yet to run, and may wait for child processes.
+LONGEST_SECONDS = 300
 
 
 def park_late_threads() -> None:
@@ -32,4 +19,6 @@ def park_late_threads() -> None:
     if sys.platform == "linux" and sys.version_info < (3, 14):
         set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
         set_terminate(ctypes.CDLL(None).pause)
-        _deadlines.append(_Deadline())  # The main thread can reach std::terminate too, in a library's destructor.
+        # The main thread can reach std::terminate too, in a library's destructor.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(LONGEST_SECONDS)
