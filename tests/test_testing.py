@@ -108,12 +108,22 @@ def test_sys_exit_in_the_setup_gives_its_status():
     assert run_ranks(_exits, backend=None, setup=_exits_in_setup, exit_codes={0: 4, 1: 4}) == [None, None]
 
 
-def _exits_after_a_thread_has_failed(rank):
-    (thread := threading.Thread(target=lambda: 1 / 0)).start()
-    thread.join()
+class FailsWhenFreed:
+    def __del__(self):
+        raise ZeroDivisionError
+
+
+def _exits_after_a_failure(rank, where):
+    if where == "thread":
+        (thread := threading.Thread(target=lambda: 1 / 0)).start()
+        thread.join()
+    else:
+        cycle = FailsWhenFreed()
+        cycle.itself = cycle
     sys.exit(3)
 
 
-def test_sys_exit_does_not_hide_a_failed_thread():
+@pytest.mark.parametrize("where", ["thread", "finalizer"])
+def test_sys_exit_hides_no_failure(where):
     with pytest.raises(pytest.fail.Exception, match="ZeroDivisionError"):
-        run_ranks(_exits_after_a_thread_has_failed, backend=None, size=1, exit_codes={0: 3})
+        run_ranks(_exits_after_a_failure, where, backend=None, size=1, exit_codes={0: 3})

@@ -64,14 +64,17 @@ def main(rank: Rank, folder: str) -> None:
     warnings.resetwarnings()
     warnings.filters.extend(call.filters)  # type: ignore[attr-defined]
     atexit.register(os._exit, 0)  # After the handlers that come later. Unloading torch would take a second.
+    result, leaving = None, None
     try:
         result = _run(rank, function, setups, call)
-    except SystemExit:
-        _raise_any(unhandled)
-        atexit.unregister(os._exit)  # It would replace the status.
-        raise
+    except SystemExit as request:
+        leaving = SystemExit(request.code)  # Without the traceback, which keeps the function's objects alive.
     gc.collect()  # A socket or a file that was left open warns only when it is freed.
-    _raise_any(unhandled)
+    if unhandled:
+        raise RuntimeError(f"in a thread or a finalizer:\n{''.join(unhandled)}")
+    if leaving:
+        atexit.unregister(os._exit)  # It would replace the status.
+        raise leaving
     Path(folder, result_file(rank.index)).write_bytes(pickle.dumps(result))
 
 
@@ -88,16 +91,12 @@ def _run(rank: Rank, function: Callable[..., Any], setups: Sequence[Callable[...
     return result
 
 
-def _raise_any(unhandled: Sequence[str]) -> None:
-    if unhandled:
-        raise RuntimeError(f"in a thread or a finalizer:\n{''.join(unhandled)}")
-
-
 def _note_unhandled_exceptions() -> list[str]:
     lines: list[str] = []
 
     def note(event: Any) -> None:
-        lines.extend(traceback.format_exception(event.exc_type, event.exc_value, event.exc_traceback))
+        if event.exc_type is not SystemExit:  # It only ends a thread.
+            lines.extend(traceback.format_exception(event.exc_type, event.exc_value, event.exc_traceback))
 
     sys.unraisablehook = threading.excepthook = note
     return lines
