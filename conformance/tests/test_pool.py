@@ -22,3 +22,4 @@ def test_a_mismatch_does_not_make_later_cases_fail(deviations, outcome, launcher
 def test_after_a_broken_group_only_the_want_of_another_is_excused(backend, second, launcher):
     report = judge(launcher, "plug-gloo", "ABORT-1 and broadcast", world_size=2, imports=(backend,))
     assert list(outcomes(report).values()) == ["passed", second, "passed"]
+    assert any("no_group_beside_broken_ones" in result.notes for result in report.results) == (second == "passed")

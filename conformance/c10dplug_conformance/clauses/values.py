@@ -439,7 +439,8 @@ def aliasing(rank: Rank, op: str, size: int) -> None:
     quick=0,
 )
 def repeated_output_on_one_rank(rank: Rank, op: str) -> None:
-    for seed in range(2):  # The fault is a race, which shows once a block is larger than a connection's buffers.
+    # The fault is a race. It shows once a block is larger than a connection's buffers, and not always at two ranks.
+    for seed in range(2):
         choices: dict[str, Any] = {"shape": (2**21,), "seed": seed}
         if not rank.is_last:
             Call(rank, op, **choices).verify()

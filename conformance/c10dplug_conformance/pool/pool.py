@@ -57,7 +57,8 @@ class Pool:
         if is_after_a_break and _got_no_working_group(job):  # That is not what the clause asks about.
             self._outlives_groups = False
             self.prepare_for(case)
-            return self._run(case, more, seconds)
+            first, job = job.failures[0], self._run(case, more, seconds)
+            job.notes["no_group_beside_broken_ones"] = f"{first.what}: {first.observed}"
         return job
 
     def _run(self, case: Case, more: Params | None, seconds: float | None) -> Job:
