@@ -244,7 +244,8 @@ def _leaves_a_call_behind(rank, status):
         dist.barrier(async_op=True).wait()
     if status < 0:
         finalising.LONGEST_SECONDS = 1
-        sys.modules["__main__"].first_to_go = Finalised(ctypes.CDLL("libstdc++.so.6")["_ZSt9terminatev"])
+        # Python drops this before any module. A module's globals may never go while a thread is left behind.
+        sys.ps1 = Finalised(ctypes.CDLL("libstdc++.so.6")["_ZSt9terminatev"])
     else:
         sys.last_to_go = Finalised(partial(ReturnsLate.store.set, "finalising", ""), partial(time.sleep, 0.5))
     sys.exit(status)
