@@ -132,7 +132,7 @@ def clause(
     :param ranks: the smallest world that can show the rule. A parameter named ``ranks`` raises it for one case.
     :param cases: the parameters of each case, as strings and integers. See ``grid`` and ``Choice``.
     :param quick: the most cases that ``--quick`` runs. By default it runs every value of every parameter once.
-    :param deadline: seconds after which a case counts as hung.
+    :param deadline: seconds after its start, or ``rank.made_progress``, at which a case counts as hung.
     :param preload: slow modules of torch that the check imports, so that one import can serve all ranks.
     :param destructive: the ranks are unfit for another case afterwards, unless it says ``rank.will_break``.
     :param bare: the check gets new processes with no default group, and calls ``rank.init_process_group``.

@@ -1,7 +1,14 @@
 """Ranks serve many cases, and no case pays for what an earlier one did."""
 
+import socket
+import threading
+import time
+from types import SimpleNamespace
+
 import pytest
 
+from c10dplug_conformance.pool import job
+from c10dplug_conformance.pool.channel import Channel
 from c10dplug_conformance.profile import Deviation, Profile
 from judging import judge, outcomes
 
@@ -23,3 +30,18 @@ def test_after_a_broken_group_only_the_want_of_another_is_excused(backend, secon
     report = judge(launcher, "plug-gloo", "ABORT-1 and broadcast", world_size=2, imports=(backend,))
     assert list(outcomes(report).values()) == ["passed", second, "passed"]
     assert any("no_group_beside_broken_ones" in result.notes for result in report.results) == (second == "passed")
+
+
+@pytest.mark.parametrize(("progresses", "failures"), [(True, []), (False, ["hang"])])
+def test_a_slow_case_that_makes_progress_has_not_hung(progresses, failures, monkeypatch):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        rank = Channel(theirs)
+        running = job.Job([SimpleNamespace(channel=Channel(ours), stacks=str)], seconds=60)
+        monkeypatch.setattr(job, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 61))
+        if progresses:
+            rank.send("progress")
+            done = {"failures": [], "notes": {}, "result": None, "finished": True}
+            threading.Timer(0.2, rank.send, ["done"], done).start()
+        running.run("case")
+    assert [failure.kind for failure in running.failures] == failures

@@ -95,6 +95,8 @@ def _long_run(rank: Rank, group: dist.ProcessGroup, ops: Sequence[str], times: i
     draw.shuffle(order)
     for factor, op in enumerate(order, 1):
         calls[op, draw.choice(_ELEMENTS)].verify(factor)
+        if factor % _PAST_10_BITS == 0:
+            rank.made_progress()
 
 
 def _numbered(rank: Rank, member: int, count: int) -> list[torch.Tensor]:
@@ -181,6 +183,7 @@ def many_groups(rank: Rank, groups: str) -> None:
         rank.meet()
         if latest is not None:
             dist.destroy_process_group(latest)
+        rank.made_progress()
 
 
 def _verify_together(rank: Rank, groups: list[dist.ProcessGroup | None]) -> None:

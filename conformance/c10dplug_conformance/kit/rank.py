@@ -268,6 +268,10 @@ class Rank:
         assert group is not None
         return group
 
+    def made_progress(self) -> None:
+        """Start the case's deadline anew, so that a long run of calls on a slow machine is not taken for a hang."""
+        self._channel.send("progress")
+
     def will_break(self, group: dist.ProcessGroup) -> None:
         """Say that the group has worked so far. Unless it is the world, the clause's next case may get these ranks."""
         self._channel.send("will_break", group="world" if group is self.world else "own")

@@ -79,6 +79,8 @@ class Job:
                 self._bounds[rank] = time.monotonic() + message["seconds"], message
             case "unbound":
                 self._bounds.pop(rank, None)
+            case "progress" if self.finished:
+                self._deadline = time.monotonic() + self._seconds
             case "will_break":
                 self.will_break = message["group"]
             case "victim":
