@@ -55,7 +55,7 @@ def high_tags(rank: Rank, bit: int) -> None:
             sent = message(rank, 0, 1, number=tag)
             works[tag] = dist.irecv(received[tag], 0, tag=tag) if rank.index else dist.isend(sent, 1, tag=tag)
         except (RuntimeError, ValueError) as error:
-            rank.notes["refused"] = str(error).partition("\n")[0]
+            rank.note_refusal(error)
             rank.expect(tag >= 2**15, f"the tag {tag}", "accepted", rank.notes["refused"])
     expect_usable(rank)  # The backend's own traffic may have a tag too.
     by_sender, by_receiver = rank.exchange(sorted(works))[:2]

@@ -123,7 +123,7 @@ def unclaimed(rank: Rank) -> None:
         try:
             rank.expect(ask() is not None, what, "a value or an error", None)
         except RuntimeError as error:
-            rank.notes["refused"] = str(error).partition("\n")[0]
+            rank.note_refusal(error)
             claimed = what == "allocate_tensor" and backend.supports_tensor_alloc(rank.device)
             rank.expect(not claimed, "allocate_tensor after supports_tensor_alloc said yes", "a tensor", error)
     expect_usable(rank)

@@ -113,7 +113,7 @@ def tags_not_ignored(rank: Rank) -> None:
         with rank.promptly("two tagged messages, received in the other order"):
             _exchange_tagged(rank, 5, (1, 2))
     except (RuntimeError, ValueError) as error:
-        rank.notes["refused"] = str(error).partition("\n")[0]
+        rank.note_refusal(error)
     expect_usable(rank)
 
 

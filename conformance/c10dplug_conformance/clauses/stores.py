@@ -89,7 +89,7 @@ def mixed(rank: Rank) -> None:
     try:
         rank.init_process_group(backend=both)
     except (RuntimeError, ValueError) as error:
-        rank.notes["refused"] = str(error).partition("\n")[0]
+        rank.note_refusal(error)
         rank.meet()
         return
     gloo, own = (internals.backend_of(rank.world, device) for device in (other, rank.device))

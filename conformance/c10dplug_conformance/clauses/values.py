@@ -448,7 +448,7 @@ def repeated_output_on_one_rank(rank: Rank, op: str) -> None:
         try:
             ArrangedCall(rank, op, "repeated_output", Memory(), Memory(), repeats=False, **choices).run()
         except (RuntimeError, ValueError, TypeError) as error:  # Its peers are still waiting.
-            rank.notes["refused"] = str(error).strip().partition("\n")[0]
+            rank.note_refusal(error)
             Call(rank, op, **choices).verify()
 
 

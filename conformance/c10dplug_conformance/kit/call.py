@@ -133,8 +133,7 @@ class Call(Operands):
         try:
             snapshot = (finish or self.run)()
         except (RuntimeError, ValueError, TypeError) as error:
-            message = str(error).strip().partition("\n")[0]
-            self.rank.notes["refused"] = message
+            message = self.rank.note_refusal(error)
             self.rank.expect(bool(message), "the refusal", "an error with a message", repr(error))
             untouched = all(buffer.is_untouched() for buffer in self.inputs + self.outputs)
             self.rank.expect(untouched, f"the buffers after the error {message!r}", "unchanged", "written to")

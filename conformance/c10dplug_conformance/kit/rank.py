@@ -268,6 +268,11 @@ class Rank:
         assert group is not None
         return group
 
+    def note_refusal(self, error: Exception) -> str:
+        """Record that something optional was turned down, and return the first line of the error."""
+        self.notes["refused"] = message = str(error).strip().partition("\n")[0]
+        return message
+
     def made_progress(self) -> None:
         """Start the case's deadline anew, so that a long run of calls on a slow machine is not taken for a hang."""
         self._channel.send("progress")

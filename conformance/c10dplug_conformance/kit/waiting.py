@@ -73,7 +73,7 @@ def has_futures(call: Call, handles: list[Any]) -> bool:
         for work in handles if call.operation.flow in ("pairs", "ring") else ():
             work.get_future()
     except RuntimeError as error:
-        call.rank.notes["refused"] = str(error).partition("\n")[0]
+        call.rank.note_refusal(error)
         return False
     return True
 
