@@ -58,6 +58,7 @@ class Health:
         self.failure: Failure | None = None
         self.why_closed = "the group has been shut down"
         self.told = False  # Whether the program has learnt of the failure from a call, or brought it about.
+        self.is_handled = False  # Whether the program has made the group in a way that says it handles failures.
         self.first_of: Callable[[Failure], Failure] = lambda failure: failure
         self.before_errors: Callable[[], None] = lambda: None  # Returns when the program may learn of the failure.
         self._cause: BaseException | None = None

@@ -88,6 +88,7 @@ class Membership:
         while int(highest or -1) < named:
             highest = client.compare_set("groups named", highest, str(named)).decode()
         group = Group(self._variant, context, self._observers)  # It waits for all members.
+        group.health.is_handled = True
         group.inherit_settings(old)
         return Life(group, store, int(store.get("groups named")))
 
@@ -131,7 +132,9 @@ def found(variant: Variant, context: GroupContext, observers: Mapping[str, Manag
     store = own_client(context.store, context.timeout)
     token = agree_on_token(store, context.rank, context.size, context.timeout)
     context = dataclasses.replace(context, store=store, name=f"{variant.plugin.name}-{token[:12]}")
-    return Group(variant, context, observers, None, None, token)
+    group = Group(variant, context, observers, None, None, token)
+    group.health.is_handled = True
+    return group
 
 
 def _digest(values: Sequence[object]) -> str:
