@@ -28,6 +28,8 @@ MUST, SHOULD = Level.MUST, Level.SHOULD
 #: The clause that every operation is right in its plainest form. Most others rest on it.
 CORE = "VAL-1"
 _LARGE_SECONDS = 900
+#: The capabilities whose cases make a group fail.
+_OF_FAILURES = frozenset({"abort", "errors", "reconfigure", "shrink"})
 
 
 class Choice(str):
@@ -62,6 +64,7 @@ class Clause:
     destructive: bool
     bare: bool
     exits: bool
+    fatal: bool
     large: bool
     retired: tuple[Params, ...]
     shrink: Shrinker | None
@@ -86,6 +89,11 @@ class Case:
     @property
     def needs(self) -> frozenset[str]:
         return self.clause.needs.union(*(choice.needs for choice in self._choices()))
+
+    @property
+    def handles_failures(self) -> bool:
+        """Its ranks expect to outlive a failure. Those of any other case have a backend's default settings."""
+        return bool(self.needs & _OF_FAILURES) and not self.clause.fatal
 
     @property
     def ranks(self) -> int:
@@ -120,6 +128,7 @@ def clause(
     destructive: bool = False,
     bare: bool = False,
     exits: bool = False,
+    fatal: bool = False,
     large: bool = False,
     retired: Iterable[Params] = (),
     shrink: Shrinker | None = None,
@@ -137,6 +146,7 @@ def clause(
     :param destructive: the ranks are unfit for another case afterwards, unless it says ``rank.will_break``.
     :param bare: the check gets new processes with no default group, and calls ``rank.init_process_group``.
     :param exits: after the check each process leaves through the interpreter's shutdown, and its status has to be 0.
+    :param fatal: the check provokes a failure that it does not offer to handle, so the backend may end its ranks.
     :param large: it needs much memory or time, and runs only with ``--large``.
     :param retired: cases that a release had. Profiles may still name them.
     :param shrink: turns a failure into a script.
@@ -158,9 +168,10 @@ def clause(
             quick=quick,
             deadline=deadline,
             preload=tuple(preload),
-            destructive=destructive or bare or exits,
+            destructive=destructive or bare or exits or fatal,
             bare=bare,
             exits=exits,
+            fatal=fatal,
             large=large,
             retired=tuple(retired),
             shrink=shrink,

@@ -35,6 +35,7 @@ class Pool:
         #: The clause of each case that has broken a group in the present ranks.
         self._broken_by: list[Clause] = []
         self._outlives_groups = True
+        self._handles_failures = False
 
     def prepare_for(self, case: Case) -> None:
         """Have ranks that suit the case. Raises CannotRunError or CannotJoinError."""
@@ -42,9 +43,11 @@ class Pool:
         # On a real accelerator an import may open the device, after which forked ranks could not use it.
         missing = [name for name in clause.preload if name not in self._preloaded and self.target.device == "cpu"]
         self._preloaded += missing
-        if missing or clause.bare or any(other is not clause for other in self._broken_by):
+        is_unfit = case.handles_failures != self._handles_failures or set(self._broken_by) - {clause}
+        if missing or clause.bare or is_unfit:
             self.close()
         if not self._processes:
+            self._handles_failures = case.handles_failures
             self._start()
             self._prepare()
             if not clause.bare:
@@ -118,7 +121,7 @@ class Pool:
                 )
 
     def _prepare(self) -> None:
-        if failures := self._step("prepare", _START_SECONDS).failures:
+        if failures := self._step("prepare", _START_SECONDS, handles_failures=self._handles_failures).failures:
             first = failures[0]
             raise CannotRunError(f"preparing rank {first.rank} failed: {first.observed}\n{first.detail}".strip())
 
@@ -127,9 +130,9 @@ class Pool:
             job.failures = [dataclasses.replace(failure, what=INITIALISING) for failure in job.failures]
             raise CannotJoinError(job)
 
-    def _step(self, kind: str, seconds: float) -> Job:
+    def _step(self, kind: str, seconds: float, **fields: Any) -> Job:
         job = Job(self._processes, seconds * self.target.time_scale)
-        job.run(kind)
+        job.run(kind, **fields)
         if job.failures:
             job.output = self.output()
             self.close()

@@ -26,6 +26,8 @@ from .channel import Channel, Message
 from .console import STACKS_SIGNAL
 from .debugging import Debugger
 
+_HANDLE_FAILURES = "C10DPLUG_HANDLE_FAILURES"
+
 
 class Worker:
     def __init__(self, channel: Channel, output: int, debugger: Debugger) -> None:
@@ -75,7 +77,7 @@ class Worker:
         finished, result = False, None
         try:
             if job["type"] == "prepare":
-                self._prepare()
+                self._prepare(job["handles_failures"])
             elif job["type"] == "join":
                 rank.init_process_group()
             elif job["type"] == "call":
@@ -97,7 +99,11 @@ class Worker:
         if rank.leaves and rank.index:
             sys.exit()
 
-    def _prepare(self) -> None:
+    def _prepare(self, handles_failures: bool) -> None:
+        if handles_failures:  # Or a plugin with streams would end the process. Other backends ignore it.
+            os.environ[_HANDLE_FAILURES] = "1"
+        else:
+            os.environ.pop(_HANDLE_FAILURES, None)
         os.environ.setdefault("TORCH_FR_DUMP_ON_TIMEOUT", "0")  # Or cases would overwrite the dumps of the user's jobs.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A faulty backend can crash in hundreds of cases.
         torch.set_num_threads(1)
