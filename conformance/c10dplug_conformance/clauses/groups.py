@@ -219,9 +219,10 @@ def _verify_split(rank: Rank, splits: list[list[int]]) -> None:
         group = dist.split_group(split_ranks=splits)
     if rank.index in mine:
         rank.expect_equal("rank and size", (group.rank(), group.size()), (mine.index(rank.index), len(mine)))
-        tensor = torch.full((3,), 2**rank.index, device=rank.device)
+        marks = torch.eye(rank.size, dtype=torch.int64)
+        tensor = marks[rank.index].to(rank.device, copy=True)
         group.allreduce([tensor]).wait()
-        rank.expect_tensor("the sum over the split", tensor, torch.full((3,), sum(2**member for member in mine)))
+        rank.expect_tensor("the sum over the split", tensor, marks[mine].sum(0))
         group.broadcast(first := torch.tensor([rank.index], device=rank.device), 0).wait()
         rank.expect_tensor("what the split's rank 0 broadcast", first, torch.tensor(mine[:1]))
     else:
