@@ -10,11 +10,14 @@ if TYPE_CHECKING:
     from c10dplug.discovery import create_group, install, register_plugin
     from c10dplug.errors import PluginError, UnsupportedError
     from c10dplug.hookspec import FINISHED, Allocator, BackendInfo, GroupContext, Handle, ReduceOp, hookimpl
+    from c10dplug.signatures import SIGNATURE_BYTES, Disagreement
 
 __all__ = [
     "FINISHED",
+    "SIGNATURE_BYTES",
     "Allocator",
     "BackendInfo",
+    "Disagreement",
     "GroupBackend",
     "GroupContext",
     "Handle",
@@ -36,6 +39,8 @@ _HOMES = {
     "register_plugin": "discovery",
     "PluginError": "errors",
     "UnsupportedError": "errors",
+    "Disagreement": "signatures",
+    "SIGNATURE_BYTES": "signatures",
 }
 
 if not TYPE_CHECKING:

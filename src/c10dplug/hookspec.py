@@ -25,8 +25,14 @@ the plugin is ``thread_safe``, no two data, coalescing or ``poll`` hooks of a co
 handler runs inside a hook. ``abort``, ``get_error``, ``Handle.wait``, a ``poll`` that takes ``seconds``, and the work
 and memory hooks are outside that rule: they can be called at any moment, also while a data hook is blocked.
 
-**Arguments.** A hook names the parameters of its specification, without defaults. ``async_op`` may be left out, as
-may ``tag`` without the ``tags`` capability. Later versions of the specification add only optional parameters.
+**Arguments.** A hook names the parameters of its specification, without defaults. ``async_op`` and ``signature`` may be
+left out, as may ``tag`` without the ``tags`` capability. Later versions of the specification add only optional
+parameters.
+
+**Signatures.** ``signature`` is ``c10dplug.SIGNATURE_BYTES`` bytes that stand for the user's call: its kind, sequence
+number, count, root, dtype and op, or a message's count and dtype. Ranks that agree have the same. A library that can
+carry it to the peers should compare it, and raise ``c10dplug.Disagreement({global_rank: signature, ...})``. Derived
+collectives do that themselves. Without streams, a collective of empty tensors calls ``barrier`` with its signature.
 
 **Versions.** A plugin states the version that it was written for, and then runs unchanged on every later c10dplug. It
 gets neither the hooks nor the duties of later versions: a method that has the name of a later hook is the plugin's own,
@@ -140,6 +146,11 @@ class BackendInfo:
     max_tag: int | None = None
     """The highest tag of the library. The framework keeps its own messages within it, and refuses a higher one when
     the call is made, so the group stays usable. Above 32,767 it reserves this tag for itself. Added in version 2."""
+
+    eager_bytes: int = 0
+    """Set it if a receive may be longer than its message. The first message of a derived collective to a peer, which
+    begins with the ``signature``, then has up to this many bytes, and spares a second message if the payload fits. It
+    excludes ``max_count``. Added in version 2."""
 
     streams: bool = False
     """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
@@ -305,26 +316,28 @@ class GroupHooks:
     # Collectives. `async_op` is False when the caller waits at once.
 
     @hookspec(firstresult=True)
-    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes) -> Handle | None:
         """Replace ``tensor`` by its reduction over all ranks. Every rank must get the same bits."""
 
     @hookspec(firstresult=True)
-    def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool) -> Handle | None:
+    def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool, signature: bytes) -> Handle | None:
         """Copy the root's ``tensor`` into that of every other rank."""
 
     @hookspec(firstresult=True)
-    def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool) -> Handle | None:
+    def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool, signature: bytes) -> Handle | None:
         """Replace the root's ``tensor`` by the reduction over all ranks, and leave the others unchanged."""
 
     @hookspec(firstresult=True)
-    def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle | None:
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool, signature: bytes) -> Handle | None:
         """Fill ``output`` with every rank's ``input``, in rank order.
 
         ``input`` may be exactly this rank's block of ``output``.
         """
 
     @hookspec(firstresult=True)
-    def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
+    def reduce_scatter(
+        self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes
+    ) -> Handle | None:
         """Reduce ``input``, which has one equal block per rank, and put this rank's block in ``output``."""
 
     @hookspec(firstresult=True)
@@ -335,6 +348,7 @@ class GroupHooks:
         output_splits: Sequence[int],
         input_splits: Sequence[int],
         async_op: bool,
+        signature: bytes,
     ) -> Handle | None:
         """Send block ``r`` of ``input`` to rank ``r``, and receive block ``r`` of ``output`` from it.
 
@@ -342,28 +356,40 @@ class GroupHooks:
         """
 
     @hookspec(firstresult=True)
-    def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool) -> Handle | None:
+    def gather(
+        self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool, signature: bytes
+    ) -> Handle | None:
         """Fill the root's ``output`` with every rank's ``input``, in rank order. Elsewhere ``output`` is ``None``."""
 
     @hookspec(firstresult=True)
-    def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int, async_op: bool) -> Handle | None:
+    def scatter(
+        self, output: torch.Tensor, input: torch.Tensor | None, root: int, async_op: bool, signature: bytes
+    ) -> Handle | None:
         """Fill rank ``r``'s ``output`` with block ``r`` of the root's ``input``. Elsewhere ``input`` is ``None``."""
 
     @hookspec(firstresult=True)
-    def barrier(self, async_op: bool) -> Handle | None:
+    def barrier(self, async_op: bool, signature: bytes) -> Handle | None:
         """Finish on no rank before every rank has called it."""
 
     # Uneven forms. Without these, each is one broadcast or reduce for each rank. All ranks have the same `counts`.
 
     @hookspec(firstresult=True)
-    def all_gather_uneven(self, tensor: torch.Tensor, counts: Sequence[int], async_op: bool) -> Handle | None:
+    def all_gather_uneven(
+        self, tensor: torch.Tensor, counts: Sequence[int], async_op: bool, signature: bytes
+    ) -> Handle | None:
         """``tensor`` has a block of ``counts[r]`` elements for each rank ``r``, and this rank's is filled in. Fill in
         the others. Added in version 2.
         """
 
     @hookspec(firstresult=True)
     def reduce_scatter_uneven(
-        self, output: torch.Tensor, input: torch.Tensor, counts: Sequence[int], op: ReduceOp, async_op: bool
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        counts: Sequence[int],
+        op: ReduceOp,
+        async_op: bool,
+        signature: bytes,
     ) -> Handle | None:
         """Reduce ``input``, which has a block of ``counts[r]`` elements for each rank ``r``, and put this rank's block
         in ``output``. Added in version 2.
@@ -372,7 +398,7 @@ class GroupHooks:
     # Point to point
 
     @hookspec(firstresult=True)
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle | None:
+    def send(self, tensor: torch.Tensor, peer: int, tag: int, signature: bytes) -> Handle | None:
         """Send ``tensor`` to ``peer``, which is never this rank.
 
         Messages with one peer and tag arrive in the order sent. A send may stay unfinished until the peer receives:
@@ -380,7 +406,7 @@ class GroupHooks:
         """
 
     @hookspec(firstresult=True)
-    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle | int | None:
+    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int, signature: bytes) -> Handle | int | None:
         """Fill ``tensor`` with the next message from ``peer``.
 
         With ``any_source``, ``peer`` may be ``None``. The hook if it blocks, or else its handle, then returns the

@@ -9,7 +9,7 @@ import torch
 from c10dplug.derive.arithmetic import PIECE_ELEMENTS, Recoding, pieces, recode
 from c10dplug.derive.over_all_gather import OverAllGather
 from c10dplug.derive.over_p2p import OverP2P
-from c10dplug.derive.wire import Library, Wire
+from c10dplug.derive.wire import Library, Wire, as_bytes
 from c10dplug.hookspec import BackendInfo, GroupContext, ReduceOp, hookimpl
 
 
@@ -29,12 +29,14 @@ class Collectives:
             self._native -= {(dtype, ReduceOp.AVG) for dtype in info.dtypes if not dtype.is_floating_point}
         self._try_hook, self._then, self._then_call = library.try_hook, library.then, library.then_call
         self._has_hook, self._over_p2p = library.has, None if wire is None else OverP2P(wire)
-        self._derived = self._over_p2p or OverAllGather(self)
+        sign = None if info.streams else library.signature_to_compare
+        self._derived = self._over_p2p or OverAllGather(self, sign=sign, global_ranks=context.global_ranks)
+        self._streams = info.streams
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
         if not tensor.numel():
-            return
+            return self._take_turn()
         if (tensor.dtype, op) in self._native and self._try_hook("all_reduce", tensor, op):
             return
         if recoding := recode(tensor.dtype, op, self.size):
@@ -45,7 +47,7 @@ class Collectives:
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
         if not tensor.numel():
-            return
+            return self._take_turn()
         if (tensor.dtype, op) in self._native and self._try_hook("reduce", tensor, op, root):
             return
         if recoding := recode(tensor.dtype, op, self.size):
@@ -56,7 +58,7 @@ class Collectives:
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
         if not output.numel():
-            return
+            return self._take_turn()
         if (input.dtype, op) in self._native and self._try_hook("reduce_scatter", output, input, op):
             return
         if recoding := recode(input.dtype, op, self.size):
@@ -75,7 +77,7 @@ class Collectives:
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         if not tensor.numel():
-            return
+            return self._take_turn()
         data = self._movable(tensor)
         if not self._try_hook("broadcast", data, root):
             self._then_call(lambda: self._derived.broadcast(data, root))
@@ -83,7 +85,7 @@ class Collectives:
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
         if not input.numel():
-            return
+            return self._take_turn()
         target, source = self._movable(output), self._movable(input)
         if not self._try_hook("all_gather", target, source):
             self._then_call(lambda: self._derived.all_gather(target, source))
@@ -102,7 +104,7 @@ class Collectives:
     @hookimpl
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
         if not input.numel():
-            return
+            return self._take_turn()
         target, source = None if output is None else self._movable(output), self._movable(input)
         if not self._try_hook("gather", target, source, root):
             self._then_call(lambda: self._derived.gather(target, source, root))
@@ -110,7 +112,7 @@ class Collectives:
     @hookimpl
     def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int) -> None:
         if not output.numel():
-            return
+            return self._take_turn()
         target, source = self._movable(output), None if input is None else self._movable(input)
         if not self._try_hook("scatter", target, source, root):
             self._then_call(lambda: self._derived.scatter(target, source, root))
@@ -119,6 +121,11 @@ class Collectives:
     def barrier(self) -> None:
         if not self._try_hook("barrier"):
             self._then_call(lambda: self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device)))
+
+    def _take_turn(self) -> None:
+        """Hooks get no empty tensor. Were the call skipped, a peer's that is not empty would meet the next one."""
+        if not self._streams and self.size > 1:
+            self.barrier()
 
     # These have to be called from `then_call`. If they return False, the caller goes root by root.
 
@@ -182,8 +189,3 @@ class Collectives:
 
 def movable(tensor: torch.Tensor, dtypes: Collection[torch.dtype]) -> torch.Tensor:
     return tensor if tensor.dtype in dtypes else as_bytes(tensor)
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    # A tensor of one element or none counts as contiguous whatever its stride, and view() would refuse it.
-    return (tensor if tensor.stride(0) == 1 else tensor.as_strided((tensor.numel(),), (1,))).view(torch.uint8)

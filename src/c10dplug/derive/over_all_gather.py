@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
 
 from c10dplug.derive.arithmetic import COMBINE
+from c10dplug.derive.wire import as_bytes
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import ReduceOp
+from c10dplug.signatures import SIGNATURE_BYTES, Disagreement
 
 SCRATCH_BYTES = 8 * 1024 * 1024
 
@@ -26,7 +28,14 @@ class Basis(Protocol):
 
 
 class OverAllGather:
-    def __init__(self, basis: Basis, scratch_bytes: int = SCRATCH_BYTES) -> None:
+    def __init__(
+        self,
+        basis: Basis,
+        scratch_bytes: int = SCRATCH_BYTES,
+        sign: Callable[[], bytes | None] | None = None,
+        global_ranks: Sequence[int] = (),
+    ) -> None:
+        self._sign, self._global_ranks = sign, global_ranks
         self._basis, self._rank, self._size = basis, basis.rank, basis.size
         self._scratch_bytes = scratch_bytes
 
@@ -92,6 +101,16 @@ class OverAllGather:
         self._gathered(token)
 
     def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a row from each rank. The call's signature travels in front of its first."""
+        if self._sign is None or (mine := self._sign()) is None:
+            return self._rows(tensor)
+        signature = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
+        rows = self._rows(torch.cat([signature.to(tensor.device), as_bytes(tensor)]).view(tensor.dtype))
+        if not ((signatures := rows.view(torch.uint8)[:, :SIGNATURE_BYTES].cpu()) == signature).all():
+            raise Disagreement(dict(zip(self._global_ranks, map(bytes, signatures.tolist()), strict=True)))
+        return rows[:, SIGNATURE_BYTES // tensor.itemsize :]
+
+    def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
         rows = tensor.new_empty(self._size, tensor.numel())
         self._basis.all_gather(rows.view(-1), tensor)
         return rows

@@ -15,6 +15,16 @@ class Message(NamedTuple):
     tag: int = 0
 
 
+class Staged(NamedTuple):
+    """A message as the library gets it."""
+
+    outgoing: bool
+    tensor: torch.Tensor
+    peer: int | None
+    tag: int
+    signature: bytes
+
+
 Transfers = Sequence[tuple[torch.Tensor, int]]
 
 
@@ -23,7 +33,7 @@ class Wire(Protocol):
     size: int
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        """Finish all the (tensor, peer) transfers. Empty tensors are skipped."""
+        """Finish all the (tensor, peer) transfers. Raise if a peer is in another call."""
 
 
 class Library(Protocol):
@@ -35,6 +45,9 @@ class Library(Protocol):
     def try_hook(self, name: str, *args: Any) -> bool:
         """Call a collective hook. Return False if it is missing or declines."""
 
+    def signature_to_compare(self) -> bytes | None:
+        """Return the signature of the user's call, but only once."""
+
     def then(self, step: Callable[[], object]) -> None:
         """Run a local step when the hooks called so far have finished, which may be at once."""
 
@@ -42,7 +55,7 @@ class Library(Protocol):
         """As `then`, for a step that calls the library. Inside it, `try_hook` returns when the hook has finished."""
 
 
-def deadlock_free_key(message: Message, rank: int, size: int) -> tuple[int, ...]:
+def deadlock_free_key(message: Message | Staged, rank: int, size: int) -> tuple[int, ...]:
     """Give a message the same sort key at both its ends.
 
     If every rank works through its messages in one global order, the first unfinished message is at the front on both
@@ -55,3 +68,8 @@ def deadlock_free_key(message: Message, rank: int, size: int) -> tuple[int, ...]
     if shift == 0:
         return (0, not message.outgoing, 0, message.tag)
     return (shift, source // shift % 2, source, message.tag)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    # A tensor of one element or none counts as contiguous whatever its stride, and view() would refuse it.
+    return (tensor if tensor.stride(0) == 1 else tensor.as_strided((tensor.numel(),), (1,))).view(torch.uint8)

@@ -14,7 +14,7 @@ from c10dplug.operations import OPERATIONS
 _HOOKS_ADDED_IN = dict.fromkeys(("poll", "supports_tensor_alloc", "put_signal", "wait_signal"), 2)
 _HOOKS_ADDED_IN |= dict.fromkeys(("all_gather_uneven", "reduce_scatter_uneven", "library_version"), 2)
 _FIELDS_ADDED_IN = dict.fromkeys(("collectives_in_flight", "connects_lazily", "sharing_variables", "note"), 2)
-_FIELDS_ADDED_IN |= dict.fromkeys(("single_thread", "max_count", "alignment", "max_tag"), 2)
+_FIELDS_ADDED_IN |= dict.fromkeys(("single_thread", "max_count", "alignment", "max_tag", "eager_bytes"), 2)
 _FIELDS_ADDED_IN |= dict.fromkeys(("variables", "symmetric_memory"), 2)
 
 
@@ -135,12 +135,14 @@ def _check_later_fields(label: str, info: BackendInfo) -> None:
 
 
 def _check_limits(label: str, info: BackendInfo) -> None:
-    for name, least in ("max_count", 16), ("max_tag", 0), ("alignment", 1):
+    for name, least in ("max_count", 16), ("max_tag", 0), ("alignment", 1), ("eager_bytes", 64):
         value = getattr(info, name)
         if value is not getattr(BackendInfo, name) and (type(value) is not int or value < least):
             raise PluginError(f"{label}: BackendInfo.{name} is {value!r}, not a whole number of at least {least}")
     if info.alignment & (info.alignment - 1):
         raise PluginError(f"{label}: BackendInfo.alignment is {info.alignment}, not a power of two")
+    if info.eager_bytes and info.max_count:
+        raise PluginError(f"{label}: eager_bytes excludes max_count")
     if info.max_tag is not None and not info.tags:
         raise PluginError(f"{label}: max_tag needs tags=True")
     if isinstance(info.variables, str) or not all(isinstance(name, str) and name for name in info.variables or ()):
@@ -197,7 +199,7 @@ def _check_symmetric_memory(label: str, info: BackendInfo, hooks: Mapping[str, i
 
 
 def _check_data_hooks(label: str, info: BackendInfo, hooks: dict[str, inspect.Signature]) -> None:
-    optional = {"async_op"} if info.tags else {"async_op", "tag"}
+    optional = {"async_op", "signature"} if info.tags else {"async_op", "signature", "tag"}
     if "poll" in hooks and "handle" not in hooks["poll"].parameters:
         raise PluginError(f"{label}: hook poll leaves out handle, which it cannot ignore")
     for name in hooks.keys() & OPERATIONS.keys():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.derive.wire import Message
+from c10dplug.derive.wire import Staged
 from c10dplug.hookspec import BackendInfo
 
 Step = Callable[[], object]
@@ -32,8 +32,8 @@ class Fitter:
             return fitted, []
         return fitted, [partial(arguments[0].copy_, fitted[0])]
 
-    def messages(self, messages: Sequence[Message]) -> tuple[list[Message], list[Step]]:
-        fitted: list[Message] = []
+    def messages(self, messages: Sequence[Staged]) -> tuple[list[Staged], list[Step]]:
+        fitted: list[Staged] = []
         steps: list[Step] = []
         for message in messages:
             for piece in message.tensor.split(self._max_count) if self._max_count else [message.tensor]:

@@ -12,6 +12,7 @@ from c10dplug.derive.wire import Library
 from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.requests import Reduction, Requests
 from c10dplug.runtime.staging import are_apart, deliver, join, read, scratch_for
+from c10dplug.signatures import uneven
 
 MEMBER_BYTES = 256 * 1024  # Beyond this, copying a member twice costs more than a call of its own.
 SCRATCH_BYTES = 2 * 1024 * 1024
@@ -92,7 +93,8 @@ class Fusion:
             self._run.all_reduce(flat := how.scale(join(tensors)), how.op)
             deliver(flat, tensors, self._then)
 
-        return Operation("all_reduce", tensors, tensors, (run,))
+        call = uneven("all_reduce", [tensor.numel() for tensor in tensors], tensors[0].dtype, how.name)
+        return Operation("all_reduce", tensors, tensors, (run,), call)
 
     def _all_gather(self, outputs: Sequence[Tensors], inputs: Tensors) -> Operation:
         for blocks, input in zip(outputs, inputs, strict=True):
@@ -110,7 +112,8 @@ class Fusion:
                 for tensor, values in zip(blocks, column if len(blocks) > 1 else [column], strict=True):
                     tensor.data.copy_(values.reshape(tensor.shape))
 
-        return Operation("all_gather", inputs, every_output, (run,))
+        call = uneven("all_gather", [input.numel() for input in inputs], inputs[0].dtype)
+        return Operation("all_gather", inputs, every_output, (run,), call)
 
     def _reduce_scatter(self, outputs: Tensors, inputs: Tensors, how: Reduction) -> Operation:
         for output, input in zip(outputs, inputs, strict=True):
@@ -126,7 +129,8 @@ class Fusion:
             self._run.reduce_scatter(flat, how.scale(blocks), how.op)
             deliver(flat, outputs, self._then)
 
-        return Operation("reduce_scatter", inputs, outputs, (run,))
+        call = uneven("reduce_scatter", [output.numel() for output in outputs], outputs[0].dtype, how.name)
+        return Operation("reduce_scatter", inputs, outputs, (run,), call)
 
 
 def _is_shared(run: slice) -> bool:

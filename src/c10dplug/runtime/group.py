@@ -47,6 +47,7 @@ class Group:
         """With a `token`, the ranks have met already."""
         self.variant, self.info, self.name, self.observers = variant, variant.info, variant.plugin.name, observers
         self.health = Health(self.name, context.name, context.global_ranks[context.rank])
+        self.health.is_handled = parent is not None and parent.health.is_handled
         self.post_mortem = PostMortem(self.health)
         self._connection: Connection = Connection(
             variant, context, self.health, parent._connection if parent else None, token
@@ -61,7 +62,7 @@ class Group:
         info, context, health, connection = self.info, self.context, self.health, self._connection
         self.link = connection.links[0]
         check = Validator(self.variant, context.device, context.size)
-        self.requests = Requests(check, collectives, self.link, context.rank, context.size)
+        self.requests = Requests(check, collectives, self.link, context)
         fuses = not self.link.coalesces and not self.observers  # Observers compare the user's own sizes.
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
         self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds(), open_log(self.name, context))

@@ -38,6 +38,7 @@ class Failure:
     rank: int  # The global rank on which it happened.
     reason: str
     while_connecting: bool = False
+    deliberate: bool = False  # The program brought it about, so there is nothing to investigate.
 
 
 class Stopped(Exception):
@@ -81,8 +82,8 @@ class Health:
     def time_out(self, reason: str) -> None:
         self.fail(Failure(Kind.TIMEOUT, self.rank, reason), None)
 
-    def give_up(self, reason: str) -> None:
-        self.fail(Failure(Kind.COMM_ERROR, self.rank, reason), None)
+    def give_up(self, reason: str, *, deliberate: bool = False) -> None:
+        self.fail(Failure(Kind.COMM_ERROR, self.rank, reason, deliberate=deliberate or self.told), None)
 
     @held
     def fail(self, failure: Failure, cause: BaseException | None) -> None:

@@ -12,6 +12,7 @@ from c10dplug.runtime.executor import Executor
 from c10dplug.runtime.gate import Gate
 from c10dplug.runtime.health import Failure, Health, Phase, summary
 from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.mismatch import MismatchCheck
 from c10dplug.runtime.post_mortem import LOOK_SECONDS
 from c10dplug.runtime.threads import Chore, pool
 
@@ -36,6 +37,7 @@ class Inspection:
         self._callbacks, self._gate = callbacks, gate
         self._links = [link for link in connection.links if link.has("get_error")]
         self._asking = Chore(self._ask_library)
+        self._mismatch = MismatchCheck(connection, ledger, health)
         self._oldest, self._oldest_since = 0, 0.0
         self._next_idle_look = 0.0 if looks_when_idle else float("inf")
 
@@ -60,6 +62,7 @@ class Inspection:
             self._asking.start()
         if (reason := ledger.overdue(now)) is not None:
             self._time_out(reason)
+        self._mismatch.check(now)
         if oldest.ticket != self._oldest:
             self._oldest, self._oldest_since = oldest.ticket, now
         elif now - self._oldest_since >= POLL_SECONDS:  # Only a group that is kept waiting costs the store anything.

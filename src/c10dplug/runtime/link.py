@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from c10dplug.derive.collectives import movable
-from c10dplug.derive.wire import Message, Transfers, deadlock_free_key
+from c10dplug.derive.envelopes import Envelopes
+from c10dplug.derive.wire import Staged, Transfers, deadlock_free_key
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext, GroupHooks
 from c10dplug.loading.plugin import Manager
@@ -26,7 +27,9 @@ from c10dplug.runtime.operation import Operation, Step, Transfer
 from c10dplug.runtime.owner import Owner
 from c10dplug.runtime.threads import naps
 from c10dplug.runtime.tracing import is_tracing, trace
+from c10dplug.signatures import signature_of
 
+_OPTIONAL = "async_op", "signature"
 _HIGHEST_TAG = 2**31 - 1
 _TAGS_OF_USERS = 2**15  # MPI promises this many, so programs count on them.
 LONGEST_NAP_SECONDS = 0.001
@@ -57,7 +60,7 @@ class Link:
     def __init__(
         self, info: BackendInfo, context: GroupContext, communicator: object, health: Health, owner: Owner | None
     ) -> None:
-        self.rank, self.size = context.rank, context.size
+        self.info, self.rank, self.size, self.global_ranks = info, context.rank, context.size, context.global_ranks
         self.communicator = communicator
         self.manager = Manager(GroupHooks)
         self.manager.register(communicator, "communicator")
@@ -73,11 +76,12 @@ class Link:
         self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self._blocking = info.blocking
         self._nothing_left = None if info.blocking else FINISHED
-        self._needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
+        self.needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
         # These hooks have one implementation each, so pluggy's dispatch would only add microseconds.
         found = {name: getattr(self._hook, name).get_hookimpls() for name in OPERATIONS}
         self._hooks = {name: _positional(name, each[0]) for name, each in found.items() if each}
         self._told_of_async_op = {name for name in self._hooks if "async_op" in found[name][0].argnames}
+        self._told_of_signature = {name for name in self._hooks if "signature" in found[name][0].argnames}
         poll = next(iter(self._hook.poll.get_hookimpls()), None)
         self.polls_patiently = poll is not None and "seconds" in poll.argnames
         if poll is not None and not self.polls_patiently:
@@ -104,6 +108,8 @@ class Link:
             args, copies_back = self.fitter.arguments(name, args)
         if name in self._told_of_async_op:
             args = (*args, operation.is_async)
+        if name in self._told_of_signature:
+            args = (*args, signature_of(operation.call, operation.sequence))
         result = hook(*args)
         if result is NotImplemented:
             return False
@@ -114,6 +120,13 @@ class Link:
         for step in copies_back:
             self.then(step)
         return True
+
+    def signature_to_compare(self) -> bytes | None:
+        operation = current.operation
+        if operation.compared is not None:
+            return None
+        operation.compared = set()
+        return signature_of(operation.call, operation.sequence)
 
     def then(self, step: Step) -> None:
         operation = current.operation
@@ -130,10 +143,13 @@ class Link:
         else:
             step()
 
-    def post(self, operation: Operation, messages: Sequence[Message]) -> None:
+    def in_order(self, messages: Sequence[Staged]) -> list[Staged]:
+        return sorted(messages, key=lambda message: deadlock_free_key(message, self.rank, self.size))
+
+    def post(self, operation: Operation, messages: Sequence[Staged]) -> None:
         """Call the hooks for some messages, and leave their handles in the operation."""
-        if self._needs_order and len(messages) > 1:
-            messages = sorted(messages, key=lambda message: deadlock_free_key(message, self.rank, self.size))
+        if self.needs_order and len(messages) > 1:
+            messages = self.in_order(messages)
         for message in messages:
             if self._health.failure is not None:
                 raise Stopped
@@ -142,7 +158,8 @@ class Link:
                 operation.handles.append(Transfer(self._mailbox.post(message), poll, message, None))
                 continue
             name, operation.peer = "send" if message.outgoing else "recv", message.peer
-            self._record(operation, name, self._hooks[name](*message[1:]), message, None)
+            arguments = message[1:] if name in self._told_of_signature else message[1:-1]
+            self._record(operation, name, self._hooks[name](*arguments), message, None)
             operation.peer = None
 
     @contextlib.contextmanager
@@ -171,7 +188,7 @@ class Link:
             # First, because a member's handle may mean nothing until the batch has ended.
             operation.handles.insert(0, operation.handles.pop())
 
-    def _record(self, operation: Operation, hook: str, result: Any, message: Message | None, arguments: object) -> None:
+    def _record(self, operation: Operation, hook: str, result: Any, message: Staged | None, arguments: object) -> None:
         is_over = result is self._nothing_left
         is_handle = not is_over and hasattr(result, "wait")
         if is_handle:
@@ -189,26 +206,30 @@ class Link:
 
     # Handles
 
-    def complete(self, operation: Operation) -> None:
-        """Wait for all the handles of an operation."""
+    def complete(self, operation: Operation, first: int | None = None) -> None:
+        """Wait for the handles of an operation, or for the `first` few."""
+        handles = operation.handles
+        others = () if first is None else tuple(handles[first:])
         if self._poll is None:
-            while operation.handles:
+            while len(handles) > len(others):
                 _finish(operation, 0)
             return
         pauses = naps(LONGEST_NAP_SECONDS)
-        while not self.advance(operation, SLICE_SECONDS if self.polls_patiently else 0.0):
+        # A library that only tests may move no more than it is asked about, so it is asked about all.
+        seconds, spared = (SLICE_SECONDS, len(others)) if self.polls_patiently else (0.0, 0)
+        while not self.advance(operation, seconds, spared) and not any(handles[0] is other for other in others):
             if self._health.failure is not None:
                 raise Stopped
-            if not self.polls_patiently:
+            if not seconds:
                 time.sleep(next(pauses))
 
-    def advance(self, operation: Operation, seconds: float) -> bool:
-        """Poll the handles of an operation, finish those that are ready, and say whether none is left.
+    def advance(self, operation: Operation, seconds: float, spared: int = 0) -> bool:
+        """Poll an operation's handles but the last `spared`, finish those that are ready, and say whether all were.
 
         With `seconds` it waits that long for each in turn, and stops at the first that is not ready by then.
         """
         index = 0
-        while index < len(operation.handles):
+        while index < len(operation.handles) - spared:
             handle, poll, message, _ = operation.handles[index]
             try:
                 is_ready = poll is None or poll(handle, seconds)
@@ -222,7 +243,7 @@ class Link:
                 return False  # The members of a batch come after the batch.
             else:
                 index += 1
-        return not operation.handles
+        return len(operation.handles) <= spared
 
     # The other hooks
 
@@ -261,33 +282,83 @@ class Link:
 
 
 class DerivedWire:
-    """Carries derived operations apart from the user's messages: on a reserved tag, or on a link of their own."""
+    """Carries derived operations apart from the user's messages: on a reserved tag, or on a link of their own.
+
+    In each collective, the first message to or from a peer is an envelope. With streams the host could not read it.
+    """
 
     def __init__(self, link: Link, tag: int, dtypes: Collection[torch.dtype]) -> None:
         self.rank, self.size = link.rank, link.size
         self._link, self._tag, self._dtypes = link, tag, frozenset(dtypes)
-
-    def _messages(self, outgoing: bool, transfers: Transfers) -> list[Message]:
-        return [
-            Message(outgoing, movable(tensor, self._dtypes), peer, self._tag)
-            for tensor, peer in transfers
-            if tensor.numel()
-        ]
+        self._envelopes = None if link.info.streams else Envelopes(link.info.eager_bytes)
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
         link, operation = self._link, current.operation
-        messages = self._messages(False, receives) + self._messages(True, sends)
+        signature, source = signature_of(operation.call, operation.sequence), operation.source
+        messages = [
+            Staged(outgoing, movable(tensor, self._dtypes), peer, self._tag, signature)
+            for outgoing, transfers in ((False, receives), (True, sends))
+            for tensor, peer in transfers
+        ]
+        if self._envelopes is None:
+            self._finish(operation, self._post(operation, [each for each in messages if each.tensor.numel()]))
+        elif link.needs_order:
+            for message in link.in_order(messages):
+                self._compare_and_exchange(operation, [message], self._envelopes)
+        else:
+            self._compare_and_exchange(operation, messages, self._envelopes)
+        operation.source = source
+
+    def _compare_and_exchange(self, operation: Operation, messages: Sequence[Staged], envelopes: Envelopes) -> None:
+        """Only the receive of a payload waits for its envelope. No send waits for an answer."""
+        link, compared = self._link, operation.compared or set()
+        operation.compared = compared
+        arriving, sealed = [], []
+        payloads: list[Staged] = []
+        unverified: list[Staged] = []
+        for message in messages:
+            outgoing, tensor, peer, tag, signature = message
+            assert peer is not None
+            is_first = (outgoing, peer) not in compared
+            if is_first:
+                compared.add((outgoing, peer))
+                if outgoing:
+                    sealed.append(Staged(True, envelopes.seal(signature, tensor), peer, tag, signature))
+                else:
+                    arriving.append((Staged(False, envelopes.room(tensor), peer, tag, signature), tensor))
+            if not envelopes.holds(tensor) if is_first else tensor.numel():
+                # A batch ends only as a whole, and a send's receive may be waiting for this one's envelope.
+                (unverified if is_first and (link.coalesces or not outgoing) else payloads).append(message)
+        receives = [envelope for envelope, _ in arriving]
+        copies_back: list[Step] = []
+        if link.coalesces:
+            self._finish(operation, self._post(operation, receives + sealed))
+            unverified[:0] = payloads
+        else:
+            opening = self._post(operation, receives)
+            count = len(operation.handles)
+            copies_back = self._post(operation, sealed + payloads)
+            self._finish(operation, opening, count)
+        ranks = link.global_ranks
+        for (_, envelope, peer, _, signature), tensor in arriving:
+            envelopes.open(envelope, signature, tensor, ranks[peer], ranks[self.rank])  # type: ignore[index]
+        self._finish(operation, copies_back + self._post(operation, unverified))
+
+    def _post(self, operation: Operation, messages: list[Staged]) -> list[Step]:
+        """Return the steps that follow the messages."""
+        link = self._link
         messages, copies_back = link.fitter.messages(messages) if link.fitter else (messages, [])
-        source = operation.source
         if link.coalesces and len(messages) > 1:
             with link.batch(operation):
                 link.post(operation, messages)
-        else:
+        elif messages:
             link.post(operation, messages)
-        link.complete(operation)
+        return copies_back
+
+    def _finish(self, operation: Operation, copies_back: Sequence[Step], first: int | None = None) -> None:
+        self._link.complete(operation, first)
         for step in copies_back:
             step()
-        operation.source = source
 
 
 def _finish(operation: Operation, index: int) -> None:
@@ -301,7 +372,7 @@ def _finish(operation: Operation, index: int) -> None:
     _note_source(operation, transfer.message, result)
 
 
-def _note_source(operation: Operation, message: Message | None, result: object) -> None:
+def _note_source(operation: Operation, message: Staged | None, result: object) -> None:
     if message is None or message.outgoing:
         return
     if message.peer is not None:
@@ -321,9 +392,9 @@ def _in_turn(turn: threading.RLock, hook: Callable[..., Any]) -> Callable[..., A
 
 
 def _positional(name: str, implementation: Any) -> Callable[..., Any]:
-    """Adapt a hook so that it takes the parameters of its specification in their order, `async_op` only if it wants."""
+    """Adapt a hook so that it takes the parameters of its specification in order, the optional ones if it wants."""
     wanted = implementation.argnames
-    given = tuple(each for each in OPERATIONS[name].parameters if each != "async_op" or each in wanted)
+    given = tuple(each for each in OPERATIONS[name].parameters if each not in _OPTIONAL or each in wanted)
     return _in_order(implementation, given)
 
 

@@ -7,8 +7,7 @@ from collections import deque
 
 import torch
 
-from c10dplug.derive.collectives import as_bytes
-from c10dplug.derive.wire import Message
+from c10dplug.derive.wire import Staged, as_bytes
 
 
 class Mailbox:
@@ -20,7 +19,7 @@ class Mailbox:
         self._unmatched: dict[int, deque[Delivery]] = {}  # Of one tag, either all are sends or all are receives.
         self._closed = False
 
-    def post(self, message: Message) -> Delivery:
+    def post(self, message: Staged) -> Delivery:
         delivery = Delivery(self, message)
         with self._changed:
             waiting = self._unmatched.setdefault(message.tag, deque())
@@ -31,7 +30,7 @@ class Mailbox:
             if not waiting:
                 del self._unmatched[message.tag]
             send, receive = (delivery, partner) if message.outgoing else (partner, delivery)
-            receive.data = send.data
+            receive.sent, receive.data = send.signature, send.data
             self._changed.notify_all()
         return delivery
 
@@ -46,6 +45,8 @@ class Mailbox:
             raise RuntimeError(f"rank {self._rank} receives from itself what it has not sent")
         if data.nbytes != target.nbytes:
             raise ValueError(f"rank {self._rank} sent itself {data.nbytes} bytes, and expects {target.nbytes}")
+        if delivery.sent != delivery.signature:
+            raise ValueError(f"rank {self._rank} sent itself another dtype than it expects")
         as_bytes(target).copy_(data)
 
     def close(self) -> None:
@@ -58,8 +59,9 @@ class Mailbox:
 class Delivery:
     """The handle of one send or receive."""
 
-    def __init__(self, mailbox: Mailbox, message: Message) -> None:
+    def __init__(self, mailbox: Mailbox, message: Staged) -> None:
         self._mailbox, self.outgoing = mailbox, message.outgoing
+        self.signature = self.sent = message.signature
         self.data = as_bytes(message.tensor).clone() if message.outgoing else None
         self._target = None if message.outgoing else message.tensor
 

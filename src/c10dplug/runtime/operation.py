@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from c10dplug.derive.wire import Message
+from c10dplug.derive.wire import Message, Staged
+from c10dplug.signatures import MESSAGE, Call, batch_of
 
 Tensors = Sequence[torch.Tensor]
 Step = Callable[[], object]
+
+_NO_CALL: Call = MESSAGE, 0, None, None, None, 0
 
 
 class State(enum.Enum):
@@ -31,7 +34,7 @@ class Transfer(NamedTuple):
 
     handle: Any
     poll: Callable[[Any, float], bool] | None
-    message: Message | None
+    message: Staged | None
     arguments: object  # Keeps the staged tensors alive.
 
 
@@ -74,12 +77,17 @@ class Operation:
     batched: list[object] | None = None  # In a batch, the arguments that the library reads when the batch ends.
     blockers: dict[Operation, bool] | None = None  # What it starts after: the end of each, or only its last call.
     _kept: object = None
+    #: Once a derivation compares its signature: the directions and peers with which that has been done.
+    compared: set[tuple[bool, int]] | None = None
     progress = 0  # How many of its handles have ended.
     entries: list[Any]  # In the flight recorder, if that is on.
     fence: Any = None  # With streams, where it ends on its stream.
 
-    def __init__(self, name: str, inputs: Tensors, outputs: Tensors, collectives: Sequence[Step] = ()) -> None:
+    def __init__(
+        self, name: str, inputs: Tensors, outputs: Tensors, collectives: Sequence[Step] = (), call: Call = _NO_CALL
+    ) -> None:
         self.name = name
+        self.call = call  # What the ranks have to agree on.
         self.inputs = inputs
         self.outputs = outputs
         self.writes = outputs  # The outputs that really change on this rank.
@@ -99,6 +107,8 @@ class Operation:
         self.blocks_host = any(member.blocks_host for member in members)
         self.device = next((member.device for member in members if member.device is not None), None)
         self.is_collective, self.coalesced = bool(self.collectives), True
+        if calls := [member.call for member in members if member.is_collective]:
+            self.call = batch_of(calls)
 
     def end(self, *, failed: bool) -> None:
         if self.state is not ENDED:

@@ -43,7 +43,7 @@ def _into_scratch(message: Message) -> Message:
 def _part(whole: Operation, messages: Sequence[Message], collectives: Sequence[Step] = ()) -> Operation:
     inputs = whole.inputs if collectives else [message.tensor for message in messages if message.outgoing]
     outputs = whole.outputs if collectives else [message.tensor for message in messages if not message.outgoing]
-    part = Operation(whole.name, inputs, outputs, collectives)
+    part = Operation(whole.name, inputs, outputs, collectives, whole.call)
     part.messages, part.coalesced, part.timeout = messages, whole.coalesced, whole.timeout
     part.sequence, part.ticket = whole.sequence, whole.ticket
     part.is_async = True

@@ -12,11 +12,12 @@ import torch
 
 from c10dplug.derive.arithmetic import pieces
 from c10dplug.derive.wire import Library, Message
-from c10dplug.hookspec import ReduceOp
+from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.sparse import sparse_all_reduce
 from c10dplug.runtime.staging import alias, aliases, are_apart, deliver, join, overlap, read, room, source
 from c10dplug.runtime.validation import Validator
+from c10dplug.signatures import uneven
 
 Tensors = Sequence[torch.Tensor]
 
@@ -24,6 +25,10 @@ Tensors = Sequence[torch.Tensor]
 class Reduction(NamedTuple):
     op: ReduceOp
     factor: float | torch.Tensor | None = None
+
+    @property
+    def name(self) -> str:
+        return self.op._name_ if self.factor is None else "PREMUL_SUM"
 
     def scale(self, flat: torch.Tensor) -> torch.Tensor:
         if self.factor is None:
@@ -36,9 +41,10 @@ SUM = Reduction(ReduceOp.SUM)
 
 
 class Requests:
-    def __init__(self, check: Validator, collectives: Any, library: Library, rank: int, size: int) -> None:
+    def __init__(self, check: Validator, collectives: Any, library: Library, context: GroupContext) -> None:
         self.check = check
-        self._run, self._rank, self._size = collectives, rank, size
+        self._run, self._rank, self._size = collectives, context.rank, context.size
+        self._global_ranks = context.global_ranks
         self._then, self._then_call = library.then, library.then_call
 
     def all_reduce(self, tensor: torch.Tensor, how: Reduction) -> Operation:
@@ -59,7 +65,8 @@ class Requests:
             self._run.all_reduce(flat, how.op)
             deliver(flat, tensors, self._then)
 
-        return Operation("all_reduce", tensors, tensors, (run,))
+        call = "all_reduce", tensor.numel(), tensor.dtype, how.name, None, 0
+        return Operation("all_reduce", tensors, tensors, (run,), call)
 
     def _sparse_all_reduce(self, tensor: torch.Tensor, how: Reduction) -> Operation:
         self.check.device("all_reduce", tensor, tensor)
@@ -69,7 +76,8 @@ class Requests:
         def run() -> None:
             self._then_call(lambda: sparse_all_reduce(tensor, self._run.all_gather, self._size))
 
-        return Operation("all_reduce", [tensor], [tensor], (run,))
+        call = "sparse all_reduce", tensor.numel(), tensor.dtype, how.name, None, 0
+        return Operation("all_reduce", [tensor], [tensor], (run,), call)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> Operation:
         tensors, is_root = [tensor], root == self._rank
@@ -82,7 +90,8 @@ class Requests:
             if not is_root:
                 deliver(flat, tensors, self._then)
 
-        operation = Operation("broadcast", tensors, tensors, (run,))
+        call = "broadcast", tensor.numel(), tensor.dtype, None, self._global_ranks[root], 0
+        operation = Operation("broadcast", tensors, tensors, (run,), call)
         if is_root:
             operation.writes = ()
         return operation
@@ -102,7 +111,8 @@ class Requests:
             if root == self._rank:
                 deliver(flat, tensors, self._then)
 
-        operation = Operation("reduce", tensors, tensors, (run,))
+        call = "reduce", tensor.numel(), tensor.dtype, how.name, self._global_ranks[root], 0
+        operation = Operation("reduce", tensors, tensors, (run,), call)
         if root != self._rank:
             operation.writes = ()
         return operation
@@ -127,7 +137,8 @@ class Requests:
             self._run.all_gather(flat, source(inputs, flat, self._rank * input.numel()))
             deliver(flat, outputs, self._then)
 
-        return Operation("all_gather", inputs, outputs, (run,))
+        call = "all_gather", input.numel(), input.dtype, None, None, 0
+        return Operation("all_gather", inputs, outputs, (run,), call)
 
     def _gathers_into_blocks(self, outputs: Tensors, input: torch.Tensor) -> bool:
         if not self._run.takes_blocks("all_gather", input) or (blocks := aliases(outputs)) is None:
@@ -142,10 +153,10 @@ class Requests:
 
     def _uneven_all_gather(self, outputs: Tensors, input: torch.Tensor) -> Operation:
         self.check.numel("all_gather", "input", input, outputs[self._rank].numel())
+        counts = [output.numel() for output in outputs]
 
         def run() -> None:
             flat = room(outputs)
-            counts = [output.numel() for output in outputs]
             blocks = flat.split_with_sizes(counts)
             blocks[self._rank].copy_(source([input], flat, sum(counts[: self._rank])))
             if not self._run.try_all_gather_uneven(flat, counts):
@@ -153,7 +164,8 @@ class Requests:
                     self._run.broadcast(block, root)
             deliver(flat, outputs, self._then)
 
-        return Operation("all_gather", [input], outputs, (lambda: self._then_call(run),))
+        call = uneven("all_gather", counts, input.dtype)
+        return Operation("all_gather", [input], outputs, (lambda: self._then_call(run),), call)
 
     def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, how: Reduction) -> Operation:
         outputs = [output]
@@ -172,7 +184,8 @@ class Requests:
                 self._run.reduce_scatter(flat, source(inputs, flat), how.op)
             deliver(flat, outputs, self._then)
 
-        return Operation("reduce_scatter", inputs, outputs, (run,))
+        call = "reduce_scatter", output.numel(), output.dtype, how.name, None, 0
+        return Operation("reduce_scatter", inputs, outputs, (run,), call)
 
     def _scatters_from_blocks(self, output: torch.Tensor, inputs: Tensors, op: ReduceOp) -> bool:
         if not self._run.takes_blocks("reduce_scatter", output, op) or (blocks := aliases(inputs)) is None:
@@ -188,9 +201,10 @@ class Requests:
 
     def _uneven_reduce_scatter(self, output: torch.Tensor, inputs: Tensors, how: Reduction) -> Operation:
         self.check.numel("reduce_scatter", "output", output, inputs[self._rank].numel())
+        counts = [input.numel() for input in inputs]
 
         def run() -> None:
-            joined, counts = how.scale(join(inputs)), [input.numel() for input in inputs]
+            joined = how.scale(join(inputs))
             if self._run.try_reduce_scatter_uneven(flat := room([output]), joined, counts, how.op):
                 return deliver(flat, [output], self._then)
             blocks = joined.split_with_sizes(counts)
@@ -198,7 +212,8 @@ class Requests:
                 self._run.reduce(block, how.op, root)
             deliver(blocks[self._rank], [output], self._then)
 
-        return Operation("reduce_scatter", inputs, [output], (lambda: self._then_call(run),))
+        call = uneven("reduce_scatter", counts, output.dtype, how.name)
+        return Operation("reduce_scatter", inputs, [output], (lambda: self._then_call(run),), call)
 
     def all_to_all(
         self, outputs: Tensors, inputs: Tensors, output_splits: Sequence[int], input_splits: Sequence[int]
@@ -213,7 +228,8 @@ class Requests:
             self._run.all_to_all(flat, source(inputs, flat), output_splits, input_splits)
             deliver(flat, outputs, self._then)
 
-        return Operation("all_to_all", inputs, outputs, (run,))
+        call = "all_to_all", 0, inputs[0].dtype, None, None, 0
+        return Operation("all_to_all", inputs, outputs, (run,), call)
 
     def gather(self, outputs: Tensors, input: torch.Tensor, root: int) -> Operation:
         """`outputs` is empty except on the root."""
@@ -227,7 +243,8 @@ class Requests:
             if flat is not None:
                 deliver(flat, outputs, self._then)
 
-        return Operation("gather", [input], outputs, (run,))
+        call = "gather", input.numel(), input.dtype, None, self._global_ranks[root], 0
+        return Operation("gather", [input], outputs, (run,), call)
 
     def scatter(self, output: torch.Tensor, inputs: Tensors, root: int) -> Operation:
         """`inputs` is empty except on the root."""
@@ -241,10 +258,11 @@ class Requests:
             self._run.scatter(flat, source(inputs, flat) if inputs else None, root)
             deliver(flat, outputs, self._then)
 
-        return Operation("scatter", inputs, outputs, (run,))
+        call = "scatter", output.numel(), output.dtype, None, self._global_ranks[root], 0
+        return Operation("scatter", inputs, outputs, (run,), call)
 
     def barrier(self, device_ids: Sequence[int] = ()) -> Operation:
-        operation = Operation("barrier", (), (), (self._run.barrier,))
+        operation = Operation("barrier", (), (), (self._run.barrier,), ("barrier", 0, None, None, None, 0))
         operation.blocks_host = True
         if device_ids:
             operation.device = self.check.barrier_device(device_ids[0])

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from c10dplug.derive.collectives import movable
-from c10dplug.derive.wire import Message
+from c10dplug.derive.wire import Message, Staged
 from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.runtime import staging
 from c10dplug.runtime.health import Failure, Health, Phase, summary
@@ -23,6 +23,7 @@ from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.link import Link, current
 from c10dplug.runtime.operation import ENQUEUED, Operation, Step
 from c10dplug.runtime.threads import HELPER, Crew, has_ended, pool
+from c10dplug.signatures import MESSAGE, signature_of
 
 _LOOK_SECONDS = 0.05
 _SALVAGERS = 4
@@ -193,14 +194,15 @@ class Runner:
             messages, operation.steps[:0] = self._link.fitter.messages(messages)
         self._link.post(operation, messages)
 
-    def _staged(self, message: Message, operation: Operation) -> Message:
+    def _staged(self, message: Message, operation: Operation) -> Staged:
         outgoing, tensor, peer, tag = message
+        signature = signature_of((MESSAGE, tensor.numel(), tensor.dtype, None, None, 0))
         if not tensor.numel():  # Still a message, since the receiver waits for it.
-            return Message(outgoing, torch.zeros(1, dtype=torch.uint8, device=tensor.device), peer, tag)
+            return Staged(outgoing, torch.zeros(1, dtype=torch.uint8, device=tensor.device), peer, tag, signature)
         flat = staging.read(tensor) if outgoing else staging.room([tensor])
         if not outgoing:
             staging.deliver(flat, [tensor], operation.steps.append)
-        return Message(outgoing, movable(flat, self._info.dtypes), peer, tag)
+        return Staged(outgoing, movable(flat, self._info.dtypes), peer, tag, signature)
 
     # The end
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch.distributed as dist
 
 from c10dplug import BackendInfo, ReduceOp, hookimpl
-from c10dplug_gloo.communicator import GlooCommunicator
+from c10dplug_gloo.communicator import EAGER_BYTES, GlooCommunicator
 
 
 @hookimpl
@@ -22,6 +22,7 @@ def describe_backend() -> BackendInfo:
         thread_safe=True,
         interruptible=True,
         collectives_in_flight=128,
+        eager_bytes=EAGER_BYTES,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug import GroupContext, Handle, ReduceOp, hookimpl
+from c10dplug import SIGNATURE_BYTES, Disagreement, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits import NativeCommunicator
 from c10dplug_gloo.scheduling import threads_that_do_not_preempt
 from c10dplug_gloo.waiting import Waits
 
 _SMALL_BYTES = 256 * 1024
+EAGER_BYTES = _SMALL_BYTES + 64  # With room for a signature.
 _FEW_RANKS = 4
 
 
@@ -44,28 +46,30 @@ class GlooCommunicator(NativeCommunicator):
     reduce = None  # type: ignore[assignment]  # Gloo leaves partial sums in the inputs of the other ranks.
     reduce_scatter = None  # type: ignore[assignment]  # Gloo all-reduces a copy of the whole input.
     all_gather = None  # type: ignore[assignment]  # Gloo gathers into a copy of the output.
-    broadcast = None  # type: ignore[assignment]
+    broadcast = gather = scatter = barrier = None  # type: ignore[assignment]
 
     @hookimpl
-    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Any:
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes) -> Any:  # type: ignore[override]
         if tensor.nbytes > _SMALL_BYTES:  # Gloo's ring adds one segment while the next is in flight.
-            return super().all_reduce(tensor, op, async_op)
+            return _Compared(_Exchange(self, signature), super().all_reduce(tensor, op, async_op))
         if self.context.size != 2:
             return NotImplemented
-        return _PairReduction(self.backend, tensor, op, self.context.rank, self._waits)
+        return _PairReduction(_Exchange(self, signature, tensor), tensor, op, self.context.rank)
 
     @hookimpl
-    def all_to_all(
+    def all_to_all(  # type: ignore[override]
         self,
         output: torch.Tensor,
         input: torch.Tensor,
         output_splits: Sequence[int],
         input_splits: Sequence[int],
         async_op: bool,
+        signature: bytes,
     ) -> Any:
         if self.context.size <= _FEW_RANKS:  # With more, the derived one takes several steps.
             return NotImplemented
-        return super().all_to_all(output, input, output_splits, input_splits, async_op)
+        exchange = _Exchange(self, signature)
+        return _Compared(exchange, super().all_to_all(output, input, output_splits, input_splits, async_op))
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
@@ -93,24 +97,63 @@ _COLLECTIVE_TAG = 2**31 - 1  # No user has it. Derived collectives do, and they 
 _COMBINE: dict[ReduceOp, Any] = {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torch.mul}
 
 
+class _Exchange:
+    """A call's signature, and perhaps a payload, to and from every peer.
+
+    It meets the first message of a derived collective too, and has room for that: Gloo would end the process otherwise.
+    """
+
+    __slots__ = ("_context", "_received", "_signature", "_waits", "_works")
+
+    def __init__(self, communicator: GlooCommunicator, signature: bytes, payload: torch.Tensor | None = None) -> None:
+        backend, context, nbytes = communicator.backend, communicator.context, 0 if payload is None else payload.nbytes
+        self._context, self._signature, self._waits = context, signature, communicator._waits
+        mine = torch.empty(SIGNATURE_BYTES + nbytes, dtype=torch.uint8, device="cpu")
+        ctypes.memmove(mine.data_ptr(), signature, SIGNATURE_BYTES)
+        if payload is not None:
+            ctypes.memmove(mine.data_ptr() + SIGNATURE_BYTES, payload.data_ptr(), nbytes)
+        peers = [peer for peer in range(context.size) if peer != context.rank]
+        self._received = {peer: mine.new_empty(EAGER_BYTES) for peer in peers}
+        self._works = [backend.recv([self._received[peer]], peer, _COLLECTIVE_TAG) for peer in peers]
+        self._works += [backend.send([mine], peer, _COLLECTIVE_TAG) for peer in peers]
+
+    def wait(self) -> dict[int, torch.Tensor]:
+        works, ranks = iter(self._works), self._context.global_ranks
+        for (peer, message), work in zip(self._received.items(), works, strict=False):
+            self._waits.for_transfer(work)
+            if (theirs := ctypes.string_at(message.data_ptr(), SIGNATURE_BYTES)) != self._signature:
+                raise Disagreement({ranks[peer]: theirs, ranks[self._context.rank]: self._signature})
+        for work in works:
+            self._waits.for_transfer(work)
+        return self._received
+
+
 class _PairReduction:
     """Two ranks reduce in one exchange. Unlike a derived collective it is a handle, so it needs no helper thread."""
 
-    __slots__ = ("_combine", "_operands", "_tensor", "_waits", "_works")
+    __slots__ = ("_combine", "_exchange", "_rank", "_tensor")
 
-    def __init__(self, backend: Any, tensor: torch.Tensor, op: ReduceOp, rank: int, waits: Waits) -> None:
-        theirs = torch.empty_like(tensor)
-        self._tensor, self._combine, self._waits = tensor, _COMBINE[op], waits
-        self._operands = (theirs, tensor) if rank else (tensor, theirs)  # One order gives both the same NaN.
-        self._works = (
-            backend.recv([theirs], 1 - rank, _COLLECTIVE_TAG),
-            backend.send([tensor], 1 - rank, _COLLECTIVE_TAG),
-        )
+    def __init__(self, exchange: _Exchange, tensor: torch.Tensor, op: ReduceOp, rank: int) -> None:
+        self._exchange, self._tensor, self._combine, self._rank = exchange, tensor, _COMBINE[op], rank
 
     def wait(self) -> None:
-        for work in self._works:
-            self._waits.for_transfer(work)
-        self._combine(*self._operands, out=self._tensor)
+        tensor, message = self._tensor, self._exchange.wait()[1 - self._rank]
+        theirs = message.view(tensor.dtype).as_strided(tensor.shape, (1,), SIGNATURE_BYTES // tensor.itemsize)
+        # One order gives both the same NaN.
+        self._combine(*((theirs, tensor) if self._rank else (tensor, theirs)), out=tensor)
+
+
+class _Compared:
+    """One of Gloo's collectives, which compares nothing, with an exchange of signatures beside it."""
+
+    __slots__ = ("_collective", "_exchange")
+
+    def __init__(self, exchange: _Exchange, collective: Handle) -> None:
+        self._exchange, self._collective = exchange, collective
+
+    def wait(self) -> None:
+        self._exchange.wait()
+        self._collective.wait()
 
 
 class _Transfer:

@@ -1,0 +1,128 @@
+"""Ranks that make different calls get an error that names both, wherever the framework moves the bytes."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed import ReduceOp
+
+import models
+from c10dplug import Disagreement
+from c10dplug.derive.envelopes import Envelopes
+from c10dplug.signatures import signature_of
+from ranks import run_ranks
+
+SMALL, MEDIUM, LARGE = 4, 1000, 100_000  # In an envelope; in one only on plug-gloo; in none.
+
+
+def register_plugins():
+    import all_gather  # noqa: F401
+    import send_recv  # noqa: F401
+
+    models.register_plugins()
+
+
+def call(group, name, count=SMALL, dtype=torch.int32, op=ReduceOp.SUM, root=0):
+    size = group.size()
+    one, many = torch.ones(count, dtype=dtype), torch.ones(count * size, dtype=dtype)
+    {
+        "all_reduce": lambda: dist.all_reduce(one, op, group),
+        "reduce_scatter": lambda: dist.reduce_scatter(one, list(many.chunk(size)), op, group),
+        "broadcast": lambda: dist.broadcast(one, root, group),
+        "all_gather": lambda: dist.all_gather(list(many.chunk(size)), one, group),
+        "all_to_all": lambda: dist.all_to_all_single(many, many.clone(), group=group),
+        "coalesced": lambda: group.allreduce_coalesced(
+            list(torch.ones(8, dtype=dtype).split([count, 8 - count]))
+        ).wait(),
+        "barrier": lambda: dist.barrier(group),
+    }[name]()
+
+
+def pairs(backend):
+    """Yield the others' call, the last rank's, and a part of the description of each."""
+    summed = {"name": "all_reduce"}
+    for count in SMALL, MEDIUM, LARGE:
+        sized = summed | {"count": count}
+        yield sized, sized | {"name": "broadcast"}, "all_reduce(", "broadcast("
+        yield sized, sized | {"dtype": torch.float32}, "x int32", "x float32"
+        yield sized | {"dtype": torch.float32}, sized | {"dtype": torch.float32, "op": ReduceOp.AVG}, "SUM", "AVG"
+        yield sized, summed | {"count": 0}, f"({count} x", "(0 x"
+    yield summed, summed | {"count": 2 * SMALL}, f"({SMALL} x", f"({2 * SMALL} x"
+    yield summed | {"count": MEDIUM}, summed | {"count": LARGE}, f"({MEDIUM} x", f"({LARGE} x"
+    yield summed, summed | {"dtype": torch.int16}, "x int32", "x int16"
+    yield summed | {"dtype": torch.uint8, "op": ReduceOp.MAX}, summed | {"dtype": torch.bool}, "x uint8", "x bool"
+    yield summed, {"name": "barrier"}, "all_reduce(", "barrier("
+    yield {"name": "coalesced", "count": 3}, {"name": "coalesced", "count": 5}, "checksum", "checksum"
+    yield {"name": "reduce_scatter"}, {"name": "all_to_all"}, "reduce_scatter(", "all_to_all(int32"
+    if backend != "all-gather":  # There it goes straight to the library.
+        yield {"name": "all_gather"}, {"name": "reduce_scatter"}, "all_gather(", "reduce_scatter("
+    # Without all_gather, each of these waits for a message that nobody sends.
+    yield {"name": "broadcast", "root": 1}, {"name": "broadcast", "root": 0}, "root 1", "root 0"
+
+
+def _disagree(rank, backend):
+    last = dist.get_world_size() - 1
+    for ours, theirs, our_words, their_words in pairs(backend):
+        group = dist.new_group(timeout=timedelta(seconds=30))
+        with pytest.raises(dist.DistBackendError) as caught:
+            call(group, **(theirs if rank == last else ours))
+            call(group, "barrier")  # A rank that only sends is right, and learns of it now.
+        first, _, second = str(caught.value).partition("the ranks disagree: ")[2].partition(f"; rank {last} called ")
+        assert our_words in first and their_words in second, (ours, theirs, caught.value)
+        dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize(
+    ("backend", "size"),
+    [("plug-gloo", 2), ("plug-gloo", 3), ("send-recv", 2), ("all-gather", 2), ("polled-interruptible", 2)],
+)
+def test_the_error_names_both_calls(backend, size):
+    run_ranks(_disagree, backend, size=size, backend=backend)
+
+
+def _unequal_splits(rank):
+    for sent, expected in (2, 3), (0, 1), (1, 0), (LARGE, LARGE - 1):
+        group, arriving, leaving = dist.new_group(), [expected if rank else 1, 1], [1, 1 if rank else sent]
+        with pytest.raises(
+            dist.DistBackendError, match=f"sends {4 * sent} bytes to rank 1, which expects {4 * expected}"
+        ):
+            dist.all_to_all_single(torch.ones(sum(arriving)), torch.ones(sum(leaving)), arriving, leaving, group)
+            dist.barrier(group)
+
+
+def test_unequal_splits():
+    run_ranks(_unequal_splits)
+
+
+def _to_itself(rank):
+    group = dist.group.WORLD
+    group.send([torch.ones(2)], 0, 0).wait()
+    with pytest.raises(dist.DistBackendError, match="sent itself another dtype"):
+        group.recv([torch.ones(2, dtype=torch.int32)], 0, 0).wait()
+
+
+def test_a_message_to_itself_keeps_its_dtype():
+    run_ranks(_to_itself, size=1)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(eager_bytes=st.sampled_from([0, 64, 1000]), sent=st.integers(0, 300), expected=st.integers(0, 300))
+def test_an_envelope_fits_its_room_whatever_the_sender_called(eager_bytes, sent, expected):
+    envelopes, payload, target = (
+        Envelopes(eager_bytes),
+        torch.arange(sent, dtype=torch.int32),
+        torch.zeros(expected).int(),
+    )
+    theirs, mine = (signature_of(("broadcast", count, torch.int32, None, 0, 0), 7) for count in (sent, expected))
+    sealed, room = envelopes.seal(theirs, payload), envelopes.room(target)
+    assert len(sealed) <= len(room) if eager_bytes else len(sealed) == len(room)
+    room[: len(sealed)] = sealed
+    if sent != expected:
+        with pytest.raises(Disagreement, match=rf"rank 3 called broadcast\({sent} x int32, root 0\) as collective 7"):
+            envelopes.open(room, mine, target, 3, 5)
+        assert not target.any()
+    envelopes.open(room, theirs, copy := torch.zeros_like(payload), 3, 5)
+    assert torch.equal(copy, payload if envelopes.holds(payload) else torch.zeros_like(payload))
