@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <set>
 
 #include "../cuda/journal.h"
 #include "errors.h"
@@ -41,6 +42,10 @@ bool is_of_this_user(int socket) {
   ucred peer;
   socklen_t size = sizeof peer;
   return !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == geteuid();
+}
+
+Note::Topic abort_on(Channel channel) {
+  return channel == kCollectives ? Note::kAbortedCollective : Note::kAbortedMessage;
 }
 
 pollfd readiness(int socket, bool outgoing) { return {socket, static_cast<short>(outgoing ? POLLOUT : POLLIN), 0}; }
@@ -150,6 +155,8 @@ Descriptor Wire::dial(const std::string& name, int peer) {
 void Wire::close() {
   interrupt();
   for (const Peer& peer : peers_) {
+    const size_t bytes = peer.last_notes.size() * sizeof(Note);
+    if (bytes) send(peer.sockets[kNotes], peer.last_notes.data(), bytes, MSG_NOSIGNAL);
     for (const Descriptor& socket : peer.sockets) shutdown(socket, SHUT_RDWR);
   }
 }
@@ -172,6 +179,17 @@ Note Wire::take(int peer, Note::Topic topic) {
 }
 
 void Wire::exchange(Channel channel, const std::vector<Transfer>& transfers) {
+  try {
+    move_frames(channel, transfers);
+  } catch (...) {
+    std::set<int> partners;
+    for (const Transfer& transfer : transfers) partners.insert(transfer.peer);
+    for (int peer : partners) peers_[peer].last_notes.push_back({abort_on(channel)});
+    throw;
+  }
+}
+
+void Wire::move_frames(Channel channel, const std::vector<Transfer>& transfers) {
   std::map<std::pair<int, bool>, std::deque<Frame>> queues;
   for (const Transfer& transfer : transfers) queues[{transfer.peer, transfer.outgoing}].emplace_back(transfer);
   if (interrupted_) throw Interrupted{};
@@ -179,7 +197,14 @@ void Wire::exchange(Channel channel, const std::vector<Transfer>& transfers) {
     std::vector<pollfd> blocked;
     for (auto& [way, frames] : queues) {
       const int socket = peers_[way.first].sockets[channel];
-      while (!frames.empty() && frames.front().advance(socket)) frames.pop_front();
+      try {
+        while (!frames.empty() && frames.front().advance(socket)) frames.pop_front();
+      } catch (PeerGone gone) {
+        take(gone.peer, abort_on(channel));  // This throws too, unless the peer has aborted a kernel.
+        for (auto& [other, rest] : queues) {
+          if (other.first == gone.peer) rest.clear();
+        }
+      }
       if (!frames.empty()) blocked.push_back(readiness(socket, way.second));
     }
     if (blocked.empty()) return;

@@ -40,7 +40,16 @@ enum Channel { kNotes, kCollectives, kMessages, kChannels };
 
 // What hosts tell each other, where NCCL uses its bootstrap network.
 struct Note {
-  enum Topic : int64_t { kIdentity, kSplit, kWindow, kConnectCollectives, kConnectSend, kConnectReceive } topic;
+  enum Topic : int64_t {
+    kIdentity,
+    kSplit,
+    kWindow,
+    kConnectCollectives,
+    kConnectSend,
+    kConnectReceive,
+    kAbortedCollective,
+    kAbortedMessage,
+  } topic;
   int64_t first = 0, second = 0;
 };
 
@@ -59,7 +68,8 @@ class Wire {
 
   // Returns when every rank has called it with this name.
   void connect(const std::string& name, int rank, int size);
-  // Peers see the end at once, even if a forked child still has the sockets.
+  // Peers see the end at once, even if a forked child still has the sockets. As in NCCL, where an aborted kernel still
+  // signals that its data is ready, each exchange that was cut short lets the peers' own end, with garbage.
   void close();
 
   void post(int peer, Note note);
@@ -78,9 +88,11 @@ class Wire {
   struct Peer {
     std::array<Descriptor, kChannels> sockets;
     std::deque<Note> early_notes;
+    std::vector<Note> last_notes;
   };
 
   void await(std::vector<pollfd> wanted, int milliseconds = -1);
+  void move_frames(Channel channel, const std::vector<Transfer>& transfers);
   Descriptor dial(const std::string& name, int peer);
   void move_all(int socket, int peer, bool outgoing, void* data, size_t bytes);
 

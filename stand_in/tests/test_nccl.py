@@ -168,3 +168,24 @@ def lost_peer(rank, silent):
 @pytest.mark.parametrize("silent", [False, True])
 def test_a_shared_device_and_a_lost_peer(silent):
     run_simulated(lost_peer, silent, backend="gloo", bound=False, gpus=1, silent_peers=silent, deadline=40)
+
+
+def aborted_kernel(rank):
+    communicator, tensor = Communicator(rank), torch.full((1 << 20,), float(rank), device="cuda")
+    one_sided(communicator, rank, torch.ones(1, device="cuda"))
+    torch.cuda.synchronize()
+    if rank:
+        one_sided(communicator, rank, tensor)
+        assert communicator.abort() == 0
+        return post("aborted")
+    await_post("aborted")
+    one_sided(communicator, rank, tensor)
+    torch.cuda.synchronize()  # Nobody has received it.
+    assert communicator.async_error() == 0
+    one_sided(communicator, rank, tensor)
+    wait_until(lambda: communicator.async_error() == REMOTE_ERROR)
+    assert communicator.abort() == 0
+
+
+def test_an_aborted_kernel_lets_that_of_its_peer_end():
+    run_simulated(aborted_kernel, backend="gloo", bound=False, deadline=40)
