@@ -79,6 +79,7 @@ int toyCommInitRank(void **comm, int size, id unique, int rank) { *comm = malloc
 int toyCommDestroy(void *comm) { free(comm); return 0; }
 int toyAllgather(void *in, void *out, size_t n, int type, void *comm, void *stream) { memmove(out, in, n); return 0; }
 int toyBroadcast(void *in, void *out, size_t n, int type, int root, void *comm, void *stream) { return 5; }
+int toyAllReduce(void *in, void *out, size_t n, int type, int op, void *comm, void *stream) { return op; }
 int toyMemAlloc(void **out, size_t n) { *out = malloc(n); return 0; }
 int toyMemFree(void *memory) { free(memory); return 0; }
 """
@@ -111,6 +112,20 @@ def test_spellings_memory_and_error_strings(toy):
     run_ranks(_one_rank, toy, size=1, backend=None)
 
 
+def _integer_average(rank, path):
+    tables = {"dtypes": {torch.uint8: 1, torch.int64: 8}, "reduce_ops": {ReduceOp.SUM: 0, ReduceOp.AVG: 4}}
+    register_plugin(
+        "toy", LibraryPlugin(path=path, prefix="toy", spellings={"AllGather": "Allgather"}, **TABLES | tables)
+    )
+    dist.init_process_group("toy", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(tensor := torch.tensor([6]), dist.ReduceOp.AVG)  # The double fails on any op but SUM.
+    assert tensor.item() == 6
+
+
+def test_the_library_gets_no_integer_average(toy):
+    run_ranks(_integer_average, toy, size=1, backend=None)
+
+
 def test_missing_library_or_symbol_is_a_reason(toy):
     assert "cannot load libabsent.so" in LibraryPlugin(path="libabsent.so", prefix="x", **TABLES).unavailable_reason()
     assert "does not export toyAllGather" in LibraryPlugin(path=toy, prefix="toy", **TABLES).unavailable_reason()
@@ -118,11 +133,10 @@ def test_missing_library_or_symbol_is_a_reason(toy):
         LibraryPlugin(path=toy, prefix="toy", without=["Allreduce"], **TABLES)
 
 
-def test_only_the_later_fields_need_version_2(toy):
+def test_the_fields_reach_the_description(toy):
     def described(**fields):
         return Plugin("toy", LibraryPlugin(path=toy, prefix="toy", **TABLES | fields)).variants[0].info
 
-    assert described(streams=True, abort_ends_calls=True).spec_version == 1
     assert described(streams=True, connects_lazily=True).connects_lazily
     assert described(sharing_variables={"TOY_HOST": "{rank}"}).sharing_variables == {"TOY_HOST": "{rank}"}
     with pytest.raises(PluginError, match="connects_lazily is for a device with streams"):

@@ -49,7 +49,7 @@ class LibraryPlugin(LibraryDescription):
             if getattr(self.communicator, hook) is getattr(LibraryCommunicator, hook):
                 members[hook] = None
         return BackendInfo(
-            spec_version=2 if self.connects_lazily or self.sharing_variables is not None else 1,
+            spec_version=2,
             device=self.device,
             communicator=guarded(self.communicator, members),
             blocking=True,
