@@ -1,5 +1,6 @@
 """The stream logic of the framework and of the native kit, on the stream model. No hardware is involved."""
 
+import dataclasses
 import importlib
 import importlib.util
 import sys
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from c10dplug import backend_of
+from c10dplug import backend_of, hookimpl, register_plugin
 from c10dplug.bridge.version import RELEASE
 from commands import run
 from judging import judge, outcomes
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.skipif(
     RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim"), reason="the model needs c10dplug-sim"
 )
 MODEL = "c10dplug_faults.stream_model"
+HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
 
 
 def register_plugins():
@@ -60,7 +62,10 @@ def _abort(rank):
         with pytest.raises(dist.DistBackendError, match="aborted"):
             work.wait()
         store.set("done", "")
-    store.wait(["done"])
+    else:
+        store.wait(["done"])
+        with pytest.raises(dist.DistBackendError, match="rank 0 failed first: the group was aborted"):
+            dist.destroy_process_group()
 
 
 def test_abort_fails_queued_work():
@@ -84,6 +89,29 @@ def test_outputs_do_not_outlive_their_wait():
     run_ranks(_outputs_go, size=1, backend="stream-model")
 
 
+def _many_tags(rank):
+    model, made = importlib.import_module(MODEL), []
+    info = model.backend.Plugin(model.backend.Communicator).describe_backend()
+
+    class Lanes:
+        @hookimpl
+        def describe_backend(self):
+            return dataclasses.replace(info, tags=True, concurrent_p2p=True)
+
+    register_plugin("lanes", Lanes())
+    model.streams._WATCHDOG_PATIENCE = 0
+    group = dist.new_group(backend="lanes")
+    for tag in range(6):
+        work = (dist.irecv if rank else dist.isend)(torch.ones(1, device="sim"), 1 - rank, group, tag)
+        made.append(work.operation.fence._stream)
+        backend_of(group)._group.wait_for_all(messages=True)
+    assert len(set(made)) == 1
+
+
+def test_messages_with_new_tags_reuse_idle_streams():
+    run_ranks(_many_tags, backend="stream-model")
+
+
 def _device_breaks(rank):
     def broken(event):
         raise RuntimeError("illegal address")
@@ -96,7 +124,7 @@ def _device_breaks(rank):
 
 
 def test_broken_device_fails_and_frees_the_group():
-    run_ranks(_device_breaks, size=1, backend="stream-model")
+    run_ranks(_device_breaks, size=1, backend="stream-model", env=HANDLED)
 
 
 FAILS_AFTER_ITS_WAIT = f"""
@@ -119,5 +147,5 @@ if sys.argv[1] != "exit":
     [("destroy", 0, "raised False"), ("exit", 1, "No call raised this"), ("abort", 0, None)],
 )
 def test_failure_after_the_last_wait_is_not_silent(ending, status, text):
-    output = run(sys.executable, "-c", FAILS_AFTER_ITS_WAIT, ending, status=status)
+    output = run(sys.executable, "-c", FAILS_AFTER_ITS_WAIT, ending, status=status, **HANDLED)
     assert text in output and "COMM_ERROR" in output if text else "raised" not in output

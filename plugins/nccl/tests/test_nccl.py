@@ -1,5 +1,6 @@
 """What can be checked of plug-nccl with no device at all: its refusal, its options and its variables."""
 
+import ctypes
 import json
 import os
 from datetime import timedelta
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from c10dplug import GroupContext, PluginError
 from c10dplug.bridge import version
 from c10dplug_nccl import communicator
-from c10dplug_nccl.settings import errors_spare_the_process
+from c10dplug_nccl.settings import errors_left_to_us
 from commands import c10dplug
 from ranks import run_ranks
 
@@ -58,27 +59,21 @@ def test_options_are_copied_and_filled_in():
         communicator.NcclCommunicator(context_with("fast"))
 
 
-SPARED = {MODE: "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0", DUMP: "0"}
+def seen_by_torch():
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return [getenv(name.encode()) for name in (MODE, DUMP)]
 
 
-@pytest.mark.parametrize(
-    ("variables", "inside"),
-    [
-        ({}, SPARED),
-        ({MODE: "1", "TORCHELASTIC_RUN_ID": "x"}, SPARED | {"TORCHELASTIC_RUN_ID": "x"}),
-        ({DUMP: "1"}, SPARED | {DUMP: "1"}),
-        ({MODE: "1"}, {MODE: "1"}),
-        ({MODE: "3"}, {MODE: "3"}),
-    ],
-)
-def test_errors_spare_the_process_unless_the_user_chose(variables, inside):
-    with mock.patch.dict(os.environ, variables, clear=True):
-        first, second = errors_spare_the_process(), errors_spare_the_process()
-        first.__enter__(), second.__enter__()  # As on two threads, which need not leave in order.
-        first.__exit__(None, None, None)
-        assert dict(os.environ) == inside
-        second.__exit__(None, None, None)
-        assert dict(os.environ) == variables
+def test_the_variables_are_changed_only_for_the_constructor(monkeypatch):
+    monkeypatch.setenv(MODE, "3")
+    monkeypatch.delenv(DUMP, raising=False)
+    first, second = errors_left_to_us(watchdog=True), errors_left_to_us(watchdog=True)
+    first.__enter__(), second.__enter__()  # As on two threads, which need not leave in order.
+    first.__exit__(None, None, None)
+    assert seen_by_torch() == [b"0", b"0"] and os.environ[MODE] == "3"
+    second.__exit__(None, None, None)
+    assert seen_by_torch() == [b"3", None]
 
 
 def _rendezvous(rank):

@@ -25,6 +25,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*all_reduce_coalesced. will be deprecated:FutureWarning"),
     pytest.mark.filterwarnings("ignore:barrier... using the device under current context"),
 ]
+HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
 
 
 def ones(device="cuda"):
@@ -91,6 +92,17 @@ def _mixed(rank, other):
         group = dist.new_group(members, backend=other)
         assert rank not in members or total(group) == len(members)
     assert total() == 2
+    group = dist.new_group(backend=other)
+    assert total(group) == 2
+    if rank == 1:
+        await_post("waited")
+    dist.all_reduce(tensor := ones(), group=group, async_op=True).wait()  # It must not block the host.
+    post("waited")
+    got = ones()
+    exchange = [dist.P2POp(dist.isend, tensor, 1 - rank, group), dist.P2POp(dist.irecv, got, 1 - rank, group)]
+    for work in dist.batch_isend_irecv(exchange):
+        work.wait()
+    assert got.tolist() == [2] * 4
 
 
 @pytest.mark.parametrize(("world", "other"), [("plug-nccl", "nccl"), ("nccl", "plug-nccl")])
@@ -188,12 +200,13 @@ def _exits_with_a_graph(rank, times_out):
         post("failed")
     elif times_out:
         await_post("failed")
+        eventually(lambda: backend_of().get_error().name != "SUCCESS")
     raise SystemExit(3)
 
 
 @pytest.mark.parametrize("times_out", [False, True])
 def test_a_graph_may_be_alive_at_exit(times_out, capsys):
-    run_simulated(_exits_with_a_graph, times_out, exit_codes={0: 3, 1: 3})
+    run_simulated(_exits_with_a_graph, times_out, env=HANDLED, exit_codes={0: 3, 1: 3})
     assert "has not closed" not in capsys.readouterr().out
 
 
@@ -209,7 +222,7 @@ def _peer_fails_during_first_call(rank):
 
 
 def test_a_failure_during_a_first_call_is_raised_as_itself():
-    run_simulated(_peer_fails_during_first_call, bound=False)
+    run_simulated(_peer_fails_during_first_call, bound=False, env=HANDLED)
 
 
 def _slow_connection(rank):
@@ -235,7 +248,7 @@ def _endless_connection(rank):
 
 
 def test_connecting_has_a_deadline_of_its_own():
-    run_simulated(_endless_connection, exit_codes={0: 0, 1: 0})
+    run_simulated(_endless_connection, env=HANDLED, exit_codes={0: 0, 1: 0})
 
 
 def _absent_at_first_call(rank, call):
@@ -246,7 +259,8 @@ def _absent_at_first_call(rank, call):
         dist.all_reduce(torch.ones(0, device="cuda"))
     torch.cuda.synchronize()
     if rank == 1:
-        return await_post("failed")
+        await_post("failed")
+        return eventually(lambda: backend_of().get_error().name != "SUCCESS")
     backend_of().set_timeout(timedelta(seconds=0.2))
     with pytest.raises(dist.DistBackendError, match=r"timed out after 0.2 s, waiting for rank 1 to connect"):
         dist.send(ones(), 1) if call == "send" else dist.all_reduce(ones())
@@ -255,11 +269,11 @@ def _absent_at_first_call(rank, call):
 
 @pytest.mark.parametrize(("call", "bound"), [("all_reduce", False), ("send", False)])
 def test_a_first_call_names_the_rank_that_is_absent(call, bound):
-    run_simulated(_absent_at_first_call, call, bound=bound)
+    run_simulated(_absent_at_first_call, call, bound=bound, env=HANDLED)
 
 
 def _network_error(rank):
-    group = dist.new_group()
+    group = dist.new_group(backend="plug-nccl")
     assert total(group) == 2
     if rank == 1:
         await_post("reduced")
@@ -273,16 +287,19 @@ def _network_error(rank):
     return "alive"
 
 
-def test_a_network_error_is_raised_and_the_process_lives():
+@pytest.mark.parametrize("world", ["plug-nccl", "nccl"])
+def test_a_network_error_is_raised_and_the_process_lives(world):
     # With torch's own settings the call would stall for a minute, and so outlast this timeout.
-    variables = {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "1"}
-    assert run_simulated(_network_error, timeout=30, env=variables, exit_codes={1: 0}) == ["alive", None]
+    variables = {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "1", **HANDLED}
+    results = run_simulated(_network_error, backend=world, timeout=30, env=variables, exit_codes={1: 0})
+    assert results == ["alive", None]
 
 
 def _times_out_in_its_last_call(rank):
     assert total() == 2
     if rank == 1:
-        return await_post("failed")
+        await_post("failed")
+        return eventually(lambda: backend_of().get_error().name != "SUCCESS")
     backend_of().set_timeout(timedelta(seconds=0.2))
     total()
     post("failed")
@@ -290,7 +307,7 @@ def _times_out_in_its_last_call(rank):
 
 
 def test_unreduced_data_does_not_end_with_status_0(capsys):
-    run_simulated(_times_out_in_its_last_call, silent_peers=True, exit_codes={0: 1})
+    run_simulated(_times_out_in_its_last_call, silent_peers=True, env=HANDLED, exit_codes={0: 1})
     output = capsys.readouterr().out
     assert "timed out after 0.2 s" in output and "results may be wrong" in output
 

@@ -13,8 +13,10 @@ from collections.abc import Sequence
 from c10dplug.devices import free_graphs
 from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime import watchdog
+from c10dplug.runtime.board import STORE_SECONDS
 from c10dplug.runtime.connection import Connection
 from c10dplug.runtime.executor import Executor
+from c10dplug.runtime.fail_stop import NOTICE_SECONDS, FailStop
 from c10dplug.runtime.gate import Gate
 from c10dplug.runtime.health import Failure, Health, Kind, Phase
 from c10dplug.runtime.inspection import Inspection
@@ -23,6 +25,7 @@ from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.post_mortem import PostMortem
 from c10dplug.runtime.runner import Runner
 from c10dplug.runtime.signals import held
+from c10dplug.runtime.streams import StreamExecutor
 from c10dplug.runtime.threads import naps, pool
 
 _ABORT_SECONDS = 1.0
@@ -31,6 +34,7 @@ _LEAST_GRACE_SECONDS = 0.2  # To see the messages end that have arrived, when ot
 _LONGEST_NAP_SECONDS = 0.02
 # After an error, NCCL's watchdog imports much of torch to print a stack, and aborts the process if Python ends first.
 _AFTERMATH_SECONDS = 20.0
+_WHILE_IDLE = ", with nothing in flight"  # Such an end spoils no result of a peer.
 
 _log = logging.getLogger("c10dplug")
 
@@ -58,11 +62,18 @@ class Closing:
         self._aborted, self._closed = threading.Event(), threading.Event()
         self._post_mortem, self._results_in_doubt = post_mortem, False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
+        self._fail_stop: FailStop | None = None
+        if isinstance(executor, StreamExecutor):
+            self._fail_stop = FailStop(
+                info.device, connection.seat, ledger, health, post_mortem, executor.device_finishes
+            )
         watchdog.watch(self)
         health.listen(self._on_failure)
 
     def check(self, now: float) -> None:
         self._inspection.check(now)
+        if self._ledger.has_graphs and self._health.phase is Phase.OPEN:  # A replay may be in flight at any time.
+            self._connection.seat.board.poll()
         self._runner.salvage()
         if self._closed.is_set() and not self._inspection.has_callbacks_left():
             watchdog.forget(self)
@@ -73,27 +84,43 @@ class Closing:
     def abort(self) -> None:
         if os.getpid() != self._process:
             return
+        if self._fail_stop is not None:
+            self._fail_stop.spare()
         self._health.told = True
-        self._health.give_up("the group was aborted")
+        self._give_up_on_purpose("the group was aborted")
         if self._health.failure is not None:
             self._aborted.wait(_ABORT_SECONDS)
 
+    def _give_up_on_purpose(self, reason: str) -> None:
+        self._health.give_up(reason + _WHILE_IDLE if self._info.streams and not self._may_have_kernels() else reason)
+
+    def _may_have_kernels(self) -> bool:
+        return self._info.streams and bool(self._ledger.pending or self._ledger.has_graphs)
+
     def _on_failure(self, failure: Failure) -> None:
         # With streams a wait returns before its operation has run, so the program may be using what that left.
-        if self._info.streams and (self._ledger.pending or failure.kind is not Kind.REMOTE_ERROR):
+        if self._may_have_kernels() or (self._info.streams and not failure.reason.endswith(_WHILE_IDLE)):
             self._results_in_doubt = True
-            watchdog.insist_at_exit(self._health.untold_error)
+            watchdog.insist_at_exit(self._health)
         pool.run_surely(lambda: self._abort_library(failure))
 
     def _abort_library(self, failure: Failure) -> None:
+        if self._fail_stop is not None:
+            self._fail_stop.decide()
         if failure.kind is not Kind.REMOTE_ERROR:  # First, so that peers who see their connections close can tell why.
             self._connection.seat.publish(failure)
+        if self._may_have_kernels() and self._connection.context.size > 1:
+            time.sleep(
+                NOTICE_SECONDS
+            )  # The abort lets the peers' kernels end with garbage, so they have to know first.
         self._connection.leave_store()
         # Side by side, since a device's library may wait for the kernels that the other communicator has stuck.
         first, *others = self._connection.links
         calls = [pool.submit(link.abort, surely=True) for link in others]
         first.abort()
         concurrent.futures.wait(calls)
+        if isinstance(self._executor, StreamExecutor):
+            self._executor.device_finishes()  # What the abort has released still writes to the program's tensors.
         self._aborted.set()
         self._runner.library_aborted()
         self._close_when_empty()
@@ -123,7 +150,11 @@ class Closing:
     def _close_within(self, seconds: float) -> None:
         health = self._health
         if self._info.streams and health.phase is Phase.DRAINING:
-            self._inspection.ask_library()  # The last operation may have failed since it was last asked.
+            # The last operation may have failed since the last look, or have been released by a peer's abort.
+            self._connection.seat.board.poll(STORE_SECONDS)
+            self._inspection.ask_library()
+        if self._fail_stop is not None and health.failure is not None:
+            health.before_errors()  # Or the program could end first, with its own status.
         self._close_when_empty()
         start = time.monotonic()
         # After a failure the plugin may be stuck for good, and it is closed whenever its last call returns.
@@ -163,13 +194,15 @@ class Closing:
         health, ledger = self._health, self._ledger
         deadline, pauses = time.monotonic() + _RETIRING_SECONDS, naps(_LONGEST_NAP_SECONDS)
         health.why_closed = reason
+        if self._fail_stop is not None:
+            self._fail_stop.spare()
         ledger.stop_admitting()
         while ledger.pending and health.failure is None and time.monotonic() < deadline:
             self._executor.check()
             time.sleep(next(pauses))
         health.told = True
         if ledger.pending or self._gate.held or self._info.streams:
-            health.give_up(reason)
+            self._give_up_on_purpose(reason)
         self._close_when_empty()
         self._closed.wait(_ABORT_SECONDS)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
-import os
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -17,7 +16,9 @@ import torch
 
 from c10dplug.devices import likely_device, on_device
 from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime.board import STORE_SECONDS
 from c10dplug.runtime.connection import Connection
+from c10dplug.runtime.fail_stop import waits_block
 from c10dplug.runtime.first_calls import FirstCalls
 from c10dplug.runtime.health import Health, summary
 from c10dplug.runtime.ledger import Ledger
@@ -25,9 +26,12 @@ from c10dplug.runtime.operation import ENDED, ENQUEUED, RUNNING, Operation
 from c10dplug.runtime.order import IN_ORDER
 from c10dplug.runtime.runner import Runner
 from c10dplug.runtime.signals import held
-from c10dplug.runtime.threads import Chore, NoThread
+from c10dplug.runtime.threads import Chore, NoThread, has_ended, naps, pool
 
 _POLL_SECONDS = 0.0002
+_LONGEST_NAP_SECONDS = 0.01
+_QUIET_SECONDS = 2.0  # A call after so long a pause may be one that the peers have given up on.
+_FINISHING_SECONDS = 2.0
 _CAPTURE_MODE_RELAXED = 2
 _UNCHANGED = contextlib.nullcontext()
 
@@ -44,8 +48,9 @@ class StreamExecutor:
         self._usual_device = connection.context.device  # The one it is bound to, or else that of its latest tensors.
         self._first_calls = FirstCalls(connection, ledger, health) if info.connects_lazily else None
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
-        self._waits_block = info.device == "cuda" and _blocking_wait_is_set()
-        self._streams: dict[Hashable, Any] = {}
+        self._waits_block = waits_block(info.device)
+        self._latest_call = time.monotonic()
+        self._streams: dict[tuple[Hashable, torch.device], tuple[Any, Operation]] = {}  # Each with its last operation.
         self._enqueuing = threading.RLock()
         self._enqueued: dict[Operation, None] = {}
         self._last: Fence | None = None  # Of the operations that keep their order.
@@ -53,6 +58,9 @@ class StreamExecutor:
 
     def submit(self, operation: Operation) -> None:
         ledger, first_calls = self._ledger, self._first_calls
+        earlier, self._latest_call = self._latest_call, time.monotonic()
+        if self._latest_call - earlier > min(_QUIET_SECONDS, ledger.timeout / 2):
+            self._connection.seat.board.poll(STORE_SECONDS)  # The kernel of a peer that has aborted would let ours end.
         device = self._device_of(operation)
         with self._enqueuing, _current(self._module, device):
             current, capturing = self._module.current_stream(device), self._is_capturing()
@@ -104,7 +112,7 @@ class StreamExecutor:
     def _enqueue(self, current: Any, capturing: bool, operation: Operation) -> None:
         module, lane, stream = self._module, self._lane(operation), current
         if operation.is_async:
-            stream = self._side_stream(lane, current.device)
+            stream = self._side_stream(lane, current.device, operation)
             stream.wait_stream(current)
         if lane == IN_ORDER and self._last is not None:
             self._last.precede(stream, current, capturing)
@@ -132,10 +140,14 @@ class StreamExecutor:
             return operation.name
         return IN_ORDER
 
-    def _side_stream(self, lane: Hashable, device: torch.device) -> Any:
-        if (lane, device) not in self._streams:
-            self._streams[lane, device] = self._module.Stream(device)
-        return self._streams[lane, device]
+    def _side_stream(self, lane: Hashable, device: torch.device, operation: Operation) -> Any:
+        """A new lane takes over an idle one's stream, since tags are many and a device has few streams."""
+        streams, key = self._streams, (lane, device)
+        if key not in streams:
+            idle = (each for each, (_, last) in streams.items() if each[1] == device and last.state is ENDED)
+            streams[key] = streams.pop(old) if (old := next(idle, None)) else (self._module.Stream(device), operation)
+        streams[key] = streams[key][0], operation
+        return streams[key][0]
 
     def wait(self, operation: Operation, seconds: float | None) -> bool:
         fence: Fence = operation.fence
@@ -169,10 +181,33 @@ class StreamExecutor:
     def check(self) -> None:
         self._retiring.start()
 
+    def device_finishes(self) -> bool:
+        """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""
+        deadline = time.monotonic() + _FINISHING_SECONDS
+
+        def reach_fences() -> bool:
+            self._allow_queries()
+            pauses = naps(_LONGEST_NAP_SECONDS)
+            for operation in list(self._ledger.pending):
+                while not self.has_finished(operation):
+                    if time.monotonic() > deadline:
+                        return False
+                    time.sleep(next(pauses))
+            return True
+
+        call = pool.submit(reach_fences, surely=True)
+        return has_ended(call, _FINISHING_SECONDS) and call.exception() is None and call.result()
+
+    def _allow_queries(self) -> None:
+        """By default CUDA fails a graph capture when any other thread queries an event."""
+        if self._info.device == "cuda" and (
+            exchange := getattr(_cuda_driver(), "cuThreadExchangeStreamCaptureMode", None)
+        ):
+            exchange(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+
     def _retire_reached(self) -> None:
         try:
-            if self._info.device == "cuda":
-                _allow_queries_during_capture()
+            self._allow_queries()
             for operation in list(self._enqueued):
                 if operation.fence.reached():
                     del self._enqueued[operation]
@@ -188,17 +223,6 @@ class StreamExecutor:
 def _current(module: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Switching streams, and querying an event, open the thread's current device, which may be another rank's."""
     return _UNCHANGED if module.current_device() == device.index else on_device(device)
-
-
-def _blocking_wait_is_set() -> bool:
-    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
-    return value.lower() in ("1", "y", "yes", "t", "true")
-
-
-def _allow_queries_during_capture() -> None:
-    """By default CUDA fails a graph capture when any other thread queries an event."""
-    if exchange := getattr(_cuda_driver(), "cuThreadExchangeStreamCaptureMode", None):
-        exchange(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
 
 
 @cache
@@ -245,11 +269,20 @@ class Fence:
 
     def future(self, tensors: Sequence[torch.Tensor]) -> torch.futures.Future[Any]:
         """Return a completed future whose consumers are ordered after the operation."""
-        future: Any = torch.futures.Future(devices=[self._device])
-        future.c10dplug_device = self._device
+        future = _future_on(torch.futures.Future, self._device)(devices=[self._device])
         with _current(self._module, self._device), self._module.stream(self._stream):
             future.set_result(list(tensors) or _NoOutputs(self._device))
         return future
+
+
+@cache
+def _future_on(base: Any, device: torch.device) -> Any:
+    class DeviceFuture(base):
+        def wait(self) -> Any:
+            with on_device(device):  # Or it opens the thread's current device, which may be another rank's.
+                return super().wait()
+
+    return DeviceFuture
 
 
 class _NoOutputs(list[torch.Tensor]):

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from c10dplug.runtime.fail_stop import say_last
 from c10dplug.runtime.finalising import park_late_threads
+from c10dplug.runtime.health import Health
 from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import pool, run_logged
 
 TICK_SECONDS = 0.05
 GRACE_SECONDS = 5.0
-
-_log = logging.getLogger("c10dplug")
 
 
 class Watched(Protocol):
@@ -35,7 +33,7 @@ class _Watchdog:
 
     def reset(self) -> None:
         self.groups: list[Watched] = []
-        self.untold: list[Callable[[], BaseException | None]] = []
+        self.untold: list[Health] = []
         self._changed = threading.Condition()
         self._running = False
 
@@ -53,6 +51,11 @@ class _Watchdog:
         with self._changed:
             self.groups = [other for other in self.groups if other is not group]
             self._changed.notify()
+
+    def insist_at_exit(self, health: Health) -> None:
+        """Have the process end with status 1 if no call has raised the group's failure by then."""
+        with self._changed:
+            self.untold = [each for each in (*self.untold, health) if not each.told]
 
     def _patrol(self) -> None:
         while self._rest():
@@ -73,13 +76,8 @@ class _Watchdog:
 
 
 _watchdog = _Watchdog()
-watch, forget = _watchdog.watch, _watchdog.forget
+watch, forget, insist_at_exit = _watchdog.watch, _watchdog.forget, _watchdog.insist_at_exit
 os.register_at_fork(after_in_child=_watchdog.reset)
-
-
-def insist_at_exit(untold: Callable[[], BaseException | None]) -> None:
-    """Have the process end with status 1 if `untold` then still returns an error."""
-    _watchdog.untold.append(untold)
 
 
 @held
@@ -90,9 +88,6 @@ def close_all() -> None:
     stuck = [group.close_at_exit(max(0.0, deadline - time.monotonic())) for group in reversed(_watchdog.groups)]
     if not pool.join(1.0 if any(stuck) else GRACE_SECONDS):  # On a busy machine, closing a communicator takes seconds.
         park_late_threads()
-    if (errors := [error for untold in _watchdog.untold if (error := untold())]) and not crashed:
-        _log.critical("%s. No call raised this, so results may be wrong, and the exit status is 1", errors[0])
-        logging.shutdown()
-        for stream in sys.stdout, sys.stderr:
-            run_logged(stream.flush)
+    if (errors := [error for health in _watchdog.untold if (error := health.untold_error())]) and not crashed:
+        say_last(f"{errors[0]}. No call raised this, so results may be wrong, and the exit status is 1")
         os._exit(1)  # An exit handler has no other way to set the status.

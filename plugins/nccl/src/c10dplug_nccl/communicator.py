@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug import GroupContext, hookimpl
+from c10dplug import FINISHED, GroupContext, Handle, hookimpl
 from c10dplug.kits import NativeStreamCommunicator
-from c10dplug_nccl.settings import errors_spare_the_process
+from c10dplug_nccl import unwatched
+from c10dplug_nccl.settings import errors_left_to_us
 
 EXPORTS = (
     *("register_mem_pool", "deregister_mem_pool", "suspend", "resume", "memory_stats"),
@@ -29,7 +30,11 @@ def _is_second_implementation() -> bool:
 
 
 class NcclCommunicator(NativeStreamCommunicator):
-    def __init__(self, context: GroupContext, backend: Any = None) -> None:
+    def __init__(self, context: GroupContext, backend: Any = None, parent: NcclCommunicator | None = None) -> None:
+        is_unwatched = (
+            parent._probe is not None if parent else not _is_second_implementation() and unwatched.is_needed()
+        )
+        self._probe = unwatched.ErrorProbe() if is_unwatched else None
         if backend is None:
             backend = self._construct(context, self.options_for(context, _nccl().Options))
         super().__init__(context, backend)
@@ -37,8 +42,32 @@ class NcclCommunicator(NativeStreamCommunicator):
 
     def _construct(self, context: GroupContext, options: Any) -> Any:
         device = [self.device_for(context)] if _is_second_implementation() else []  # It connects at once.
-        with errors_spare_the_process():
+        with errors_left_to_us(watchdog=self._probe is None):
             return _nccl()(context.store, context.rank, context.size, options, *device)
+
+    def _handle(self, work: Any) -> Handle:
+        handle = super()._handle(work)
+        if self._probe is None:
+            return handle
+        if not self._batching:
+            self._probe.communicators.add(self.backend._comm_ptr())
+        return handle if handle is FINISHED else unwatched.StreamOnly(handle)
+
+    @hookimpl
+    def get_error(self) -> str | None:
+        return super().get_error() if self._probe is None else self._probe.error()
+
+    @hookimpl
+    def abort(self) -> None:
+        if self._probe is not None:
+            self._probe.close()
+        super().abort()
+
+    @hookimpl
+    def shutdown(self) -> None:
+        if self._probe is not None:
+            self._probe.close()
+        super().shutdown()
 
     @hookimpl
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> NcclCommunicator | None:
@@ -57,10 +86,10 @@ class NcclCommunicator(NativeStreamCommunicator):
     def _split_off(self, ranks: Sequence[int], context: GroupContext) -> NcclCommunicator:
         options = self.options_for(context, _nccl().Options)
         if hasattr(self.backend, "split"):
-            with errors_spare_the_process():
-                return NcclCommunicator(context, self.backend.split(context.store, list(ranks), options))
+            with errors_left_to_us(watchdog=self._probe is None):
+                return NcclCommunicator(context, self.backend.split(context.store, list(ranks), options), self)
         options.split_from, options.split_color = self.backend, min(ranks)
-        return NcclCommunicator(context, self._construct(context, options))
+        return NcclCommunicator(context, self._construct(context, options), self)
 
     @hookimpl
     def mem_allocator(self) -> object:

@@ -1,0 +1,253 @@
+"""With streams, a failure ends the process before anything is aborted, unless the program handles failures."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import signal
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from c10dplug import backend_of, create_group, hookimpl
+from c10dplug.bridge.version import RELEASE
+from c10dplug.runtime import closing
+from ranks import await_post, init_method, post, run_ranks
+from recording import eventually
+from simulated import needs_stand_in, run_simulated
+
+needs_model = pytest.mark.skipif(
+    RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim"), reason="the model needs c10dplug-sim"
+)
+pytestmark = pytest.mark.filterwarnings("ignore:barrier... using the device under current context")
+HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
+MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+ENDING = "ending the process, so that no unfinished result is used"
+
+
+def register_plugins():
+    importlib.import_module("nccl_library" if "STAND_IN_KERNELS" in os.environ else "c10dplug_faults.stream_model")
+
+
+def total(device="cuda", group=None):
+    dist.all_reduce(tensor := torch.ones(1, device=device), group=group)
+    return tensor.item()
+
+
+def expire_soon(group=None):
+    backend_of(group).set_timeout(timedelta(seconds=0.2))
+
+
+def hears_of(failure):
+    eventually(lambda: backend_of().get_error().name != "SUCCESS")
+    with pytest.raises(dist.DistBackendError, match=failure):
+        dist.barrier()
+
+
+def _stalls(rank, device, way):
+    tensor = torch.ones(1, device=device)
+    total(device)
+    if rank == 1:
+        return hears_of("rank 0 failed first: .* timed out")
+    print("not flushed", end="")
+    expire_soon()
+    with contextlib.suppress(dist.DistBackendError):
+        work = dist.all_reduce(tensor, async_op=way != "blocking")
+        if way == "future":
+            work.get_future().wait()
+        elif way == "polled":
+            eventually(work.is_completed)
+        elif way == "unwaited":  # An abort would still release the kernels of the peers.
+            time.sleep(60)
+            return None
+        tensor.item()
+    print("the program went on", flush=True)
+
+
+def expect_fail_stop(output):
+    assert ENDING in output and "timed out after 0.2 s" in output and "not flushed" in output
+    assert "the program went on" not in output
+
+
+@needs_model
+@pytest.mark.parametrize("way", ["blocking", "future", "polled", "unwaited"])
+def test_a_timeout_ends_the_process(way, tmp_path, capsys):
+    variables = {"TORCH_FR_DUMP_TEMP_FILE": "", "XDG_CACHE_HOME": str(tmp_path), MODE: "0"}  # That is only for CUDA.
+    run_ranks(_stalls, "sim", way, backend="stream-model", env=variables, exit_codes={0: 1})
+    expect_fail_stop(capsys.readouterr().out)
+    assert list(tmp_path.glob("torch/comm_lib_trace_rank_0*"))
+
+
+@needs_stand_in
+@pytest.mark.parametrize(("backend", "mode"), [("plug-nccl", "1"), ("nccl-library", "3")])
+def test_nothing_is_aborted_first(backend, mode, capsys):
+    variables = {MODE: mode, "TORCHELASTIC_RUN_ID": "as under torchrun", "C10DPLUG_STAND_IN_TRACE": "1"}
+    run_simulated(_stalls, "cuda", "blocking", backend=backend, env=variables, exit_codes={0: 1})
+    output = capsys.readouterr().out.partition("rank 1 wrote")[0]
+    expect_fail_stop(output)
+    assert "ncclAllReduce" in output and "ncclCommAbort" not in output
+
+
+def _store_hangs(rank):
+    register_plugins()
+    meeting = dist.FileStore(init_method().removeprefix("file://"))
+    if rank == 1:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        meeting.set("host", f"{store.port} {os.getpid()}")
+    port, host = map(int, meeting.get("host").split())
+    dist.init_process_group("stream-model", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
+    total("sim")
+    if rank == 1:
+        meeting.set("reduced", "")
+        return time.sleep(60)
+    meeting.get("reduced")
+    os.kill(host, signal.SIGSTOP)
+    if not os.fork():
+        parent = os.getppid()
+        eventually(lambda: os.getppid() != parent)
+        os.kill(host, signal.SIGKILL)
+        os._exit(0)
+    expire_soon()
+    total("sim")
+
+
+@needs_model
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_hung_store_does_not_keep_the_process(capsys):
+    run_ranks(_store_hangs, backend=None, exit_codes={0: 1, 1: -signal.SIGKILL})
+    assert ENDING in capsys.readouterr().out
+
+
+def _hook_raises(rank):
+    @hookimpl
+    def broadcast(self, tensor, root, async_op):
+        raise ValueError("refused")
+
+    importlib.import_module("c10dplug_faults.stream_model").backend.Communicator.broadcast = broadcast
+    group = dist.new_group()
+    dist.all_reduce(tensor := torch.ones(1, device="sim"), group=group)
+    with pytest.raises(dist.DistBackendError, match="refused"):
+        dist.broadcast(tensor, 0, group)
+
+
+@needs_model
+def test_a_call_raises_if_nothing_is_left_on_the_device():
+    run_ranks(_hook_raises, size=1, backend="stream-model")
+
+
+def _standalone(rank):
+    group = create_group("stream-model", dist.PrefixStore("own", dist.distributed_c10d._get_default_store()), rank, 2)
+    if rank == 1:
+        await_post("raised")
+        return group.abort()
+    expire_soon(group)
+    with pytest.raises(dist.DistBackendError, match="timed out"):
+        dist.barrier(group)
+    post("raised")
+
+
+@needs_model
+def test_a_group_of_create_group_raises():
+    run_ranks(_standalone, backend="stream-model")
+
+
+def _handles(rank):
+    strided = torch.ones(4, 2, device="cuda")[:, 0]
+    total()
+    if rank == 1:
+        await_post("raised")
+        with pytest.raises(dist.DistBackendError, match="rank 0 failed first"):
+            dist.destroy_process_group()
+        return
+    expire_soon()
+    work = dist.all_reduce(strided, async_op=True)
+    assert work.get_future_result().wait() != 0
+    with pytest.raises(dist.DistBackendError, match="timed out"):
+        work.wait()
+    post("raised")
+
+
+@needs_stand_in
+@pytest.mark.parametrize(("backend", "variables"), [("plug-nccl", {MODE: "2"}), ("nccl-library", HANDLED)])
+def test_a_program_that_handles_failures_is_told(backend, variables):
+    run_simulated(_handles, backend=backend, env=variables)
+
+
+def _peer_aborts(rank, folder):
+    total()
+    if rank == 2:  # It stays away, so the others wait.
+        return hears_of("aborted")
+    dist.all_reduce(tensor := torch.ones(1, device="cuda"))
+    if rank == 1:
+        post("issued")
+        return Path(folder, "checkpoint").write_text(str(tensor.item()))
+    await_post("issued")
+    closing.NOTICE_SECONDS *= 5  # The machine may be busy.
+    backend_of().abort()
+
+
+@needs_stand_in
+def test_the_abort_of_a_peer_releases_no_garbage_here(tmp_path):
+    run_simulated(_peer_aborts, tmp_path, size=3, exit_codes={1: 1})
+    assert not list(tmp_path.iterdir())
+
+
+def _replays_alone(rank):
+    total()
+    tensor = torch.ones(1, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor)
+    if rank == 1:
+        del graph
+        await_post("replayed")
+        return backend_of().abort()
+    graph.replay()
+    post("replayed")
+    tensor.item()
+
+
+@needs_stand_in
+def test_a_replay_counts_as_in_flight(capsys):
+    run_simulated(_replays_alone, silent_peers=True, exit_codes={0: 1})
+    assert ENDING in capsys.readouterr().out
+
+
+def _late(rank, ending):
+    total("sim")
+    if rank == 0:
+        expire_soon()
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.barrier()
+        return post("raised")
+    await_post("raised")
+    if ending == "exit":
+        raise SystemExit
+    expire_soon()  # So that the pause was a long one.
+    with pytest.raises(dist.DistBackendError, match="rank 0 failed first"):
+        dist.all_reduce(torch.ones(1, device="sim"))
+
+
+@needs_model
+@pytest.mark.parametrize("ending", ["call", "exit"])
+def test_a_late_rank_learns_of_the_failure(ending):
+    run_ranks(_late, ending, backend="stream-model", env=HANDLED, exit_codes={1: 1} if ending == "exit" else {})
+
+
+def _idle_abort(rank):
+    total("sim")
+    backend_of()._group.wait_for_all(messages=True)
+    post(f"idle {rank}")
+    if rank == 0:
+        await_post("idle 1")
+        backend_of().abort()
+        post("aborted")
+    await_post("aborted")
+
+
+@needs_model
+def test_a_peer_that_aborts_an_idle_group_spoils_nothing():
+    run_ranks(_idle_abort, backend="stream-model")
