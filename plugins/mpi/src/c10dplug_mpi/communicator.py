@@ -1,4 +1,4 @@
-"""Each data hook starts one non-blocking call of MPI."""
+"""Each data hook starts one non-blocking call of MPI. all_to_all is derived, as MPICH's is very slow when polled."""
 
 import zlib
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from c10dplug_mpi import world
 
 DTYPES = {float32: "f", float64: "d", int8: "b", uint8: "B", int32: "i", int64: "q"}
 OPS: dict[ReduceOp, str] = {op: op.name.replace("PRODUCT", "PROD") for op in ReduceOp if op.name != "AVG"}
+# Some ranks lose a NaN in MIN and MAX. Open MPI's 8-bit sums saturate, where torch's wrap round.
+WRONG = {float32: ("MIN", "MAX"), float64: ("MIN", "MAX"), int8: ("SUM",), uint8: ("SUM",)}
 Counts = list[int] | tuple[int, ...]
 
 
@@ -39,7 +41,7 @@ class MpiCommunicator:
         return [self.mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), *counts, DTYPES[tensor.dtype]]
 
     def _reduce(self, call: Any, tensor: Tensor, op: ReduceOp, *arguments: Any, root: Counts = ()) -> Any:
-        if tensor.is_floating_point() and op in (ReduceOp.MIN, ReduceOp.MAX):  # MPICH keeps a NaN on some ranks only.
+        if op.name in WRONG.get(tensor.dtype, ()):
             return NotImplemented
         return self._start(call, *arguments, getattr(self.mpi, OPS[op]), *root)
 
@@ -72,8 +74,6 @@ class MpiCommunicator:
     @hookimpl
     def all_gather_uneven(self, tensor: Tensor, counts: Counts) -> Transfer:
         return self._start(self.comm.Iallgatherv, self.mpi.IN_PLACE, (tensor, list(counts)))
-
-    # all_to_all is derived. Polled, MPICH's Ialltoallv takes over 100 times as long as Gloo for 16 MiB.
 
     @hookimpl
     def gather(self, output: Tensor | None, input: Tensor, root: int) -> Transfer:
