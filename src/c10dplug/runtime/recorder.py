@@ -7,15 +7,19 @@ import itertools
 import os
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from threading import get_ident
 from time import time_ns
 from typing import Any
+
+import torch
 
 from c10dplug.hookspec import GroupContext
 from c10dplug.runtime.operation import Operation
 
 _SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _DEFAULT_SIZE = 2000
+_LONGEST_LIST = 8
 
 _numbers = itertools.count()
 #: By the group's name, which torch reuses when it initialises again. An entry keeps its log alive.
@@ -69,8 +73,8 @@ class Log:
             if len(inputs) == 1:  # The usual case, without the cost of a comprehension.
                 read: Any = ((inputs[0].shape, inputs[0].dtype),)
             else:
-                read = [(tensor.shape, tensor.dtype) for tensor in inputs]
-            written = read if outputs is inputs else [(tensor.shape, tensor.dtype) for tensor in outputs]
+                read = _sizes(inputs)
+            written = read if outputs is inputs else _sizes(outputs)
             self.latest = number, sequence = next(_numbers), operation.sequence
             entry = Entry()
             entry.issue = number, self, operation.name, sequence, time_ns(), get_ident(), read, written
@@ -93,6 +97,15 @@ class Log:
             if entry.route is not None and entry.route[0] is None:  # Only now is the sender known.
                 self._messages[False][operation.source] += 1
                 entry.route = operation.source, self._messages[False][operation.source]
+
+
+def _sizes(tensors: Sequence[torch.Tensor]) -> list[tuple[Sequence[int], torch.dtype]]:
+    """The end of a long list counts as one flat tensor. So does all of it if the sizes are even, to show that."""
+    if len(tensors) <= _LONGEST_LIST:
+        return [(tensor.shape, tensor.dtype) for tensor in tensors]
+    counts = [tensor.numel() for tensor in tensors]
+    kept = 0 if min(counts) == max(counts) else _LONGEST_LIST - 1
+    return [*_sizes(tensors[:kept]), ((sum(counts[kept:]),), tensors[kept].dtype)]
 
 
 def open_log(backend: str, context: GroupContext) -> Log | None:
