@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 import time
+import tracemalloc
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug import backend_of
+from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from commands import run
 from ranks import await_post, init_method, post, run_ranks
 from recording import eventually
@@ -35,8 +37,12 @@ def torchfrtrace(folder):
     return run(sys.executable, "-c", f"from {ANALYSER}.fr_trace import main; main()", folder)
 
 
+def dump_of(rank):
+    return Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{rank}")
+
+
 def await_dumps():
-    paths = [Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{rank}") for rank in range(dist.get_world_size())]
+    paths = [dump_of(rank) for rank in range(dist.get_world_size())]
     eventually(lambda: all(path.exists() for path in paths))
 
 
@@ -99,7 +105,7 @@ def _pipeline_then_subgroup_hangs(rank):
         backend_of(pair).set_timeout(timedelta(seconds=0.5))
         with pytest.raises(dist.DistBackendError):
             dist.all_reduce(torch.ones(1), group=pair)
-        assert Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}0").exists()
+        assert dump_of(0).exists()
     await_dumps()
 
 
@@ -138,36 +144,124 @@ def test_torchfrtrace_names_the_size_that_differs(tmp_path):
     assert "SIZE_OR_SYNTAX_MISMATCH" in output and "[[4]]" in output and "[[5]]" in output, output
 
 
-def _abort(rank):
+def fail_alone():
+    backend_of().set_timeout(timedelta(seconds=0.05))
+    with pytest.raises(dist.DistBackendError, match="timed out"):
+        dist.irecv(torch.ones(1), 0).wait()
+
+
+def _fails(rank):
     dist.all_reduce(torch.ones(3))
-    path, seen = Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}0"), []
+    path, seen = dump_of(0), []
     group = dist.group.WORLD if hasattr(dist.ProcessGroup, "register_abort_hook") else backend_of()
     group.register_abort_hook(1, lambda: 1 / 0)
     group.register_abort_hook(2, lambda: seen.append(path.exists()))
     group.register_abort_hook(3, lambda: seen.append("unregistered"))
     group.unregister_abort_hook(3)
-    dist.group.WORLD.abort()
+    fail_alone()
     return seen, [entry["state"] for entry in pickle.loads(path.read_bytes())["entries"]] if path.exists() else None
 
 
 @pytest.mark.parametrize(
     ("more", "expected"),
     [
-        ({}, ([True], ["completed"])),
+        ({}, ([True], ["completed", "scheduled"])),
         ({"TORCH_FR_BUFFER_SIZE": "0"}, ([False], None)),
         ({"TORCH_NCCL_DUMP_ON_TIMEOUT": "False"}, ([False], None)),
     ],
 )
-def test_abort_dumps_and_calls_the_hooks(more, expected, tmp_path):
-    assert run_ranks(_abort, size=1, env=variables(tmp_path / "new folder") | more) == [expected]
+def test_a_failure_dumps_and_calls_the_hooks(more, expected, tmp_path):
+    assert run_ranks(_fails, size=1, env=variables(tmp_path / "new folder") | more) == [expected]
+
+
+def _abort(rank):
+    pair, hooks = dist.new_group([0, 1]), []
+    if rank < 2:
+        backend_of(pair).register_abort_hook(1, lambda: hooks.append(rank))
+        work = dist.irecv(torch.ones(1), 1 - rank, pair)
+    dist.barrier()
+    if rank == 0:
+        backend_of(pair).abort()
+    if rank < 2:
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            work.wait()
+        assert hooks == [rank]
+    dist.barrier()
+    backend_of().get_error()  # Rank 2 reads the board too.
+
+
+@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm"])
+def test_an_abort_calls_the_hooks_and_no_rank_dumps(backend, tmp_path):
+    run_ranks(_abort, size=3, backend=backend, env=variables(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+def _restart(rank):
+    store, path = dist.FileStore(init_method().removeprefix("file://"), -1), dump_of(rank)
+    dist.init_process_group("plug-shm", store=store, rank=rank, world_size=2)
+    alone = dist.new_group([0], timeout=timedelta(seconds=0.05))
+    dist.barrier()
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.irecv(torch.ones(1), 0, alone).wait()
+    await_dumps()
+    evidence = path.read_bytes()
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("plug-shm", store=store, rank=rank, world_size=2)
+    backend_of().get_error()
+    dist.barrier()
+    dist.destroy_process_group()
+    return evidence
+
+
+def test_a_restart_keeps_the_dump(tmp_path):
+    dumps = run_ranks(_restart, backend=None, env=variables(tmp_path))
+    assert dumps == [(tmp_path / f"trace_{rank}").read_bytes() for rank in range(2)]
+
+
+def _reconfigure_with_a_receive_standing(rank):
+    store = dist.FileStore(init_method().removeprefix("file://"), -1)
+    dist.init_process_group("plug-gloo", store=store, rank=rank, world_size=2, enable_reconfigure=True)
+    store.set(f"handle/{rank}", dist._get_reconfigure_handle())
+    handles = [store.get(f"handle/{peer}").decode() for peer in range(2)]
+    dist._reconfigure(1, handles).wait()
+    dist.barrier()
+    if rank == 1:  # Rank 0 is idle, and closes its connections in good order.
+        with pytest.raises(dist.DistBackendError, match="closed for reconfigure 2"):
+            dist.recv(torch.ones(1), 0)
+    dist._reconfigure(2, handles).wait()
+
+
+@pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
+def test_a_reconfigure_dumps_on_no_rank(tmp_path):
+    run_ranks(_reconfigure_with_a_receive_standing, backend=None, env=variables(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+def _long_lists(rank):
+    even, uneven = [torch.ones(2) for _ in range(300)], [torch.ones(1 + index % 2) for index in range(300)]
+
+    def run_and_measure(times):
+        for tensors in [even, uneven] * times:
+            dist.all_reduce_coalesced(tensors)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    before = run_and_measure(1)
+    assert run_and_measure(10) - before < 20 * 4096
+    sizes = [entry["input_sizes"] for entry in pickle.loads(c10d._dump_fr_trace())["entries"][-2:]]
+    assert sizes == [[[600]], [[1], [2], [1], [2], [1], [2], [1], [440]]]
+
+
+def test_an_entry_is_small_however_long_the_list():
+    run_ranks(_long_lists, size=1, backend="plug-shm")
 
 
 def _stuck_hook(rank):
     backend_of().register_abort_hook(1, (released := threading.Event()).wait)
-    work = dist.irecv(torch.ones(1), 0)
-    backend_of().abort()
-    with pytest.raises(dist.DistBackendError, match="aborted"):
-        work.wait()
+    fail_alone()
     released.set()
 
 

@@ -17,9 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import models
 import recording
 from c10dplug import backend_of, hookimpl
-from c10dplug.runtime import threads
 from c10dplug.runtime.threads import pool
-from ranks import await_post, init_method, post, run_ranks
+from ranks import await_post, post, run_ranks
 from recording import eventually
 
 register_plugins = models.register_plugins
@@ -139,27 +138,13 @@ def _no_threads(rank, call):
 
     if rank == 0:
         backend_of().set_timeout(timedelta(seconds=0.3))
-        threading.Thread.start, threads.SPARE_THREADS = refuse, 0
+        threading.Thread.start = refuse
         eventually(lambda: pool.dismiss_idle() or threading.active_count() == 3)  # The watchdog and the reserve.
         with pytest.raises(dist.DistBackendError, match="timed out" if call == "blocking" else "thread cannot start"):
             dist.barrier(async_op=call != "blocking").wait(timedelta(minutes=1))  # A helper keeps that limit.
         post("done")
     await_post("done")
     eventually(lambda: rank == 0 or backend_of().get_error().name == "REMOTE_ERROR")
-
-
-def _spare_threads(rank):
-    """As in an exit handler on Python 3.12."""
-    threads.SPARE_THREADS = 4
-    dist.init_process_group("plug-gloo", init_method(), world_size=2, rank=rank)
-    pool.dismiss_idle()
-    threading.Thread.start = lambda thread: pytest.fail("a thread was started")
-    dist.all_reduce(tensor := torch.ones(1), async_op=True).get_future().wait()
-    assert tensor.item() == 2
-
-
-def test_spare_threads_serve_when_none_may_start():
-    run_ranks(_spare_threads, backend=None)
 
 
 @pytest.mark.parametrize("call", ["blocking", "asynchronous"])
@@ -205,7 +190,7 @@ class CountingStore(dist.Store):
 
 def _counted(name):
     def request(self, *arguments):
-        self.requests[name] += "/failure/" not in str(arguments)  # A slow constructor polls, and 256 threads are slow.
+        self.requests[name] += "/board/" not in str(arguments)  # A slow constructor polls, and 256 threads are slow.
         return getattr(self.inner, name)(*arguments)
 
     return request
@@ -246,4 +231,4 @@ def _many_ranks(rank, size):
 def test_store_load_of_256_ranks_of_which_one_is_late():
     """docs/runtime.md states these counts."""
     ((requests, keys),) = run_ranks(_many_ranks, 256, size=1, backend=None)
-    assert (Counter(requests), keys) == ({6: 1, 8: 254, 9: 1}, 5)
+    assert (Counter(requests), keys) == ({12: 1, 8: 254, 9: 1}, 1)

@@ -19,13 +19,15 @@ from c10dplug.devices import chosen_device, on_device
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.operations import COLLECTIVES
+from c10dplug.runtime import leftovers
 from c10dplug.runtime.board import POLL_SECONDS, Board, Seat
 from c10dplug.runtime.health import Failure, Health, Kind, summary
 from c10dplug.runtime.link import DerivedWire, Link, derived_tag
 from c10dplug.runtime.observers import Observed
 from c10dplug.runtime.owner import Owner
-from c10dplug.runtime.rendezvous import agree_on_token, for_connecting
+from c10dplug.runtime.rendezvous import agree_on_token
 from c10dplug.runtime.signals import lending_main_thread, user_insists
+from c10dplug.runtime.stores import for_connecting
 from c10dplug.runtime.threads import has_ended, pool
 from c10dplug.runtime.tracing import is_tracing, trace
 
@@ -46,9 +48,11 @@ class Connection:
     ) -> None:
         self._variant, self._health = variant, health
         self.context = dataclasses.replace(context, store=None)
-        token = token or agree_on_token(context.store, context.rank, context.size, context.timeout)
+        if token is None:  # torch gives no two open groups one name, except when it splits.
+            token = agree_on_token(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent)
         self.store: Any = dist.PrefixStore(token, context.store)
-        self.seat: Seat = Board.join(context.store, token, health, parent.seat if parent else None)
+        self.seat: Seat = Board.join(context, token, health, parent.seat if parent else None)
+        leftovers.sweep(context.store)
         self.links: list[Link] = []
         self._parent_owner = parent.links[0].owner if parent else None
 
@@ -112,7 +116,7 @@ class Connection:
         health, is_ours = self._health, self._health.told
         own = Failure(Kind.COMM_ERROR, health.rank, f"connecting raised {summary(error)}", True)
         first = self.seat.publish(health.failure or own)
-        if first.kind is not Kind.REMOTE_ERROR and self.context.size > 1:
+        if first.kind is not Kind.REMOTE_ERROR and self.context.size > 1 and not self.seat.board.lost:
             time.sleep(3 * POLL_SECONDS)  # This rank may host the store, which the others have yet to read.
         self.leave_store()
         for link in self.links:
@@ -123,6 +127,8 @@ class Connection:
         return health.error_for("connecting")
 
     def leave_store(self) -> None:
+        if self._health.told and self._health.failure is None:  # Another group replaces this one.
+            self.seat.announce_retiring(self._health.why_closed)
         self.seat.leave()
         self.store = None
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import secrets
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -14,8 +16,11 @@ import torch.distributed as dist
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.rendezvous import agree_on_token, own_client
+from c10dplug.runtime.rendezvous import in_time_to_meet, meet
 from c10dplug.runtime.signals import held
+from c10dplug.runtime.stores import in_time, own_client, root_of
+
+_UUIDS_REMEMBERED = 256
 
 
 class Member(NamedTuple):
@@ -38,7 +43,7 @@ class Membership:
     def __init__(self, variant: Variant, context: GroupContext, observers: Mapping[str, Manager]) -> None:
         self._variant, self._context, self._observers = variant, context, observers
         self._name, self._identity = variant.plugin.name, secrets.token_hex(8)
-        self._used: set[int] = set()
+        self._used = deque[int](maxlen=_UUIDS_REMEMBERED)
 
     def unconnected(self) -> Group:
         """Return a group that has met nobody and is closed already, so every operation raises."""
@@ -71,35 +76,36 @@ class Membership:
     @held
     def reconfigure(self, old: Group, uuid: int, members: Sequence[Member], timeout: timedelta, named: int) -> Life:
         """Once the uuid is accepted, `old` is closed in any case."""
-        store = dist.PrefixStore(f"reconfigure/{uuid}", self._context.store)
         identities = [member.identity for member in members]
-        client = own_client(store, timeout)
-        self._claim(client, uuid, _digest(identities))
+        rank, size, prefix = identities.index(self._identity), len(members), f"reconfigure/{uuid}"
+        store = dist.PrefixStore(prefix, self._claim(uuid, _digest(identities), timeout))
         old.closing.retire(f"it was closed for reconfigure {uuid}")
         context = dataclasses.replace(
-            self._context,
-            store=client,
-            rank=identities.index(self._identity),
-            size=len(members),
-            global_ranks=tuple(range(len(members))),
-            timeout=timeout,
+            self._context, store=store, rank=rank, size=size, global_ranks=tuple(range(size)), timeout=timeout
         )
-        highest = ""
-        while int(highest or -1) < named:
-            highest = client.compare_set("groups named", highest, str(named)).decode()
-        group = Group(self._variant, context, self._observers)  # It waits for all members.
-        group.health.is_handled = True
+        token, most_named = in_time_to_meet(store, size, timeout, lambda: meet(store, rank, size, timeout, named))
+        group = _connect(self._variant, context, self._observers, token)
         group.inherit_settings(old)
-        return Life(group, store, int(store.get("groups named")))
+        return Life(group, dist.PrefixStore(prefix, self._context.store), most_named)
 
-    def _claim(self, store: Any, uuid: int, members: str) -> None:
-        """Every rank asks, so that none waits for peers that have refused."""
+    def _claim(self, uuid: int, members: str, timeout: timedelta) -> Any:
+        """Return the client that has asked. Every rank asks, so that none waits for peers that have refused."""
         advice = "Give all members the same handles, and a uuid that no group of this store has had"
         if uuid in self._used:
             raise RuntimeError(f"{self._name}: the reconfigure uuid {uuid} was already used by this process. {advice}")
-        if store.compare_set("members", "", members).decode() != members:
+
+        def claim() -> tuple[Any, str]:
+            client, text = own_client(self._context.store, timeout), ""
+            while str(uuid) not in (claims := json.loads(text or "{}")):
+                latest = dict([*claims.items(), (str(uuid), members)][-_UUIDS_REMEMBERED:])
+                text = client.compare_set("reconfigure/claims", text, json.dumps(latest)).decode()
+            return client, claims[str(uuid)]
+
+        client, first = in_time(root_of(self._context.store), timeout.total_seconds(), claim)
+        if first != members:
             raise RuntimeError(f"{self._name}: the reconfigure uuid {uuid} was already used for other ranks. {advice}")
-        self._used.add(uuid)
+        self._used.append(uuid)
+        return client
 
 
 @held
@@ -129,9 +135,17 @@ def shrink(parent: Group, store: Any, excluded: Collection[int], is_default: boo
 @held
 def found(variant: Variant, context: GroupContext, observers: Mapping[str, Manager]) -> Group:
     """Make a group that torch has not named. Its members give it a name that no other group has."""
-    store = own_client(context.store, context.timeout)
-    token = agree_on_token(store, context.rank, context.size, context.timeout)
-    context = dataclasses.replace(context, store=store, name=f"{variant.plugin.name}-{token[:12]}")
+
+    def connect_and_meet() -> tuple[Any, str]:
+        client = own_client(context.store, context.timeout)
+        return client, meet(client, context.rank, context.size, context.timeout).token
+
+    client, token = in_time_to_meet(context.store, context.size, context.timeout, connect_and_meet)
+    name = f"{variant.plugin.name}-{token[:12]}"
+    return _connect(variant, dataclasses.replace(context, store=client, name=name), observers, token)
+
+
+def _connect(variant: Variant, context: GroupContext, observers: Mapping[str, Manager], token: str) -> Group:
     group = Group(variant, context, observers, None, None, token)
     group.health.is_handled = True
     return group

@@ -13,6 +13,7 @@ from pathlib import Path
 from c10dplug.runtime import recorder, trace
 from c10dplug.runtime.board import Seat
 from c10dplug.runtime.health import Failure, Health, Kind
+from c10dplug.runtime.stores import STORE_SECONDS
 from c10dplug.runtime.threads import has_ended, pool, run_logged
 
 LOOK_SECONDS = 1.0  # How often a rank with nothing pending looks for a peer's failure.
@@ -48,13 +49,15 @@ class PostMortem:
         self._health.listen(self._on_failure)
         if self.wants_every_rank:  # The analyser wants the files of ranks outside the failed group too.
             seat.on_failure_elsewhere = lambda: pool.run_surely(self._dump)
+            seat.board.poll(STORE_SECONDS)  # To tell later failures from those of earlier runs.
 
     def _on_failure(self, failure: Failure) -> None:
-        if self.wants_every_rank and failure.kind is not Kind.REMOTE_ERROR and not self._health.told:
+        dumps = self._dumps and not failure.deliberate  # The file may hold the evidence of a real failure.
+        if dumps and self.wants_every_rank and failure.kind is not Kind.REMOTE_ERROR:
             self._peers_have_dumped = time.monotonic() + _PATIENCE_SECONDS + _LINGER_SECONDS  # At the latest.
         try:
-            if self._dumps or self.abort_hooks:  # A file system or a hook that is stuck is left behind.
-                has_ended(pool.submit(self._run, surely=True), _PATIENCE_SECONDS)
+            if dumps or self.abort_hooks:  # A file system or a hook that is stuck is left behind.
+                has_ended(pool.submit(lambda: self._run(dumps), surely=True), _PATIENCE_SECONDS)
         finally:
             self._peers_have_dumped = min(self._peers_have_dumped, time.monotonic() + _LINGER_SECONDS)
             self._over.set()
@@ -67,9 +70,9 @@ class PostMortem:
         """When this process ends, the launcher ends the others, and the store may go with it."""
         time.sleep(max(0.0, self._peers_have_dumped - time.monotonic()))
 
-    def _run(self) -> None:
+    def _run(self, dumps: bool) -> None:
         self._thread = threading.get_ident()
-        if self._dumps:
+        if dumps:
             self._dump()
         for hook in list(self.abort_hooks.values()):
             run_logged(hook)

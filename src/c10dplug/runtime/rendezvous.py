@@ -4,43 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import time
-import uuid
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from c10dplug.runtime import leftovers
+from c10dplug.runtime.stores import for_connecting, in_time, root_of
+
+T = TypeVar("T")
+
 _VOID = b"void"
+_MARGIN_SECONDS = 1.0  # In which a store that works tells who is missing.
+_MARGIN_SECONDS_PER_RANK = 0.001
 
 
-def for_connecting(timeout: timedelta) -> timedelta:
-    """Sockets in Python and torch's stores count milliseconds in 32 bits, so a longer time may become none."""
-    return min(timeout, timedelta(days=20))
+class Agreement(NamedTuple):
+    #: A name for this life of the group, which no earlier group in the same store has had.
+    token: str
+    #: The highest number that a rank has offered.
+    highest: int
 
 
-def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta) -> str:
-    """Return a name for this life of the group, which no earlier group in the same store has had.
+def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta, *, is_exclusive: bool = False) -> str:
+    """With `is_exclusive`, no earlier group of this store's prefix is still in use."""
+    return in_time_to_meet(store, size, timeout, lambda: meet(store, rank, size, timeout, 0, is_exclusive)).token
 
-    torch reuses group names, and so store keys, when a job restarts or initialises again. Rank 0 therefore numbers the
-    lives. It opens the next one, waits until all are there, and gives the verdict: the token. Any other rank joins the
-    first open life that has no verdict yet, and moves on if a new rank 0 declares that one void.
+
+def in_time_to_meet(store: Any, size: int, timeout: timedelta, requests: Callable[[], T]) -> T:
+    margin = _MARGIN_SECONDS + size * _MARGIN_SECONDS_PER_RANK
+    return in_time(root_of(store), timeout.total_seconds(), requests, margin)
+
+
+def meet(store: Any, rank: int, size: int, timeout: timedelta, offer: int = 0, is_exclusive: bool = False) -> Agreement:
+    """Call it through `in_time_to_meet`.
+
+    torch reuses group names, and so store keys, when a job restarts or initialises again. So rank 0 opens the meeting
+    under a new token, waits until all are there, and gives the verdict. Any other rank joins the meeting that is open,
+    and moves on if that is declared void. One that succeeds leaves no key under the prefix.
     """
-    if size == 1:
-        return uuid.uuid4().hex
     meeting = _Meeting(dist.PrefixStore(f"c10dplug/{size}", store), size, for_connecting(timeout))
-    return meeting.lead() if rank == 0 else meeting.attend(rank)
-
-
-def own_client(store: Any, timeout: timedelta) -> Any:
-    """A TCP client serves one request at a time, so a constructor left waiting in a shared one would block the rest."""
-    root = store
-    while isinstance(root, dist.PrefixStore):
-        root = root.underlying_store
-    if not isinstance(root, dist.TCPStore):
-        return store
-    client = store.clone()
-    client.set_timeout(for_connecting(timeout))
-    return client
+    return meeting.lead(offer, is_exclusive) if rank == 0 else meeting.attend(rank, offer)
 
 
 class _Meeting:
@@ -48,40 +53,77 @@ class _Meeting:
         self._store, self._size, self._timeout = store, size, timeout
         self._deadline = time.monotonic() + timeout.total_seconds()
 
-    def lead(self) -> str:
-        store, token = self._store, uuid.uuid4().hex
-        life = store.add("lives", 1)
-        if life > 1:
-            store.set(f"{life - 1}/open", "")
-            store.compare_set(f"{life - 1}/verdict", "", _VOID)
-        store.set(f"{life}/open", "")
-        present: dict[int | None, str] = {peer: f"{life}/here/{peer}" for peer in range(1, self._size)}
-        self._await(present)
-        while not store.check(list(present.values())):  # One has given up meanwhile.
-            self._await(present)
-        store.set(f"{life}/verdict", token)
-        self._await({None: f"{life}/all-informed"})  # This rank may host the store, so it leaves last.
-        return token
+    def lead(self, offer: int, is_exclusive: bool) -> Agreement:
+        store, token = self._store, leftovers.new_token()
+        root_of(store).set(leftovers.key_of(token), leftovers.HEALTHY)
+        try:
+            highest = self._gather(token, offer) if self._size > 1 else offer
+        except RuntimeError:
+            leftovers.note_closed(leftovers.address_of(store), token)
+            raise
+        if is_exclusive:
+            leftovers.succeed(store, token)
+        return Agreement(token, highest)
 
-    def attend(self, rank: int) -> str:
+    def _gather(self, token: str, offer: int) -> int:
+        store, verdict = self._store, f"{token}/verdict"
+        self._open(token)
+        present: dict[int | None, str] = {peer: f"{token}/here/{peer}" for peer in range(1, self._size)}
+        try:
+            self._await(present)
+            while not store.check(list(present.values())):  # One has given up meanwhile.
+                self._await(present)
+        except dist.DistStoreError:
+            self._delete("open")
+            store.set(verdict, _VOID)
+            raise
+        self._delete("open")
+        if store.check([f"{token}/highest"]):
+            offer = max(offer, int(store.get(f"{token}/highest")))
+            self._delete(f"{token}/highest")
+        store.set(verdict, str(offer))
+        self._await({None: f"{token}/all-informed"})  # This rank may host the store, so it leaves last.
+        self._delete(verdict, f"{token}/informed", f"{token}/all-informed")
+        return offer
+
+    def _open(self, token: str) -> None:
+        """Replace the meeting of a rank 0 that has died in it, or one that the store could not delete."""
         store = self._store
-        life = max(1, store.add("lives", 0))
+        earlier = store.get("open").decode() if store.check(["open"]) else None
+        store.set("open", token)
+        if earlier is not None:
+            if store.compare_set(f"{earlier}/verdict", "", _VOID) == _VOID:
+                leftovers.note_closed(leftovers.address_of(store), earlier)
+            store.set(f"{earlier}/replaced", "")
+
+    def attend(self, rank: int, offer: int) -> Agreement:
+        store, past = self._store, None
         while True:
-            here, verdict = f"{life}/here/{rank}", f"{life}/verdict"
-            self._await({0: f"{life}/open"})
-            if not store.check([verdict]):
-                store.set(here, "")
-                try:
-                    self._await({None: verdict})
-                finally:
-                    with contextlib.suppress(RuntimeError):  # Not every store can delete.
-                        store.delete_key(here)
-                if (token := store.get(verdict)) != _VOID:
-                    break
-            life += 1
-        if store.add(f"{life}/informed", 1) == self._size - 1:
-            store.set(f"{life}/all-informed", "")
-        return token.decode()
+            self._await({None if past else 0: "open"})
+            if (token := store.get("open").decode()) == past:
+                self._await({0: f"{token}/replaced"})
+            elif not store.check([f"{token}/verdict"]) and (verdict := self._join(token, rank, offer)) != _VOID:
+                break
+            past = token
+        if store.add(f"{token}/informed", 1) == self._size - 1:
+            store.set(f"{token}/all-informed", "")
+        return Agreement(token, int(verdict))
+
+    def _join(self, token: str, rank: int, offer: int) -> bytes:
+        store, here, highest = self._store, f"{token}/here/{rank}", ""
+        while int(highest or 0) < offer:
+            highest = store.compare_set(f"{token}/highest", highest, str(offer)).decode()
+        store.set(here, "")
+        try:
+            self._await({None: f"{token}/verdict"})
+        finally:
+            self._delete(here)
+        return store.get(f"{token}/verdict")
+
+    def _delete(self, *keys: str) -> None:
+        with contextlib.suppress(RuntimeError):  # Not every store can.
+            for key in keys:
+                self._store.delete_key(key)
 
     def _await(self, keys: dict[int | None, str]) -> None:
         """Wait for keys, given by the rank that sets each."""

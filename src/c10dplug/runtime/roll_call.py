@@ -6,7 +6,7 @@ import contextlib
 from typing import Any
 
 from c10dplug.hookspec import GroupContext
-from c10dplug.runtime.threads import has_ended, pool
+from c10dplug.runtime.stores import STORE_SECONDS, in_time
 
 _STORE_SECONDS = 2.0
 
@@ -20,7 +20,8 @@ class RollCall:
 
     def answer(self) -> None:
         with contextlib.suppress(RuntimeError):  # A barrier that is on time needs no store.
-            self._store.set(f"roll-call/{self._context.rank}", str(self._number))
+            key, store = f"roll-call/{self._context.rank}", self._store
+            in_time(store, STORE_SECONDS, lambda: store.set(key, str(self._number)))
 
     def complaint(self) -> str:
         """Name the ranks that have not answered as often as this one, if there are any."""
@@ -46,7 +47,10 @@ class RollCall:
 
     def _absent(self) -> list[int]:
         peers, store = range(self._context.size), self._store
-        call = pool.submit(lambda: [each for each in peers if store.add(f"roll-call/{each}", 0) < self._number])
-        if not has_ended(call, _STORE_SECONDS + len(peers) / 100):
-            return []
-        return [] if call.exception() else call.result()
+
+        def ask() -> list[int]:
+            return [each for each in peers if store.add(f"roll-call/{each}", 0) < self._number]
+
+        with contextlib.suppress(Exception):
+            return in_time(store, _STORE_SECONDS + len(peers) / 100, ask)
+        return []

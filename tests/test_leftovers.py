@@ -1,0 +1,274 @@
+"""What the lives of groups leave in the store and in the process, and what a dead or hung store costs."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import c10dplug
+from c10dplug import backend_of
+from c10dplug.bridge.version import HAS_PYTHON_BACKEND
+from c10dplug.runtime.rendezvous import agree_on_token
+from c10dplug.runtime.threads import pool
+from ranks import init_method, run_ranks
+from recording import eventually
+
+TIMEOUT, SHORT = timedelta(seconds=60), timedelta(seconds=0.3)
+needs_listing = pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="this torch cannot list a store's keys")
+from_2_14 = pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
+
+
+@pytest.fixture
+def server():
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def side_store():
+    return dist.FileStore(init_method().removeprefix("file://"), -1)
+
+
+def meet(side, topic, rank, size=2):
+    side.set(f"{topic}/{rank}", "")
+    side.wait([f"{topic}/{peer}" for peer in range(size)])
+
+
+def handles(side, rank):
+    side.set(f"handle/{rank}", dist._get_reconfigure_handle())
+    return [side.get(f"handle/{peer}").decode() for peer in range(2)]
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def _lives(rank, port, backend, kind):
+    store, side = dist.TCPStore("127.0.0.1", port), side_store()
+    gc.disable()
+    if kind in ("new_group", "reconfigure"):
+        more = {"enable_reconfigure": True} if kind == "reconfigure" else {}
+        dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=TIMEOUT, **more)
+
+    def live(life):
+        group = None
+        if kind == "init":
+            dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=TIMEOUT)
+        elif kind == "new_group":
+            group = dist.new_group()
+        elif kind == "create_group":
+            group = c10dplug.create_group(backend, dist.PrefixStore(f"quorum {life}", store), rank, 2, timeout=TIMEOUT)
+        else:
+            dist._reconfigure(life, handles(side, rank)).wait()
+            group = dist.new_group()
+        dist.all_reduce(torch.ones(1), group=group)
+        meet(side, f"used {life}", rank)
+        if life % 2 and rank == 0:
+            backend_of(group).abort()
+        if kind != "reconfigure":
+            group.shutdown() if kind == "create_group" else dist.destroy_process_group(group)
+        meet(side, f"closed {life}", rank)
+
+    for life in range(4):
+        live(life)
+    keys, open_files = store.num_keys(), descriptors()
+    meet(side, "counted", rank)
+    for life in range(4, 10):
+        live(life)
+    eventually(lambda: store.num_keys() <= keys and descriptors() <= open_files)
+
+
+@needs_listing
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [
+        ("plug-gloo", "init"),
+        ("plug-gloo", "new_group"),
+        ("plug-shm", "create_group"),
+        pytest.param("plug-gloo", "reconfigure", marks=from_2_14),
+    ],
+)
+def test_keys_and_descriptors_do_not_grow_with_lives(server, backend, kind):
+    run_ranks(_lives, server.port, backend, kind, backend=None)
+
+
+def _restarts(rank, port):
+    store, counts = dist.TCPStore("127.0.0.1", port), []
+    for _ in range(4):
+        if (child := os.fork()) == 0:
+            dist.init_process_group("plug-gloo", store=store.clone(), rank=0, world_size=1)
+            eventually(lambda: sum(key.endswith("/state") for key in store.list_keys()) == 1)
+            eventually(lambda: not any("/ended/" in key for key in store.list_keys()))
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        counts.append(store.num_keys())
+    assert counts[-1] == counts[1]
+
+
+@needs_listing
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_restart_deletes_the_keys_of_processes_that_died(server):
+    run_ranks(_restarts, server.port, size=1, backend=None)
+
+
+def _late_reader(rank):
+    side, failed, kept = side_store(), dist.new_group(), dist.new_group()
+    dist.barrier(failed), dist.barrier(kept)
+    meet(side, "made", rank)
+    if rank == 0:
+        backend_of(failed).abort()
+        dist.destroy_process_group(kept)
+    dist.new_group([0])  # Rank 0 sweeps.
+    meet(side, "swept", rank)
+    if rank == 1:
+        assert [backend_of(group).get_error().name for group in (failed, kept)] == ["REMOTE_ERROR", "SUCCESS"]
+        with pytest.raises(dist.DistBackendError, match="rank 0 failed first: the group was aborted"):
+            dist.barrier(failed)
+
+
+def test_a_notice_outlasts_its_groups_keys():
+    run_ranks(_late_reader, backend="plug-shm")
+
+
+class Plain(dist.Store):
+    """It can neither delete nor list. It counts its requests, and hangs when told to."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.requests, self.awake = dist.HashStore(), 0, threading.Event()
+        self.awake.set()
+
+
+def _forwarded(name):
+    def request(self, *arguments):
+        self.requests += 1
+        self.awake.wait()
+        return getattr(self.inner, name)(*arguments)
+
+    return request
+
+
+for _name in "set", "get", "add", "check", "wait", "compare_set":
+    setattr(Plain, _name, _forwarded(_name))
+
+
+def test_ranks_meet_again_in_a_store_that_cannot_delete():
+    store = Plain()
+
+    def member(rank):
+        return [time.sleep(0.05 * (rank == 0)) or agree_on_token(store, rank, 3, TIMEOUT) for _ in range(3)]
+
+    with ThreadPoolExecutor(3) as threads:
+        first, *others = threads.map(member, range(3))
+    assert others == [first, first] and len(set(first)) == 3
+
+
+def _polls(rank):
+    store = Plain()
+    for _ in range(10):
+        c10dplug.create_group("plug-shm", store, 0, 1).abort()
+    group = c10dplug.create_group("plug-shm", store, 0, 1)
+    board = backend_of(group)._group._connection.seat.board
+    for count in 2, 1, 1:  # However recent the last poll was.
+        before = store.requests
+        board.poll(30)
+        assert store.requests - before == count
+    store.awake.clear()
+    board.poll(0.1)
+    assert board.lost
+    before = store.requests
+    board.poll(3600)
+    group.abort()
+    assert store.requests <= before + 1
+    store.awake.set()
+    eventually(lambda: not board.lost)
+
+
+def test_a_poll_is_one_fresh_request_and_a_hung_store_is_waited_for_once():
+    run_ranks(_polls, size=1, backend=None)
+
+
+SERVER = """
+import sys, torch.distributed as dist
+store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+print(store.port, flush=True)
+sys.stdin.read()
+"""
+
+
+def _without_a_store(rank, port, pid, ending):
+    store, side = dist.TCPStore("127.0.0.1", port, timeout=timedelta(hours=1)), side_store()
+    more = {"enable_reconfigure": True} if HAS_PYTHON_BACKEND else {}
+    dist.init_process_group("plug-gloo", store=store, rank=rank, world_size=2, timeout=TIMEOUT, **more)
+    uuids = iter(range(100))
+    calls = [
+        lambda: c10dplug.create_group("plug-gloo", store, rank, 2, timeout=SHORT),
+        lambda: dist.new_group(timeout=SHORT),
+    ]
+    if HAS_PYTHON_BACKEND:
+        members = handles(side, rank)
+        dist._reconfigure(next(uuids), members).wait()
+        calls.append(lambda: dist._reconfigure(next(uuids), members, timeout=SHORT).wait())
+        calls.append(lambda: backend_of().set_timeout(SHORT) or dist.shrink_group([1 - rank]))
+    meet(side, "ready", rank)
+    if rank == 0:
+        os.kill(pid, ending)
+        eventually(lambda: _state(f"/proc/{pid}/stat") in "TZ")
+    meet(side, "ended", rank)
+    gc.disable()
+
+    def try_all():
+        for call in calls:
+            with pytest.raises(dist.DistError):
+                call()
+        pool.dismiss_idle()
+
+    try_all()
+    threads, open_files = threading.active_count(), descriptors()
+    try_all()
+    eventually(lambda: pool.dismiss_idle() or (threading.active_count() <= threads and descriptors() <= open_files))
+    meet(side, "done", rank)
+    os.kill(pid, signal.SIGCONT)
+
+
+def _state(path):
+    with open(path) as file:
+        return file.read().rpartition(") ")[2][0]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP])
+def test_making_a_group_keeps_its_timeout_without_a_store(ending):
+    with subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            run_ranks(_without_a_store, int(process.stdout.readline()), process.pid, ending, backend=None)
+        finally:
+            process.kill()
+
+
+def _members_absent(rank, port):
+    store = dist.TCPStore("127.0.0.1", port)
+    gc.disable()
+
+    def fail_then_succeed(times):
+        for attempt in range(times):
+            with pytest.raises(dist.DistStoreError, match=r"ranks \[1\]"):
+                prefixed = dist.PrefixStore(f"{times}/{attempt}", store)
+                c10dplug.create_group("plug-shm", prefixed, 0, 2, timeout=timedelta(seconds=0.02))
+        c10dplug.create_group("plug-shm", store, 0, 1).shutdown()
+
+    fail_then_succeed(1)
+    keys, open_files = store.num_keys(), descriptors()
+    fail_then_succeed(5)
+    eventually(lambda: store.num_keys() <= keys and descriptors() <= open_files)
+
+
+@needs_listing
+def test_meetings_that_fail_leave_nothing(server):
+    run_ranks(_members_absent, server.port, size=1, backend=None)
