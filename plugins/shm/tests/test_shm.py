@@ -47,7 +47,7 @@ def _in_place(rank):
     assert not allocator.owns(torch.ones(1))
     dist.all_reduce(tensor)
     assert torch.equal(tensor, 3 * torch.arange(100_001) + 3)
-    table = min(segments().items(), key=lambda item: item[1].st_size)[0]
+    table = max(segments().items(), key=lambda item: item[1].st_size)[0]
     assert table.read_bytes().count(0) > table.stat().st_size - 1000  # No data has passed through it.
     if (child := os.fork()) == 0:
         del tensor

@@ -153,7 +153,6 @@ def test_collectives(groups, size, data):
         handle.wait()
     for each in program:
         each.check()
-    assert not any(rank.mem_allocator().lent for rank in ranks)
 
 
 def all_reduce(ranks, tensors, op):

@@ -66,7 +66,7 @@ def test_work_does_not_grow_with_the_live_tensors(fragmented):
 
 def assert_is_one_gap(arena):
     assert arena.live_bytes() == os.fstat(arena.segment.descriptor).st_blocks == 0
-    assert arena._find_room(arena.segment.size) == 0
+    assert arena._find_room(arena.segment.size + PAGE) == 0
 
 
 def churn(arena, seed):

@@ -90,17 +90,13 @@ def test_descriptors_in_flight_count_too():
     run_ranks(_too_many_in_flight, backend="plug-shm", timeout=20)
 
 
-def _map_late(rank):
-    before, allocator = count_descriptors(), backend_of().mem_allocator
-    with only_spare(0), pytest.raises(OSError, match="Too many open files"):
-        allocator.allocate(100_000, torch.int32)
-    assert allocator.live_bytes() == os.fstat(allocator.segment.descriptor).st_blocks == 0
-    assert count_descriptors() == before
-    tensor = allocator.allocate(100_000, torch.int32).fill_(1)
-    dist.all_reduce(tensor)
+def _allocate_with_none_left(rank):
+    allocator = backend_of().mem_allocator
+    with only_spare(0):
+        tensor = allocator.allocate(100_000, torch.int32).fill_(1)
+        dist.all_reduce(tensor)
     assert tensor.eq(2).all()
-    assert count_descriptors() == before + 1
 
 
-def test_only_a_ranks_own_arena_takes_another():
-    run_ranks(_map_late, backend="plug-shm", timeout=20)
+def test_the_allocator_takes_no_descriptor():
+    run_ranks(_allocate_with_none_left, backend="plug-shm", timeout=20)

@@ -1,7 +1,5 @@
 """Ranks that make different calls all get an error that names the calls, and no tensor changes."""
 
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -117,33 +115,3 @@ def _in_a_subgroup(rank):
 
 def test_ranks_and_roots_are_global():
     run_ranks(_in_a_subgroup, size=3, backend="plug-shm", timeout=20)
-
-
-def _late(rank):
-    import c10dplug
-    from c10dplug_shm.communicator import ShmCommunicator
-
-    store = dist.PrefixStore("late", dist.distributed_c10d._get_default_store())
-    place = {"rank": rank, "size": 2, "global_ranks": (0, 1), "name": "", "device": torch.device("cpu")}
-    communicator = ShmCommunicator(c10dplug.GroupContext(store=store, timeout=timedelta(seconds=20), **place))
-    allocator = communicator.mem_allocator()
-    tensor = allocator.allocate(LARGE, torch.int32).fill_(1)
-    if rank == 1:
-        store.wait(["reallocated"])
-    handle = communicator.all_reduce(tensor, c10dplug.ReduceOp.SUM, True)
-    if rank == 0:
-        communicator.abort()  # It has posted its offset.
-    with pytest.raises(ConnectionError):
-        handle.wait()
-    assert rank == 0 or tensor[-1] == 2  # Rank 1 has done its share.
-    del tensor
-    assert allocator.live_bytes() == 0
-    successor = allocator.allocate(LARGE, torch.int32).fill_(7)
-    store.set("reallocated", "")
-    dist.barrier()
-    assert successor.eq(7).all()
-    communicator.shutdown()
-
-
-def test_late_peer_does_not_write_to_the_successor_of_a_failed_calls_tensor():
-    run_ranks(_late, backend="plug-shm", timeout=20)

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import functools
 import mmap
 import os
 import threading
 import weakref
 from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 
-from c10dplug_shm.segments import FOLDER, Segment, out_of_space
+from c10dplug_shm.calls import NOT_LENT
+from c10dplug_shm.segments import Segment, may_grow_to, memory_bytes, out_of_space
+
+_OFFSETS = 1 << 62
+_MOST_MAPPINGS = 16_000  # A quarter of what Linux allows a process by default.
 
 
 class Gaps:
@@ -53,18 +59,23 @@ class Gaps:
         return stop
 
 
+class Block(NamedTuple):
+    start: int  # In the segment, or NOT_LENT for private memory.
+    length: int
+
+
 class Arena:
-    """An ``Allocator`` over a sparse segment, which holds memory only under the tensors that are alive."""
+    """An ``Allocator`` over a segment that grows on demand. Only live tensors take memory and addresses.
+
+    Where the segment would pass a limit of the process, tensors get private memory, and are staged like any other.
+    """
 
     def __init__(self) -> None:
-        status, memory = os.statvfs(FOLDER), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-        self.segment = Segment.create(min(memory, status.f_blocks * status.f_frsize or memory))
-        self.lent: list[int] = []  # Offsets that peers may be using. After a failed call that holds for good.
-        self._lengths: dict[int, int] = {}  # Of the live tensors, by start.
-        self._freed: deque[tuple[int, int]] = deque()  # Finalisers run at any time, so they must not wait for the lock.
+        self.segment, self._owner = Segment.create(), os.getpid()
+        self._blocks: dict[int, Block] = {}  # Of the live tensors, by address.
+        self._freed: deque[Block] = deque()  # Finalisers run at any time, so they must not wait for the lock.
         self._lock = threading.Lock()  # For the next two.
-        self._gaps, self._live_bytes = Gaps(self.segment.size), 0
-        self._address, self._owner = 0, os.getpid()
+        self._gaps, self._live_bytes = Gaps(_OFFSETS), 0
 
     def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if numel < 0:
@@ -73,45 +84,71 @@ class Arena:
             return torch.empty(0, dtype=dtype, device="cpu")
         if os.getpid() != self._owner:
             raise RuntimeError("plug-shm cannot allocate in a forked child, which shares its parent's memory")
-        length, self._address = numel * dtype.itemsize, self.segment.address
+        length = numel * dtype.itemsize
         with self._lock:
-            start = self._find_room(length)
-            self._lengths[start] = length
+            block = Block(self._find_room(length), length)
             self._live_bytes += length
         self._collect()
         try:
-            self.segment.reserve(start, length)
+            address, private = self._obtain(block)
         except BaseException:
-            self._free(start)
+            self._release(block)
             raise
-        memory = (ctypes.c_char * length).from_buffer(self.segment.map, start)  # The storage keeps it alive.
-        weakref.finalize(memory, self._free, start).atexit = False
+        self._blocks[address] = block
+        memory: Any = (ctypes.c_char * length).from_address(address)  # The storage keeps it alive.
+        memory.private = private
+        weakref.finalize(memory, self._free, address).atexit = False
         return torch.frombuffer(memory, dtype=dtype)
 
     def owns(self, tensor: torch.Tensor) -> bool:
-        if not tensor.is_cpu or tensor.layout is not torch.strided:
-            return False
-        return tensor.untyped_storage().data_ptr() - self._address in self._lengths
+        return tensor.is_cpu and tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in self._blocks
 
     def live_bytes(self) -> int:
         self._collect()
         return self._live_bytes
 
     def offset_of(self, tensor: torch.Tensor) -> int:
-        """Return where the tensor starts in the segment, or -1."""
-        offset = tensor.data_ptr() - self._address
-        return offset if self._address and 0 <= offset < self.segment.size else -1
+        """Return where the tensor starts in the segment, or NOT_LENT."""
+        if not self._blocks:
+            return NOT_LENT
+        block = self._blocks.get(address := tensor.untyped_storage().data_ptr())
+        return NOT_LENT if block is None or block.start == NOT_LENT else block.start + tensor.data_ptr() - address
 
     def _find_room(self, length: int) -> int:
-        if (start := self._gaps.take(_whole_pages(length))) is None:
-            raise out_of_space(length, "no gap is that large")
-        return start
+        if length > memory_bytes() or (start := self._gaps.take(_whole_pages(length))) is None:
+            raise out_of_space(length, "that is more than the host's memory")
+        if len(self._blocks) < _MOST_MAPPINGS and may_grow_to(start + length):
+            return start
+        self._gaps.add(start, start + _whole_pages(length))
+        return NOT_LENT
 
-    def _free(self, start: int) -> None:
-        length = self._lengths.pop(start)
-        if os.getpid() == self._owner and not self._is_lent(start, length):  # A forked child shares its parent's pages.
-            self.segment.map.madvise(mmap.MADV_REMOVE, start, _whole_pages(length))
-        self._freed.append((start, length))
+    def _obtain(self, block: Block) -> tuple[int, torch.Tensor | None]:
+        """Return the block's address and, if it is private, what holds its memory."""
+        if block.start == NOT_LENT:
+            private = torch.empty(block.length, dtype=torch.uint8, device="cpu")
+            return private.data_ptr(), private
+        access, descriptor = mmap.PROT_READ | mmap.PROT_WRITE, self.segment.descriptor
+        address = _libc().mmap(None, block.length, access, mmap.MAP_SHARED, descriptor, block.start)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(number := ctypes.get_errno(), f"cannot map {block.length} bytes: {os.strerror(number)}")
+        try:
+            self.segment.reserve(*block)
+        except BaseException:
+            _libc().munmap(address, block.length)
+            raise
+        return address, None
+
+    def _free(self, address: int) -> None:
+        block = self._blocks.pop(address)
+        if block.start != NOT_LENT:
+            if os.getpid() == self._owner:  # A forked child shares its parent's pages.
+                # gVisor refuses this. The pages then stay, and serve later tensors.
+                _libc().madvise(address, _whole_pages(block.length), mmap.MADV_REMOVE)
+            _libc().munmap(address, block.length)
+        self._release(block)
+
+    def _release(self, block: Block) -> None:
+        self._freed.append(block)
         self._collect()
 
     def _collect(self) -> None:
@@ -121,13 +158,19 @@ class Arena:
                 while self._freed:
                     start, length = self._freed.popleft()
                     self._live_bytes -= length
-                    if not self._is_lent(start, length):
+                    if start != NOT_LENT:
                         self._gaps.add(start, start + _whole_pages(length))
             finally:
                 self._lock.release()
 
-    def _is_lent(self, start: int, length: int) -> bool:
-        return any(start <= offset < start + length for offset in self.lent.copy())
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    """Python's own mmap would take a descriptor for each tensor."""
+    libc, pointer, size, number = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype, libc.mmap.argtypes = pointer, (pointer, size, number, number, number, ctypes.c_long)
+    libc.madvise.argtypes, libc.munmap.argtypes = (pointer, size, number), (pointer, size)
+    return libc
 
 
 def _whole_pages(length: int) -> int:

@@ -10,7 +10,7 @@ import torch
 from c10dplug import FINISHED, Allocator, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug_shm import calls, library
 from c10dplug_shm.calls import DONE, DTYPES, FAILED, FINISH, HOLD, NOT_LENT, OPS, STAGED_BYTES, START
-from c10dplug_shm.core import Core, Transfer, Transfers
+from c10dplug_shm.core import Core, Transfer
 
 _pack = calls.REQUEST.pack
 
@@ -20,13 +20,14 @@ class ShmCommunicator:
         self._core = Core(context)
         self._group = self._core.group
         self._waiting, self._quick = library.load()
-        self._batch: Transfers | None = None
+        self._mode = START  # Of an asynchronous call. In a batch it is HOLD.
+        self._last_held: Handle = FINISHED  # Collectives end in order, so it stands for its batch.
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
         data, lent = tensor.data_ptr(), self._lend(tensor)
         request = _pack(tensor.numel(), 0, calls.ALL_REDUCE, DTYPES[tensor.dtype], OPS[op], data, data, lent)
-        return self._collective(request, async_op, lent)
+        return self._collective(request, async_op)
 
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool) -> Handle | None:
@@ -38,19 +39,19 @@ class ShmCommunicator:
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
         target, source, lent = output.data_ptr(), input.data_ptr(), self._lend(input)
         request = _pack(output.numel(), 0, calls.REDUCE_SCATTER, DTYPES[input.dtype], OPS[op], target, source, lent)
-        return self._collective(request, async_op, lent)
+        return self._collective(request, async_op)
 
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool) -> Handle | None:
         data, lent = tensor.data_ptr(), self._lend(tensor)
         request = _pack(tensor.numel(), root, calls.BROADCAST, DTYPES[tensor.dtype], 0, data, data, lent)
-        return self._collective(request, async_op, lent)
+        return self._collective(request, async_op)
 
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle | None:
         target, source, lent = output.data_ptr(), input.data_ptr(), self._lend(input)
         request = _pack(input.numel(), 0, calls.ALL_GATHER, DTYPES[input.dtype], 0, target, source, lent)
-        return self._collective(request, async_op, lent)
+        return self._collective(request, async_op)
 
     @hookimpl
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool) -> Handle | None:
@@ -83,38 +84,31 @@ class ShmCommunicator:
         return self._collective(_pack(0, 0, calls.BARRIER, 0, 0, 0, 0, NOT_LENT), async_op)
 
     def _lend(self, tensor: torch.Tensor) -> int:
-        if tensor.nbytes <= STAGED_BYTES or (offset := self._core.arena.offset_of(tensor)) < 0:
-            return NOT_LENT
-        self._core.arena.lent.append(offset)
-        return offset
+        return NOT_LENT if tensor.nbytes <= STAGED_BYTES else self._core.arena.offset_of(tensor)
 
-    def _collective(self, request: bytes, async_op: bool, lent: int = NOT_LENT) -> Handle | None:
-        if (batch := self._batch) is not None:
-            ticket = self._quick.plugshm_collective(self._group, request, HOLD)
-        elif async_op:
-            ticket = self._quick.plugshm_collective(self._group, request, START)
+    def _collective(self, request: bytes, async_op: bool) -> Handle | None:
+        if async_op or self._mode == HOLD:
+            ticket = self._quick.plugshm_collective(self._group, request, self._mode)
         else:
             ticket = self._waiting.plugshm_collective(self._group, request, FINISH)
         if ticket == DONE:
-            if lent != NOT_LENT:
-                self._core.arena.lent.remove(lent)
             return FINISHED
         if ticket == FAILED:
             raise self._core.error()
-        transfer = Transfer(self._core, self._waiting.plugshm_wait_collective, ticket, lent)
-        if batch is None:
+        transfer = Transfer(self._core, self._waiting.plugshm_wait_collective, ticket)
+        if self._mode != HOLD:
             return transfer
-        batch.members.append(transfer)
+        self._last_held = transfer
         return None
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
-        mode = START if self._batch is None else HOLD
+        mode = self._mode
         return self._message(self._quick.plugshm_send(self._group, tensor.data_ptr(), tensor.nbytes, peer, tag, mode))
 
     @hookimpl
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle:
-        mode, peer = START if self._batch is None else HOLD, calls.ANY_RANK if peer is None else peer
+        mode, peer = self._mode, calls.ANY_RANK if peer is None else peer
         return self._message(self._quick.plugshm_recv(self._group, tensor.data_ptr(), tensor.nbytes, peer, tag, mode))
 
     def _message(self, ticket: int) -> Handle:
@@ -125,7 +119,7 @@ class ShmCommunicator:
         return Transfer(self._core, self._waiting.plugshm_wait_message, ticket)
 
     @hookimpl
-    def poll(self, handle: Transfer | Transfers, seconds: float) -> bool:
+    def poll(self, handle: Transfer, seconds: float) -> bool:
         return handle.poll(seconds)
 
     @hookimpl
@@ -134,13 +128,13 @@ class ShmCommunicator:
 
     @hookimpl
     def start_coalescing(self) -> None:
-        self._batch = Transfers()
+        self._mode = HOLD
 
     @hookimpl
     def end_coalescing(self) -> Handle | None:
-        batch, self._batch = self._batch, None
+        last, self._last_held, self._mode = self._last_held, FINISHED, START
         self._quick.plugshm_flush(self._group)
-        return batch if batch and batch.members else FINISHED
+        return last
 
     @hookimpl
     def mem_allocator(self) -> Allocator:

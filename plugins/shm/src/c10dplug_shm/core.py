@@ -12,7 +12,7 @@ from contextlib import closing
 from c10dplug import GroupContext
 from c10dplug_shm import calls, library
 from c10dplug_shm.arena import Arena
-from c10dplug_shm.calls import FAILED, NOT_LENT, PENDING
+from c10dplug_shm.calls import FAILED, PENDING
 from c10dplug_shm.peers import Peers
 from c10dplug_shm.segments import Segment
 
@@ -30,9 +30,8 @@ class Core:
             self.arena = Arena()
             mine = [undo.enter_context(closing(self.arena.segment))]
             if rank == 0:
-                table = Segment.create(self._library.plugshm_table_bytes(size))
-                mine.append(undo.enter_context(closing(table)))
-                table.reserve(0, table.size)
+                mine.append(table := undo.enter_context(closing(Segment.create())))
+                table.reserve(0, self._library.plugshm_table_bytes(size))
             segments = peers.trade(mine, undo)
             table = segments[0][1]
             sockets = [-1 if peer == rank else peers.sockets[peer].fileno() for peer in range(size)]
@@ -78,10 +77,10 @@ def _ranks_on_this_host(context: GroupContext) -> int:
 class Transfer:
     """The handle of one operation. Whoever waits for it advances all of the group's."""
 
-    __slots__ = "_core", "_result", "_ticket", "_wait", "lent"
+    __slots__ = "_core", "_result", "_ticket", "_wait"
 
-    def __init__(self, core: Core, wait: Callable[..., int], ticket: int, lent: int = NOT_LENT) -> None:
-        self._core, self._wait, self._ticket, self.lent, self._result = core, wait, ticket, lent, PENDING
+    def __init__(self, core: Core, wait: Callable[..., int], ticket: int) -> None:
+        self._core, self._wait, self._ticket, self._result = core, wait, ticket, PENDING
 
     def poll(self, seconds: float) -> bool:
         if self._result == PENDING:
@@ -93,22 +92,4 @@ class Transfer:
             pass
         if self._result == FAILED:
             raise self._core.error()
-        if self.lent != NOT_LENT:
-            self._core.arena.lent.remove(self.lent)
-            self.lent = NOT_LENT
         return self._result
-
-
-class Transfers:
-    """The handle of a batch's collectives. They end in order, so only the last is asked."""
-
-    def __init__(self) -> None:
-        self.members: list[Transfer] = []
-
-    def poll(self, seconds: float) -> bool:
-        return self.members[-1].poll(seconds)
-
-    def wait(self) -> None:
-        self.members[-1].wait()
-        for member in self.members:
-            member.wait()

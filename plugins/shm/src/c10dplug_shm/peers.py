@@ -119,12 +119,14 @@ class Peers:
 
 
 def _introduce(context: GroupContext, name: str, version: str | None) -> list[dict[str, Any]]:
-    # This read also shows that a descriptor is left for a file store.
-    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    try:  # This also shows that a descriptor is left for a file store.
+        place = [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/net")]
+    except FileNotFoundError:  # As under gVisor, whose numbers of namespaces say nothing either.
+        place = [socket.gethostname()]
     card = {
         "socket": name,
         "host": socket.gethostname(),
-        "place": [kernel, os.readlink("/proc/self/ns/net")],
+        "place": place,
         "version": version,
         "cores": sorted(os.sched_getaffinity(0)),
     }

@@ -14,7 +14,7 @@ from c10dplug_shm.segments import Segment
 
 @hookimpl
 def allocate_symmetric(nbytes: int) -> tuple[torch.Tensor, bytes]:
-    segment = Segment.create(nbytes)
+    segment = Segment.create()
     try:
         segment.reserve(0, nbytes)
         tensor = _map(segment.descriptor, nbytes)

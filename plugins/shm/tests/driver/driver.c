@@ -10,9 +10,10 @@ static struct world *current;
 /* The linker sends the core's calls here, so that all ranks see an arena at one address. */
 void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int descriptor, off_t offset);
 int __wrap_munmap(void *address, size_t bytes);
+int __wrap_madvise(void *address, size_t bytes, int advice);
 
 void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int descriptor, off_t offset) {
-    CHECK(!address && bytes == ARENA_BYTES && protection & PROT_WRITE && flags == MAP_SHARED && !offset);
+    CHECK(!address && bytes == ARENA_BYTES && protection == PROT_READ && flags == MAP_SHARED && !offset);
     for (int rank = 0; rank < current->size; rank++)
         if (current->members[rank][rank].arena == descriptor) return current->arenas[rank];
     return MAP_FAILED;
@@ -20,6 +21,11 @@ void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int de
 
 int __wrap_munmap(void *address, size_t bytes) {
     CHECK(address && bytes == ARENA_BYTES);
+    return 0;
+}
+
+int __wrap_madvise(void *address, size_t bytes, int advice) {
+    CHECK(address && bytes == ARENA_BYTES && advice == MADV_DONTDUMP);
     return 0;
 }
 

@@ -3,6 +3,7 @@
 
 #include "channel.h"
 #include "driver.h"
+#include "progress.h"
 
 static const struct plugshm_request barrier = {{.kind = PLUGSHM_BARRIER}, NULL, NULL, PLUGSHM_NOT_LENT};
 
@@ -34,11 +35,12 @@ static void abort_ends_a_wait(struct rank *self) {
     pthread_join(thread, NULL);
 }
 
-/* What rank 1 did before it died still counts. Each of the others then misses it in another way. */
+/* What rank 1 finished before it died still counts. Each of the others then misses it in another way. */
 static void dead_peer_is_named(struct rank *self) {
     char byte = (char)self->rank;
     int64_t ticket = plugshm_collective(self->group, &barrier, PLUGSHM_START);
     if (self->rank == 1) {
+        CHECK(await_collective(self, ticket) == PLUGSHM_DONE);
         CHECK(plugshm_send(self->group, &byte, 1, 0, 0, PLUGSHM_START) == PLUGSHM_DONE);
         plugshm_abort(self->group);
         hang_up(self);
@@ -72,6 +74,42 @@ static void any_rank_means_one_that_is_left(void) {
     world_destroy(world);
 }
 
+/* Rank 0 gives up when it has done all that it can. Rank 1 has made `steps` short advances by then. */
+static bool late_rank_fails(int kind, size_t count, int steps) {
+    struct world *world = world_create(2);
+    struct rank ranks[] = {world_join(world, 0, false), world_join(world, 1, false)};
+    int64_t tickets[2];
+    for (int rank = 0; rank < 2; rank++) {
+        char *data = memset(world->arenas[rank], 1, count);
+        struct plugshm_request request = {
+            {.count = count, .kind = (uint8_t)kind, .dtype = PLUGSHM_UINT8}, data, data, 0};
+        group_lock(ranks[rank].group);
+        ranks[rank].group->attendants++; /* So that its own thread does nothing. */
+        group_unlock(ranks[rank].group);
+        tickets[rank] = plugshm_collective(ranks[rank].group, &request, PLUGSHM_HOLD);
+    }
+    for (int step = 0; step <= steps; step++) {
+        if (step) plugshm_flush(ranks[1].group);
+        for (int turn = 0; turn < 20; turn++) plugshm_flush(ranks[0].group);
+    }
+    plugshm_abort(ranks[0].group);
+    bool gave_up = await_collective(&ranks[0], tickets[0]) == PLUGSHM_FAILED;
+    memset(world->arenas[0], 7, count);
+    hang_up(&ranks[0]);
+    CHECK(keep_waiting(&ranks[1], plugshm_wait_collective, tickets[1]) == (gave_up ? PLUGSHM_FAILED : PLUGSHM_DONE));
+    for (size_t index = 0; index < count; index++) CHECK(world->arenas[0][index] == 7);
+    CHECK(plugshm_send(ranks[1].group, "", 1, 0, 0, PLUGSHM_START) == PLUGSHM_FAILED);
+    for (int rank = 0; rank < 2; rank++) plugshm_close(ranks[rank].group);
+    world_destroy(world);
+    return gave_up;
+}
+
+static void pause_at_every_step(int kind, size_t count) {
+    int steps = 0;
+    while (late_rank_fails(kind, count, steps)) steps++;
+    CHECK(steps);
+}
+
 static void disagreement_inside_a_round(struct rank *self) {
     int32_t values[3] = {1, 1, 1};
     int64_t ticket = 0;
@@ -103,6 +141,7 @@ static void bad_slot(uint64_t fused, int64_t lent) {
     slot->calls[0] = request.call;
     slot->fused = fused;
     slot->lent = lent;
+    slot->reduced = UINT64_MAX;
     slot->round = 1;
     struct rank self = world_join(world, 0, false);
     expect_corrupt(&self, await_collective(&self, plugshm_collective(self.group, &request, PLUGSHM_START)));
@@ -143,6 +182,10 @@ void test_failures(void) {
     run_ranks(2, false, abort_ends_a_wait);
     run_ranks(4, false, dead_peer_is_named);
     any_rank_means_one_that_is_left();
+    pause_at_every_step(PLUGSHM_BARRIER, 0);
+    pause_at_every_step(PLUGSHM_ALL_REDUCE, 100);
+    pause_at_every_step(PLUGSHM_ALL_REDUCE, 600000);
+    pause_at_every_step(PLUGSHM_BROADCAST, 300000);
     run_ranks(3, false, disagreement_inside_a_round);
     nonsense_is_refused();
 }

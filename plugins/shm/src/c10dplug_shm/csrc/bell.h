@@ -20,6 +20,9 @@ struct bell {
     _Atomic uint32_t topics;
     _Atomic uint32_t knocks;   /* The group's own thread sleeps on this. */
     _Atomic uint32_t has_left; /* In good order, unlike a rank that died or failed. */
+    /* 0 while the rank takes part, and then the ticket of the first collective that it did not finish. It has a line of
+     * its own, which stays in the peers' caches. */
+    alignas(LINE) _Atomic int64_t gave_up_at;
 };
 
 int64_t nanoseconds_now(void);

@@ -6,8 +6,8 @@
 enum stage {
     STAGING,   /* Its data goes through the slots. */
     LENDING,   /* It tells where its input lies, and learns whether all ranks do. */
-    IN_PLACE,  /* It works on the peers' inputs where they lie, with no meetings. */
-    RETURNING, /* It meets once more, so that no rank reuses an input that another is working on. */
+    IN_PLACE,  /* It reads the peers' inputs where they lie, with no meetings. */
+    RETURNING, /* It meets once more, so that no rank reuses an input that another is reading. */
 };
 
 struct collective {
@@ -23,8 +23,9 @@ struct collective {
     bool takes_one_round, in_shares;
 
     enum stage stage;
-    size_t done; /* Bytes of each block. */
-    size_t at;   /* Where its data starts in the slots of this round. */
+    size_t done;              /* Bytes of each block. */
+    size_t reduced, gathered; /* Pieces of each share, in an all-reduce in place. */
+    size_t at;                /* Where its data starts in the slots of this round. */
     uint64_t lengths[];
 };
 

@@ -12,13 +12,18 @@ enum { TAG_BUCKETS = 256, NOBODY = -1 };
  * it did anything, and 0 if it can do nothing until a peer does. */
 enum { SOME_WORK = 256 };
 
+/* The part of a peer's arena that is mapped here, for reading only. */
+struct window {
+    char *base;
+    size_t start, bytes;
+};
+
 struct peer {
     struct plugshm_member descriptors;
     bool is_gone;
 
-    char *arena; /* Mapped when it is first needed. */
-    size_t arena_bytes;
-    char *lent; /* Its input of the collective that runs in place. */
+    struct window window;
+    size_t lent; /* Where its input of the collective that runs in place starts in its arena. */
 
     uint64_t written, read; /* This rank's own counts of the two channels. */
     uint64_t sent_unasked, delivered, offers;
@@ -59,9 +64,15 @@ struct plugshm {
 
 static inline bool has_failed(const struct plugshm *group) { return group->failure.cause != PLUGSHM_HEALTHY; }
 
+/* After this the program may write to the inputs that it has lent. */
+static inline void give_up(struct plugshm *group) { atomic_store(&group->bell->gave_up_at, group->finished + 1); }
+
 /* Keeps the first failure, and wakes those who wait. */
 static inline void fail(struct plugshm *group, struct plugshm_failure failure) {
-    if (!has_failed(group)) group->failure = failure;
+    if (!has_failed(group)) {
+        group->failure = failure;
+        give_up(group);
+    }
     bell_ring(group->bell, QUIETLY);
 }
 
@@ -71,4 +82,9 @@ static inline void fail_for(struct plugshm *group, enum plugshm_cause cause, int
 
 static inline void fail_with_error(struct plugshm *group, int number) {
     fail(group, (struct plugshm_failure){.cause = PLUGSHM_SYSTEM, .error_number = number});
+}
+
+static inline void ring_peers(struct plugshm *group) {
+    for (int rank = 0; rank < group->size; rank++)
+        if (rank != group->rank) bell_ring(bell_of(&group->table, rank), ROUNDS);
 }

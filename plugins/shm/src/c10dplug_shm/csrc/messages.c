@@ -183,10 +183,16 @@ static bool can_send_unasked(const struct plugshm *group, const struct message *
     return send->bytes <= longest_whole(group) && group->peers[send->peer].sent_unasked - delivered < allowance(group);
 }
 
+/* Asked before writing, since a peer that has got all of a message may leave at once. */
+static bool is_listening(struct plugshm *group, int peer) {
+    if (atomic_load(&bell_of(&group->table, peer)->gave_up_at)) fail_for(group, PLUGSHM_PEER_GONE, peer);
+    return !has_failed(group);
+}
+
 static size_t announce(struct plugshm *group, int rank) {
     struct peer *peer = &group->peers[rank];
     struct message *send = list_first(&peer->unannounced);
-    if (!send) return 0;
+    if (!send || !is_listening(group, rank)) return 0;
     bool is_whole = can_send_unasked(group, send);
     if (!channel_has_room(group, rank, is_whole ? send->bytes : 0)) return 0;
     if (is_whole) { /* It wakes no thread, since this rank does not wait for it to be read. */
@@ -217,7 +223,7 @@ static size_t find_tray(const struct plugshm *group, int peer) {
 static size_t send_piece(struct plugshm *group, int peer) {
     struct message *send = list_first(&group->peers[peer].sending);
     size_t number = send ? find_tray(group, peer) : TRAYS;
-    if (number == TRAYS || !channel_has_room(group, peer, 0)) return 0;
+    if (number == TRAYS || !is_listening(group, peer) || !channel_has_room(group, peer, 0)) return 0;
     struct tray *tray = tray_of(&group->table, group->rank, number);
     size_t bytes = least(group->table.tray_bytes, send->bytes - send->done);
     memcpy(tray->bytes, send->source + send->done, bytes);

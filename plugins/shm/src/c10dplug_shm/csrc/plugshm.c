@@ -3,10 +3,10 @@
 #include <poll.h>
 #include <string.h>
 
-#include "in_place.h"
 #include "messages.h"
 #include "progress.h"
 #include "rounds.h"
+#include "windows.h"
 
 enum { FINISH_MICROSECONDS = 1000, LOOK_NANOSECONDS = 50000000 };
 
@@ -79,10 +79,11 @@ void plugshm_abort(struct plugshm *group) {
 void plugshm_close(struct plugshm *group) {
     if (!is_ours(group)) return;
     progress_stop_thread(group);
+    give_up(group);
     atomic_store(&group->bell->has_left, !has_failed(group));
     list_free_items(&group->collectives);
     messages_free(group);
-    unmap_arenas(group);
+    windows_close(group);
     discard(group);
 }
 

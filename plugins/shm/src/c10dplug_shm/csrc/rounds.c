@@ -39,9 +39,23 @@ static bool all_have_arrived(const struct plugshm *group) {
 }
 
 int round_misses(const struct plugshm *group) {
-    for (int rank = 0; rank < group->size; rank++)
-        if (group->peers[rank].is_gone && !has_arrived(group, rank)) return rank;
+    const struct collective *first = list_first(&group->collectives);
+    for (int rank = 0; rank < group->size; rank++) {
+        if (!group->peers[rank].is_gone) continue;
+        if (first && first->stage == IN_PLACE ? awaits_piece_of(group, first, rank) : !has_arrived(group, rank))
+            return rank;
+    }
     return NOBODY;
+}
+
+/* A rank gives up before its program gets its tensors back. So if none has, all that was read until now is good: the
+ * reads of a lent input come before the store with which this rank arrived at the last meeting. */
+static bool all_take_part(struct plugshm *group) {
+    for (int rank = 0; rank < group->size; rank++) {
+        int64_t ticket = atomic_load(&bell_of(&group->table, rank)->gave_up_at);
+        if (ticket && ticket <= group->finished + 1) fail_for(group, PLUGSHM_PEER_GONE, rank);
+    }
+    return !has_failed(group);
 }
 
 /* This follows from the call alone, so ranks that agree decide alike. */
@@ -74,14 +88,13 @@ static size_t put_up(struct plugshm *group, struct collective *first) {
             group->fused_bytes += each->footprint;
         }
     } while (can_share_a_round(group, first) && can_join(group, each = after(group, each)));
+    atomic_store_explicit(&mine->reduced, 0, memory_order_relaxed);
     atomic_store_explicit(&mine->fused, group->fused, memory_order_relaxed);
     atomic_store_explicit(&mine->lent, first->stage == LENDING ? first->lent : PLUGSHM_NOT_LENT, memory_order_relaxed);
 
     /* The store and the loads are sequentially consistent, so at least one rank sees that all have arrived. */
     atomic_store(&mine->round, group->round);
-    if (all_have_arrived(group))
-        for (int rank = 0; rank < group->size; rank++)
-            if (rank != group->rank) bell_ring(bell_of(&group->table, rank), ROUNDS);
+    if (all_have_arrived(group)) ring_peers(group);
     return SOME_WORK + group->fused_bytes;
 }
 
@@ -118,7 +131,7 @@ static size_t take_down(struct plugshm *group) {
     }
     for (size_t index = 0; index < common; index++) {
         struct collective *collective = list_first(&group->collectives);
-        if (!calls_agree(group, index, &collective->call) || !take(group, collective)) break;
+        if (!calls_agree(group, index, &collective->call) || !take(group, collective) || !all_take_part(group)) break;
         finish(group, collective);
     }
     return SOME_WORK + group->fused_bytes;
@@ -133,7 +146,7 @@ size_t rounds_advance(struct plugshm *group) {
         finish(group, first);
         return SOME_WORK + bytes;
     }
-    if (first->stage == IN_PLACE) return SOME_WORK + work_in_place(group, first);
+    if (first->stage == IN_PLACE) return all_take_part(group) ? work_in_place(group, first) : 0;
     if (!group->fused) return put_up(group, first);
     return all_have_arrived(group) ? take_down(group) : 0;
 }
