@@ -3,9 +3,11 @@
 import ctypes.util
 import gc
 import importlib.util
+import itertools
 import os
 import re
 import signal
+import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -54,7 +56,9 @@ def blocks_held(nbytes):
 
 
 def _before_any_group(rank):
+    before = set(sys.modules)
     tensor = symm.empty(4).fill_(rank + 1)
+    assert not {"c10dplug_gloo", "c10dplug_mpi", "c10dplug_nccl", "c10dplug_xccl"} & (set(sys.modules) - before)
     assert symm.is_symm_mem_tensor(tensor) and not symm.is_symm_mem_tensor(torch.ones(1))
     dist.init_process_group("plug-shm", init_method(), world_size=2, rank=rank)
     handle = symm.rendezvous(tensor, dist.group.WORLD)
@@ -216,6 +220,54 @@ def test_the_workspace_goes_with_its_group():
     on_shm(_workspace)
 
 
+def _old_subgroups(rank):
+    dist.init_process_group("plug-shm", init_method(), world_size=1, rank=0, enable_reconfigure=True)
+    world, kept = dist.distributed_c10d._world, None
+    for life in range(1, 5):
+        dist._reconfigure(life, [dist._get_reconfigure_handle()]).wait()
+        assert blocks_held(2 * MIB) == (0, 0)
+        assert len(world.pg_map) == len(world.pg_names) == len(world.tags_to_pg[""]) == 1 + (life > 1)
+        assert len(world.tags_to_pg) <= 3
+        name = dist.new_group().group_name
+        kept = kept or dist.distributed_c10d._resolve_process_group(name)
+        ops.fused_all_gather_matmul(torch.ones(1024, 512), [torch.ones(512, 1)], 0, name)
+    dist.destroy_process_group(kept)
+
+
+@pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
+def test_a_reconfigure_frees_workspaces_and_the_subgroups_that_the_program_has_dropped():
+    on_shm(_old_subgroups, size=1, backend=None)
+
+
+def _detaching(rank):
+    name = dist.group.WORLD.group_name
+    for strategy in "file_descriptor", "file_system":
+        torch.multiprocessing.set_sharing_strategy(strategy)
+        tensor, handle = shared()
+        for each in tensor, handle.get_buffer(1 - rank, (8,), torch.float32), handle.get_signal_pad(rank):
+            each.share_memory_()
+            with pytest.raises(RuntimeError, match="cannot be sent to another process"):
+                torch.multiprocessing.reductions.reduce_storage(each.untyped_storage())
+            with pytest.raises(RuntimeError, match="not resizable"):
+                each.untyped_storage().resize_(0)
+        assert ops.one_shot_all_reduce(tensor.fill_(10), "sum", name).tolist() == [20] * 8
+    for detach in (
+        lambda tensor: tensor.set_(torch.ones(8)),
+        lambda tensor: setattr(tensor, "data", torch.ones(8)),
+        lambda tensor: tensor.untyped_storage()._swap_data_ptr_(torch.ones(8).untyped_storage()),
+    ):
+        tensor, handle = shared()
+        detach(tensor)
+        with pytest.raises(RuntimeError, match=r"has left its symmetric memory|must be allocated with empty"):
+            ops.one_shot_all_reduce(tensor, "sum", name)
+        with pytest.raises(RuntimeError, match="has left its symmetric memory"):
+            handle.barrier()
+
+
+def test_a_tensor_cannot_leave_its_memory_in_silence():
+    on_shm(_detaching)
+
+
 def _persistent(rank):
     def allocate(count):
         return symm._SymmetricMemory.empty_strided_p2p((count,), (1,), torch.float32, CPU, "0", alloc_id=7)
@@ -279,6 +331,10 @@ def _modes_and_rounding(rank):
     tensor = symm.empty(2, dtype=torch.bfloat16).fill_(1 if rank else 256)  # In bfloat16, 256 + 1 is 256.
     assert ops.one_shot_all_reduce(tensor, "sum", name).tolist() == [258] * 2
     assert ops.two_shot_all_reduce_(tensor, "sum", name).tolist() == [258] * 2
+    for dtype in torch.bfloat16, torch.float32:  # In shares.
+        parts = [torch.randn(100_001, generator=torch.Generator().manual_seed(seed)).to(dtype) for seed in range(3)]
+        tensor = symm.empty(100_001, dtype=dtype).copy_(parts[rank])
+        assert torch.equal(ops.two_shot_all_reduce_(tensor, "sum", name), sum(map(torch.Tensor.float, parts)).to(dtype))
 
 
 def test_operators_work_across_modes_and_round_once():
@@ -376,6 +432,57 @@ def _interrupted(rank):
 
 def test_ctrl_c_ends_a_barrier_and_fails_the_group():
     on_shm(_interrupted)
+
+
+def _paused(rank, backend, device):
+    """Rank 1 stands still before each of its signals in turn, until rank 0 has given up and reused its tensor."""
+    from c10dplug.symmetric.signalling import HostSignals
+
+    put, matrix = HostSignals.put, torch.ones(2, 2, device=device)
+    calls = [
+        (1, lambda: handle.barrier()),
+        (1, lambda: (handle.put_signal(1 - rank), handle.wait_signal(1 - rank))),
+        (2, lambda: ops.one_shot_all_reduce(tensor, "sum", group.group_name)),
+        (2, lambda: ops.two_shot_all_reduce_(tensor[:8], "sum", group.group_name)),
+        (3, lambda: ops.two_shot_all_reduce_(tensor, "sum", group.group_name)),
+        (2, lambda: ops.fused_all_gather_matmul(matrix, [matrix], 0, group.group_name)),
+        (2, lambda: ops.fused_matmul_reduce_scatter(matrix, matrix, "sum", 0, group.group_name)),
+    ]
+
+    def pausing(*arguments):
+        if next(countdown) == 0:
+            post(f"paused {key}")
+            await_post(f"reused {key}")
+        put(*arguments)
+
+    for key, (call, step) in enumerate((call, step) for steps, call in calls for step in range(steps)):
+        HostSignals.put, group = put, dist.new_group(backend=backend)
+        tensor, handle = shared(100_000, group, device=device)
+        call()
+        dist.all_reduce(torch.ones(1, device=device))
+        if rank:
+            HostSignals.put, countdown = pausing, itertools.count(step, -1)
+        else:
+            (thread := threading.Thread(target=_time_out_when, args=(group, f"paused {key}"))).start()
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            call()
+        if rank == 0:
+            thread.join()
+            tensor.fill_(7)
+            post(f"reused {key}")
+        dist.all_reduce(torch.ones(1, device=device))
+        assert rank or tensor.eq(7).all()
+        dist.destroy_process_group(group)
+
+
+def _time_out_when(group, key):
+    await_post(key)
+    c10dplug.backend_of(group).set_timeout(timedelta(milliseconds=50))
+
+
+@pytest.mark.parametrize("where", [("plug-shm", "cpu"), pytest.param(("simccl", "sim"), marks=needs_sim)])
+def test_a_paused_rank_fails_and_writes_to_no_peer(where):
+    run_ranks(_paused, *where, backend=where[0])
 
 
 def _second_signal(rank):

@@ -51,7 +51,7 @@ def empty_strided_p2p(
 
 
 def _provider(device: torch.device, group_name: str | None) -> Variant | None:
-    """The plugin of the named group, of the default group, of the latest group, or else the only one installed."""
+    """The plugin of the named group, of the default group, of the latest group, or else the only candidate."""
     group = dist.GroupMember.WORLD if group_name is None else c10d._resolve_process_group(group_name)
     for backend in backends_in(group, device):
         if backend._group.info.symmetric_memory is not None:
@@ -59,7 +59,7 @@ def _provider(device: torch.device, group_name: str | None) -> Variant | None:
     if device.type in _latest:
         return _latest[device.type]
     found = []
-    for name in catalog.names():
+    for name in _candidates(device):
         with contextlib.suppress(PluginError):  # It is broken, or serves other devices.
             variant = catalog.load(name).variant(device.type)
             if variant.info.symmetric_memory is not None and variant.unavailable() is None:
@@ -70,6 +70,12 @@ def _provider(device: torch.device, group_name: str | None) -> Variant | None:
     return found[0] if found else None
 
 
+def _candidates(device: torch.device) -> list[str]:
+    """The device's default backend, and the plugins that are loaded already. No other is imported to ask it."""
+    default = "plug-shm" if device.type == "cpu" else catalog.default_for(device.type)
+    return [name for name in catalog.names() if name == default or name in catalog._loaded]
+
+
 def rendezvous(stock: Any, tensor: torch.Tensor, group_name: str | None = None) -> Any:
     if tensor.device.type not in _latest:
         return stock(tensor, group_name)
@@ -77,7 +83,7 @@ def rendezvous(stock: Any, tensor: torch.Tensor, group_name: str | None = None) 
         return None
     if (name := allocation.group_name if group_name is None else group_name) is None:
         raise RuntimeError("rendezvous needs a group, since none was named when the tensor was allocated")
-    return handle_for(meeting_of("rendezvous", tensor, name), tensor.untyped_storage(), name)
+    return handle_for(meeting_of("rendezvous", tensor, name), tensor, name)
 
 
 def is_symm_mem_tensor(stock: Any, tensor: torch.Tensor) -> bool:

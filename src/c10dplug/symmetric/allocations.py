@@ -20,12 +20,14 @@ class Allocation:
     variant: Variant
     token: bytes
     nbytes: int
+    address: int
     #: The group that was named when it was made.
     group_name: str | None
     meetings: weakref.WeakKeyDictionary[Group, Meeting] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
 
     def meet(self, group: Group, block: blocks.Storage, pad_bytes: int) -> Meeting:
         """Only the first call for a group communicates."""
+        blocks.check_in_place(group.name, block.data_ptr() == self.address)
         if (meeting := self.meetings.get(group)) is None:
             for old in [each for each in self.meetings if each.health.phase is not Phase.OPEN]:
                 del self.meetings[old]  # It may be all that holds a dead rank's memory.
@@ -58,7 +60,7 @@ def empty(
     nbytes = span * dtype.itemsize if all(sizes) else 0
     if alloc_id is None or (block := _persistent.get(alloc_id)) is None:
         block, token = blocks.allocate(variant, nbytes, device)
-        _allocations[block] = Allocation(variant, token, nbytes, group_name)
+        _allocations[block] = Allocation(variant, token, nbytes, block.data_ptr(), group_name)
         if alloc_id is not None:
             _persistent[alloc_id] = block
     elif torch._C._storage_Use_Count(block._cdata) > 1:

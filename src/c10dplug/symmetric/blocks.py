@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -47,13 +48,41 @@ def _hooks(holder: object) -> Any:
     return manager.hook
 
 
+def _fixed(block: Storage) -> Storage:
+    """Keep torch.multiprocessing from moving the block to memory of its own, where no peer would see it."""
+    vars(block).update(
+        share_memory_=functools.partial(_already_shared, weakref.ref(block)),
+        _share_fd_cpu_=_refuse_to_move,
+        _share_filename_cpu_=_refuse_to_move,
+    )
+    return block
+
+
+def _already_shared(block: weakref.ref[Storage]) -> Storage | None:
+    return block()
+
+
+def _refuse_to_move() -> NoReturn:
+    raise RuntimeError(
+        "a symmetric tensor cannot be sent to another process, as it would leave its peers. Send a clone"
+    )
+
+
+def check_in_place(name: str, is_in_place: bool) -> None:
+    if not is_in_place:
+        raise RuntimeError(
+            f"{name}: the tensor has left its symmetric memory, as after set_, resize_ or an assignment to .data, "
+            "so its peers no longer see it. Use copy_, or allocate another"
+        )
+
+
 def _storage_of(variant: Variant, hook: str, tensor: object, nbytes: int, device: torch.device) -> Storage:
     if not isinstance(tensor, torch.Tensor):
         found = repr(tensor)
     elif tensor.device.type != device.type or tensor.storage_offset() or tensor.nbytes < nbytes:
         found = f"{tensor.nbytes} bytes on {tensor.device}, at offset {tensor.storage_offset()} of their storage"
     else:
-        return tensor.untyped_storage()
+        return _fixed(tensor.untyped_storage())
     raise PluginError(
         f"{variant.plugin.label}: hook {hook} returned {found}, not {nbytes} bytes on {device} with their own storage"
     )

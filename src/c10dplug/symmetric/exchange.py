@@ -33,7 +33,7 @@ class Exchange:
         return self
 
     def offer(self, peer: int) -> None:
-        """Tell a peer that it may use this rank's memory."""
+        """Tell a peer that it may read this rank's memory."""
         self._signals.put(self._name, peer, self._row, 0, self._digest)
 
     def take(self, peer: int) -> None:
@@ -53,13 +53,18 @@ class Exchange:
 
 
 def add_up(parts: Sequence[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
-    """In rank order, so that every rank gets the same bits, and with one rounding to a 16-bit float."""
+    """In rank order, so that every rank gets the same bits, and with one rounding to a 16-bit float.
+
+    `out` may be one of the parts.
+    """
     if len(parts) == 1:
         return out.copy_(parts[0])
-    if len(parts) > 2 and out.dtype in _HALVES:
-        total, rest = parts[0].float(), parts[1:]
+    if len(parts) == 2:
+        return torch.add(parts[0], parts[1], out=out)
+    if out.dtype in _HALVES:
+        total = parts[0].float().add_(parts[1])
     else:
-        total, rest = torch.add(parts[0], parts[1], out=out), parts[2:]
-    for part in rest:
+        total = torch.add(parts[0], parts[1], out=None if any(part is out for part in parts[2:]) else out)
+    for part in parts[2:-1]:
         total.add_(part)
-    return out if total is out else out.copy_(total)
+    return torch.add(total, parts[-1], out=out)

@@ -17,10 +17,11 @@ from c10dplug.symmetric.meeting import WORD_BYTES, Meeting
 _handles = weakref.WeakValueDictionary[int, "SymmetricMemory"]()
 
 
-def handle_for(meeting: Meeting, own: blocks.Storage, group_name: str) -> SymmetricMemory:
+def handle_for(meeting: Meeting, tensor: torch.Tensor, group_name: str) -> SymmetricMemory:
     """The same one for as long as the program keeps it."""
     if (handle := _handles.get(id(meeting))) is None:
-        handle = _handles[id(meeting)] = SymmetricMemory(meeting, own, group_name)
+        handle = _handles[id(meeting)] = SymmetricMemory(meeting, tensor.untyped_storage(), group_name)
+    handle._tensor = weakref.ref(tensor if tensor._base is None else tensor._base)
     return handle
 
 
@@ -28,6 +29,7 @@ class SymmetricMemory:
     """Keeps every rank's block alive. A tensor from it keeps the block that it lies in."""
 
     offset = multicast_ptr = 0
+    _tensor: weakref.ref[torch.Tensor]  # That of the latest rendezvous.
 
     def __init__(self, meeting: Meeting, own: blocks.Storage, group_name: str) -> None:
         self._meeting, self._name, self.group_name = meeting, meeting.health.backend, group_name
@@ -50,6 +52,7 @@ class SymmetricMemory:
         return self._pointers[1].data_ptr()
 
     def get_buffer(self, rank: int, sizes: Sequence[int], dtype: torch.dtype, storage_offset: int = 0) -> torch.Tensor:
+        self._check_attached()
         block = self._blocks[self._checked("get_buffer", rank)]
         return self._part("get_buffer", block, self.buffer_size, sizes, dtype, storage_offset)
 
@@ -88,12 +91,19 @@ class SymmetricMemory:
             f"{self._name}: its symmetric memory is written in Python, so C++ cannot take the handle"
         )
 
+    def _check_attached(self) -> None:
+        """Or the program would signal that data is ready which it has written elsewhere."""
+        own, tensor = self._blocks[self.rank], self._tensor()
+        is_its_own = tensor is None or tensor.untyped_storage() is own
+        blocks.check_in_place(self._name, is_its_own and own.data_ptr() == self.buffer_ptrs[self.rank])
+
     def _checked(self, what: str, rank: int) -> int:
         if not 0 <= rank < self.world_size:
             raise RuntimeError(f"{self._name}: {what}: the rank must be in [0, {self.world_size}), and is {rank}")
         return rank
 
     def _row_and_limit(self, what: str, channel: int, timeout_ms: int) -> tuple[int, float]:
+        self._check_attached()
         channels = self.signal_pad_size // WORD_BYTES // self.world_size
         if not 0 <= channel < channels:
             raise RuntimeError(f"{self._name}: {what}: the channel must be in [0, {channels}), and is {channel}")

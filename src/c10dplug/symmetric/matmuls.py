@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.health import Phase
 from c10dplug.symmetric import blocks
 from c10dplug.symmetric.exchange import Exchange, add_up
 from c10dplug.symmetric.meeting import Meeting
@@ -76,6 +77,13 @@ def matmul_reduce_scatter(group: Group, input: torch.Tensor, weight: torch.Tenso
     return (total.div_(size) if op == "avg" else total).view(shape)
 
 
+def forget_closed_workspaces() -> None:
+    """The program may keep a group long after it has closed."""
+    for reference in _workspaces.keyrefs():
+        if (group := reference()) is not None and group.health.phase is not Phase.OPEN:
+            _workspaces.pop(group, None)
+
+
 def _workspace(name: str, group: Group, like: torch.Tensor, numel: int) -> tuple[Meeting, torch.Tensor]:
     """Return a flat tensor in the group's scratch memory. That only grows, and on all ranks in the same call."""
     nbytes, (block, meeting) = numel * like.itemsize, _workspaces.get(group, (None, None))
@@ -84,6 +92,7 @@ def _workspace(name: str, group: Group, like: torch.Tensor, numel: int) -> tuple
         if meeting is not None:
             with Exchange(name, meeting, "growing", room):  # A peer whose call fits the old one learns of it here.
                 pass
+        forget_closed_workspaces()
         block, token = blocks.allocate(group.variant, room, like.device)
         _workspaces[group] = block, (meeting := Meeting(group, block, token, room, 0))
     return meeting, blocks.over(block, like.dtype, 0, (numel,))

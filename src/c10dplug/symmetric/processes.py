@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +22,7 @@ class Process(NamedTuple):
     def own(cls) -> Process:
         with contextlib.suppress(OSError):
             if os.readlink("/proc/self") == str(os.getpid()):  # Or /proc is another namespace's.
-                kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-                place = f"{kernel} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
+                place = f"{_kernel_and_namespace()} {os.geteuid()}"
                 return cls(place, os.getpid(), _status(os.getpid())[_START_TIME])
         return cls("", 0, "")
 
@@ -35,6 +35,13 @@ class Process(NamedTuple):
         except OSError as error:
             return isinstance(error, FileNotFoundError | ProcessLookupError)
         return status[_STATE] in "ZX" or status[_START_TIME] != self.started
+
+
+def _kernel_and_namespace() -> str:
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except FileNotFoundError:  # As under gVisor, whose numbers of namespaces say nothing either.
+        return socket.gethostname()
 
 
 def _status(number: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""All-reduce of a tensor that lies in symmetric memory."""
+"""All-reduce of a tensor that lies in symmetric memory. A rank only reads its peers' memory."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ SUMMABLE = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
     | {torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64}
 )
+_SHARED_FROM_BYTES = 128 << 10  # Below this, reading all of every peer's input costs less than one more meeting.
 
 
 def one_shot(meeting: Meeting, input: torch.Tensor, out: torch.Tensor, source: torch.Tensor | None = None) -> None:
@@ -28,16 +29,26 @@ def one_shot(meeting: Meeting, input: torch.Tensor, out: torch.Tensor, source: t
 
 
 def two_shot(meeting: Meeting, input: torch.Tensor, out: torch.Tensor | None = None) -> None:
-    """Each rank sums one share, and writes it into every input."""
+    """Each rank sums one share, and copies the other shares from its peers."""
     name, mine = "two_shot_all_reduce", input.view(-1)
     _check(name, meeting, input, out, mine)
-    start, stop = (mine.numel() * rank // meeting.size for rank in (meeting.rank, meeting.rank + 1))
+    rank, size, is_short = meeting.rank, meeting.size, mine.nbytes * (meeting.size - 1) < _SHARED_FROM_BYTES
     with Exchange(name, meeting, mine.storage_offset(), mine.numel(), mine.dtype) as exchange:
-        parts = meeting.beside(mine[start:stop])
-        exchange.meet()
-        add_up(parts, parts[0])
-        for part in parts[1:]:
-            part.copy_(parts[0])
+        if is_short:
+            parts = meeting.beside(mine)
+            exchange.meet()
+            total = add_up(parts, torch.empty_like(mine))
+        else:
+            shares = [part.tensor_split(size) for part in meeting.beside(mine)]
+            exchange.meet()
+            add_up([each[rank] for each in shares], shares[rank][rank])
+            for peer in exchange.peers:
+                exchange.offer(peer)
+            for peer in exchange.peers:
+                exchange.take(peer)
+                shares[rank][peer].copy_(shares[peer][peer])
+    if is_short:
+        mine.copy_(total)
     if out is not None:
         out.copy_(input)
 

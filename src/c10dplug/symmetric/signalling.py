@@ -1,6 +1,9 @@
 """Signals, with CUDA's layout: a rank's pad has a row of 32-bit words for each channel, with a word for each sender.
 
 The sender waits for 0 and writes, and the receiver waits for that and writes 0. So a word has one writer at a time.
+
+A signal vouches for its sender's memory, which an error gives back to the program. So a rank that fails withdraws its
+signals first, and a late peer waits in vain. Those of a barrier that it has passed stay: a slower peer needs them.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from typing import Any
 import torch
 
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.health import Phase, summary
+from c10dplug.runtime.health import Health, Phase, summary
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.threads import naps
 from c10dplug.symmetric import blocks, ordering
@@ -34,6 +37,7 @@ class Signals:
         self._rank, size = group.context.rank, group.context.size
         #: Each rank starts with another, so that they do not all read the same one's memory at once.
         self.peers = [(self._rank + step) % size for step in range(1, size)]
+        self._open_rows: set[int] = set()  # Those with a signal of this rank's since their last barrier.
 
     def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
         raise NotImplementedError
@@ -52,13 +56,19 @@ class Signals:
         except BaseException as error:
             self.give_up(what, error)
             raise
+        self._open_rows.discard(row)
 
     def give_up(self, what: str, error: BaseException) -> None:
         """An exchange was cut short, as by Ctrl-C. A later one would take its signals, and end too early."""
+        self.withdraw()
         self._health.give_up(f"{what} raised {summary(error)}")
+
+    def withdraw(self) -> None:
+        """Take down the signals that peers have not yet seen, where the host can."""
 
     def check_open(self, what: str) -> None:
         if self._health.phase is not Phase.OPEN:
+            self.withdraw()  # The thread that saw the failure may not have got that far.
             raise self._health.error_for(what)
 
 
@@ -71,6 +81,7 @@ class HostSignals(Signals):
         self._words = [_words_of(pad, words) for pad in pads]
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._spin_seconds = _SPIN_SECONDS if len(pads) <= cores else 0.0
+        _withdraw_on_failure(self, group.health)
 
     def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
         self.check_open(what)
@@ -78,19 +89,26 @@ class HostSignals(Signals):
         if words[index]:
             self._await(what, peer, words, index, False, seconds)
         self._fence()  # What this rank has read and written comes before the signal.
+        self._open_rows.add(row)
         words[index] = value
 
     def wait(self, what: str, peer: int, row: int, seconds: float = 0, value: int | None = None) -> None:
         self.check_open(what)
         words, index = self._words[self._rank], row + peer
-        if not words[index]:
+        while not (found := words[index]):
             self._await(what, peer, words, index, True, seconds)
         self._fence()  # What it reads and writes next comes after.
-        found, words[index] = words[index], 0
+        words[index] = 0
         if value is not None and found != value:
             theirs = self._group.context.global_ranks[peer]
             self._health.report(f"rank {theirs} is in another operation, or has another size, offset or dtype")
             raise self._health.error_for(what)
+
+    def withdraw(self) -> None:
+        for row in self._open_rows.copy():
+            for peer in self.peers:
+                self._words[peer][row + self._rank] = 0
+        self._fence()
 
     def _await(self, what: str, peer: int, words: Any, index: int, until_set: bool, seconds: float) -> None:
         start = time.monotonic()
@@ -114,6 +132,23 @@ class HostSignals(Signals):
             elif now - start > limit:
                 awaited = "a signal from" if until_set else "the last signal to be taken by"
                 self._health.time_out(f"{what} timed out after {limit:g} s, waiting for {awaited} {name}")
+
+
+_watched = weakref.WeakKeyDictionary[Health, weakref.WeakValueDictionary[int, Signals]]()
+
+
+def _withdraw_on_failure(signals: Signals, health: Health) -> None:
+    """One listener serves a group, which may outlive any number of meetings."""
+    if (everyone := _watched.get(health)) is None:
+        everyone = _watched[health] = weakref.WeakValueDictionary()
+        health.listen(lambda failure: _withdraw_all(everyone))
+    everyone[id(signals)] = signals
+
+
+def _withdraw_all(everyone: weakref.WeakValueDictionary[int, Signals]) -> None:
+    for reference in everyone.valuerefs():  # A copy, since another thread may be adding one.
+        if (signals := reference()) is not None:
+            signals.withdraw()
 
 
 class _DeviceWords:

@@ -25,8 +25,11 @@ class Request:
             self._error = f"{type(error).__name__}: {error}"  # Only the text: a traceback would hold the buffers.
         self._done.set()
 
-    def wait(self) -> None:
+    def join(self) -> None:
         self._done.wait()
+
+    def wait(self) -> None:
+        self.join()
         if self._error is not None:
             raise RuntimeError(self._error)
 
@@ -38,6 +41,8 @@ class Batch:
         self._requests = requests
 
     def wait(self) -> None:
+        for request in self._requests:  # An error must not come while another request still uses its buffers.
+            request.join()
         for request in self._requests:
             request.wait()
 

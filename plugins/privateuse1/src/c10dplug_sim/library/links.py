@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import struct
 
@@ -42,6 +43,8 @@ class Links:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def write(self, tensor: torch.Tensor, peer: int) -> None:
+        if _has_hung_up(self._sockets[peer]):  # TCP would take a first write, and a late rank's call would succeed.
+            raise ConnectionError("the connection was closed")
         data = bytes_of(tensor)
         sent = self._sockets[peer].sendmsg([_NUMBER.pack(len(data)), data])
         if sent < _NUMBER.size + len(data):
@@ -63,6 +66,13 @@ class Links:
     def close(self) -> None:
         for connection in self._sockets.values():
             connection.close()
+
+
+def _has_hung_up(connection: socket.socket) -> bool:
+    if not hasattr(select, "POLLRDHUP"):
+        return False
+    (poller := select.poll()).register(connection, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 def _read_number(connection: socket.socket) -> int:
