@@ -82,6 +82,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         if self.operation.state is ENDED or self.group.executor.has_finished(self.operation):
             self._seen_to_end = True
+            self.group.health.settle()
             return True
         return False
 
@@ -145,6 +146,7 @@ class Work(dist.Work):
             return int(WorkResult.SUCCESS)
         if health.failure is None:  # It was never sent.
             return int(WorkResult.UNKNOWN)
+        health.settle()
         return int(WorkResult.TIMEOUT if health.failure.kind is Kind.TIMEOUT else WorkResult.COMM_ERROR)
 
     @held

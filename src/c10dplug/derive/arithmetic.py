@@ -12,6 +12,29 @@ from c10dplug.hookspec import ReduceOp
 Combine = Callable[..., Any]
 """Called as ``combine(first, second, out=result)``, where ``result`` may be either operand."""
 
+_DENORMAL = 5e-324
+_SERIAL_ELEMENTS = 32768  # torch gives no more than these to other threads.
+
+
+def flushes_denormals() -> bool:
+    """Say whether ``torch.set_flush_denormal`` is on for this thread."""
+    return not _DENORMAL * 1.0
+
+
+def _on_this_thread(function: Combine) -> Combine:
+    """For what several ranks each compute. torch's worker threads may flush denormals, and cannot be told not to."""
+
+    def combine(first: torch.Tensor, second: Any, *, out: torch.Tensor) -> torch.Tensor:
+        if out.numel() <= _SERIAL_ELEMENTS or not out.is_cpu or torch.get_num_threads() == 1:
+            return function(first, second, out=out)
+        for start in range(0, out.numel(), _SERIAL_ELEMENTS):
+            piece = slice(start, start + _SERIAL_ELEMENTS)
+            function(first[piece], second[piece] if isinstance(second, torch.Tensor) else second, out=out[piece])
+        return out
+
+    return combine
+
+
 COMBINE: dict[ReduceOp, Combine] = {
     ReduceOp.SUM: torch.add,
     ReduceOp.PRODUCT: torch.mul,
@@ -21,6 +44,8 @@ COMBINE: dict[ReduceOp, Combine] = {
     ReduceOp.BOR: torch.bitwise_or,
     ReduceOp.BXOR: torch.bitwise_xor,
 }
+COMBINE_ALIKE = {op: _on_this_thread(function) for op, function in COMBINE.items()}
+_divide = _on_this_thread(torch.div)
 BITWISE = frozenset({ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR})
 
 # On bytes that are 0 or 1 these give 0 or 1, where a sum would leave a 2 in a bool.
@@ -97,5 +122,5 @@ def recode(dtype: torch.dtype, op: ReduceOp, size: int) -> Recoding | None:
 def _average(dtype: torch.dtype, size: int) -> Recoding:
     if dtype.is_floating_point:
         wide = torch.float32 if dtype is torch.float16 else dtype  # A float16 sum overflows long before its mean.
-        return Recoding(ReduceOp.SUM, lambda t: t.to(wide), lambda t: t.div_(size))
+        return Recoding(ReduceOp.SUM, lambda t: t.to(wide), lambda t: _divide(t, size, out=t))
     return Recoding(ReduceOp.SUM, lambda t: t.to(torch.int64), lambda t: t.div_(size, rounding_mode="trunc"))

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from c10dplug.derive.arithmetic import COMBINE
+from c10dplug.derive.arithmetic import COMBINE_ALIKE
 from c10dplug.derive.wire import as_bytes
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import ReduceOp
@@ -47,7 +47,7 @@ class OverAllGather:
             result = tensor[piece]
             first, *others = self._gathered(result)
             for row in others:
-                COMBINE[op](first, row, out=first)
+                COMBINE_ALIKE[op](first, row, out=first)
             result.copy_(first)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from c10dplug.derive.arithmetic import COMBINE, Combine
+from c10dplug.derive.arithmetic import COMBINE, COMBINE_ALIKE, Combine
 from c10dplug.derive.wire import Wire
 from c10dplug.hookspec import ReduceOp
 
@@ -29,7 +29,7 @@ class OverP2P:
 
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
         if tensor.nbytes <= self._small_bytes:
-            self._recursive_doubling(tensor, COMBINE[op])
+            self._recursive_doubling(tensor, COMBINE_ALIKE[op])
             return
         for segment in self._segments(tensor, self._size):
             blocks = segment.tensor_split(self._size)

@@ -1,4 +1,4 @@
-"""Makes the tensors of a hook call fit a library's alignment, and a message its largest count."""
+"""Makes the tensors of a hook call fit the library: its alignment, its largest count, and calls that it cannot end."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
-from c10dplug.derive.wire import Staged
+from c10dplug.derive.wire import Message, Staged
 from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime import staging
+from c10dplug.runtime.loans import Loans, can_lend
+from c10dplug.runtime.operation import Operation
 
 Step = Callable[[], object]
 
@@ -18,34 +21,67 @@ _IN_PLACE = "all_reduce", "broadcast", "reduce", "all_gather_uneven"
 
 
 class Fitter:
-    def __init__(self, info: BackendInfo, rank: int) -> None:
-        self._alignment, self._max_count, self._rank = info.alignment, info.max_count, rank
+    def __init__(self, info: BackendInfo) -> None:
+        self._alignment, self._max_count = info.alignment, info.max_count
+        # With streams, the order of the stream keeps the library's writes before the program's.
+        self._lends = not (info.streams or info.interruptible)
+        self._lends_messages = self._lends or (not info.streams and info.spec_version == 1)
+        self.fits_collectives = self._lends or info.alignment > 1
+        self._fits_messages = self._lends_messages or info.alignment > 1 or info.max_count
+        self._streams = info.streams
 
-    def arguments(self, hook: str, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Step]]:
+    def arguments(self, operation: Operation, hook: str, arguments: Sequence[Any], rank: int) -> tuple[Any, list[Step]]:
         """Return the arguments of a collective, and the steps that follow it. Only its first can be an output."""
-        fitted = tuple(
-            self._aligned(each, filled=bool(index) or hook in _IN_PLACE) if isinstance(each, torch.Tensor) else each
+        fitted = [
+            self._fitted(operation, each, self._lends, filled=bool(index) or hook in _IN_PLACE)
+            if isinstance(each, torch.Tensor)
+            else each
             for index, each in enumerate(arguments)
-        )
-        only_reads = hook in ("broadcast", "reduce") and (arguments[-1] == self._rank) == (hook == "broadcast")
-        if not arguments or fitted[0] is arguments[0] or only_reads:
+        ]
+        if not arguments or not isinstance(output := arguments[0], torch.Tensor) or _is_same(fitted[0], output):
             return fitted, []
-        return fitted, [partial(arguments[0].copy_, fitted[0])]
+        only_reads = hook in ("broadcast", "reduce") and (arguments[-1] == rank) == (hook == "broadcast")
+        return fitted, [] if only_reads else [partial(output.copy_, fitted[0])]
 
-    def messages(self, messages: Sequence[Staged]) -> tuple[list[Staged], list[Step]]:
+    def messages(self, operation: Operation, messages: list[Staged]) -> tuple[list[Staged], list[Step]]:
         fitted: list[Staged] = []
         steps: list[Step] = []
         for message in messages:
-            for piece in message.tensor.split(self._max_count) if self._max_count else [message.tensor]:
-                fitted.append(message._replace(tensor=(staged := self._aligned(piece, filled=message.outgoing))))
-                if staged is not piece and not message.outgoing:
-                    steps.append(partial(piece.copy_, staged))
+            outgoing, tensor, peer, tag, signature = message
+            if peer is not None and not self._fits_messages:
+                fitted.append(message)
+                continue
+            lends, most = self._lends_message(peer), self._max_count
+            for piece in tensor.split(most) if most and tensor.numel() > most else [tensor]:
+                given = self._fitted(operation, piece, lends, filled=outgoing)
+                fitted.append(Staged(outgoing, given, peer, tag, signature))
+                if not outgoing and not _is_same(given, piece):
+                    steps.append(partial(piece.copy_, given))
         return fitted, steps
 
-    def _aligned(self, tensor: torch.Tensor, *, filled: bool) -> torch.Tensor:
+    def is_direct(self, receive: Message) -> bool:
+        """Say whether the library writes a receive straight into the program's tensor."""
+        tensor = receive.tensor
+        if staging.alias(tensor) is None or (self._lends_message(receive.peer) and not can_lend([tensor])):
+            return False
+        return self._alignment == 1 or not (self._max_count or tensor.data_ptr() % self._alignment)
+
+    def _lends_message(self, peer: int | None) -> bool:
+        return self._lends_messages or (peer is None and not self._streams)
+
+    def _fitted(self, operation: Operation, tensor: torch.Tensor, lends: bool, *, filled: bool) -> torch.Tensor:
         if not tensor.data_ptr() % self._alignment:
-            return tensor
-        memory = torch.empty(tensor.nbytes + self._alignment, dtype=torch.uint8, device=tensor.device)
+            if not lends or not tensor.numel():
+                return tensor
+            if operation.loans is None:
+                operation.loans = Loans((*operation.inputs, *operation.outputs))
+            if (lent := operation.loans.lend(tensor)) is not None:
+                return lent
+        memory = torch.empty(tensor.nbytes + self._alignment - 1, dtype=torch.uint8, device=tensor.device)
         start = -memory.data_ptr() % self._alignment
-        staged = memory[start : start + tensor.nbytes].view(tensor.dtype)
-        return staged.copy_(tensor) if filled else staged
+        copy = memory[start : start + tensor.nbytes].view(tensor.dtype)
+        return copy.copy_(tensor) if filled else copy
+
+
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first is second or first.data_ptr() == second.data_ptr()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.batch import Batches
+from c10dplug.runtime.board import STORE_SECONDS
 from c10dplug.runtime.callbacks import Callbacks, running, waiting
 from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.completions import Completions
@@ -15,7 +17,7 @@ from c10dplug.runtime.connection import Connection, Create
 from c10dplug.runtime.executor import Executor
 from c10dplug.runtime.fusion import Fusion
 from c10dplug.runtime.gate import Gate
-from c10dplug.runtime.health import Health, Phase
+from c10dplug.runtime.health import Health, Phase, Stopped
 from c10dplug.runtime.host import HostExecutor
 from c10dplug.runtime.inspection import Inspection
 from c10dplug.runtime.ledger import Ledger
@@ -67,7 +69,7 @@ class Group:
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
         self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds(), open_log(self.name, context))
         self.post_mortem.attend(connection.seat)
-        self._runner = runner = Runner(info, context, self.link, ledger, health)
+        self._runner = runner = Runner(self.link, ledger, health, partial(connection.seat.board.poll, STORE_SECONDS))
         self.executor: Executor = (
             StreamExecutor(info, connection, runner, ledger, health)
             if info.streams
@@ -102,15 +104,19 @@ class Group:
         if async_op and self._runner.tells_of_works:
             self._runner.register(operation)
         may_be_held = (gate.open_futures or gate.held) and (operation.is_collective or not self.info.concurrent_p2p)
-        was_told = self.health.told
+        was_told, is_refused = self.health.told, False
         try:
             if not (may_be_held and gate.holds(operation)):
                 self.executor.submit(operation)
         except BaseException as error:
             self._runner.refuse(operation, error)
-            # A failure can come just before an asynchronous call or just after it. Either way its work breaks the news.
-            if was_told or not self.health.told or self.info.streams or operation.ticket:
+            if not (is_refused := isinstance(error, Stopped)):
                 raise
+        if is_refused:
+            self.health.tell()
+            # A failure can come just before an asynchronous call or just after it. Either way its work breaks the news.
+            if was_told or self.health.failure is None or self.info.streams:
+                raise self.health.error_for(operation)
         if not async_op:
             if operation.state is not ENDED:
                 self.wait(operation, None)

@@ -42,7 +42,7 @@ class Failure:
 
 
 class Stopped(Exception):
-    """The group has failed, so the operation goes no further."""
+    """The group has failed or closed, so the operation goes no further."""
 
 
 class BrokenContract(dist.DistBackendError, PluginError):
@@ -62,6 +62,7 @@ class Health:
         self.is_handled = False  # Whether the program has made the group in a way that says it handles failures.
         self.first_of: Callable[[Failure], Failure] = lambda failure: failure
         self.before_errors: Callable[[], None] = lambda: None  # Returns when the program may learn of the failure.
+        self.await_abort: Callable[[], None] = lambda: None  # Returns when the program has its memory back.
         self._cause: BaseException | None = None
         self._listeners: list[Callable[[Failure], None]] = []
         self._lock = threading.RLock()
@@ -111,11 +112,20 @@ class Health:
             self._listeners.clear()
             return True
 
-    def error_for(self, what: object, remark: str = "") -> BaseException:
-        """Return the error of an operation. It is a fresh one, since a stored traceback would keep tensors alive."""
+    def settle(self) -> None:
+        """Call it, with no lock held, before the program can learn of a failure in any way."""
         if self.failure is not None:
             self.before_errors()
+            self.await_abort()
+
+    def tell(self) -> None:
+        if self.failure is not None:
+            self.settle()
             self.told = True
+
+    def error_for(self, what: object, remark: str = "") -> BaseException:
+        """Return the error of an operation. It is a fresh one, since a stored traceback would keep tensors alive."""
+        self.tell()
         kind = BrokenContract if isinstance(self._cause, PluginError) else dist.DistBackendError
         reason = self._reason()
         reason = f"it{reason.removeprefix(str(what))}" if reason.startswith(f"{what} raised ") else reason

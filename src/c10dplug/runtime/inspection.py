@@ -85,8 +85,9 @@ class Inspection:
         if self._health.phase is Phase.OPEN:
             self._board.poll(STORE_SECONDS)
             self.ask_library()
-        self._health.told |= self._health.failure is not None
-        return self._health.failure
+        if (failure := self._health.failure) is not None:
+            self._health.tell()
+        return failure
 
     def ask_library(self) -> None:
         if self._links:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from c10dplug.hookspec import BackendInfo
-from c10dplug.runtime.health import Health, Phase
+from c10dplug.runtime.health import Health, Phase, Stopped
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.order import Order
 from c10dplug.runtime.recorder import Log
@@ -48,7 +48,7 @@ class Ledger:
     def admit(self, operation: Operation) -> None:
         """Call it with the lock held."""
         if self._health.phase is not _OPEN:
-            raise self._health.error_for(operation)
+            raise Stopped
         operation.ticket = self.last_ticket = self.last_ticket + 1
         if operation.is_collective:
             operation.sequence = self.last_sequence = self.last_sequence + 1

@@ -23,7 +23,7 @@ from c10dplug.runtime.fitting import Fitter
 from c10dplug.runtime.health import Health, Stopped
 from c10dplug.runtime.interception import intercept
 from c10dplug.runtime.mailbox import Mailbox
-from c10dplug.runtime.operation import Operation, Step, Transfer
+from c10dplug.runtime.operation import FRAMEWORK, LIBRARY, Operation, Step, Transfer
 from c10dplug.runtime.owner import Owner
 from c10dplug.runtime.threads import naps
 from c10dplug.runtime.tracing import is_tracing, trace
@@ -70,8 +70,7 @@ class Link:
             intercept(self.manager, communicator, partial(trace, f"{health.backend} {health.where}"))
         if owner:
             intercept(self.manager, communicator, partial(owner.relay, health, bool(self._hook.poll.get_hookimpls())))
-        self.fitter = Fitter(info, context.rank) if info.alignment > 1 or info.max_count else None
-        self._aligns = info.alignment > 1
+        self.fitter = Fitter(info)
         self.coalesces = bool(self._hook.supports_coalescing())
         self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self._blocking = info.blocking
@@ -104,22 +103,31 @@ class Link:
             raise Stopped
         operation = current.operation
         copies_back: Sequence[Step] = ()
-        if self._aligns and self.fitter:
-            args, copies_back = self.fitter.arguments(name, args)
+        if self.fitter.fits_collectives:
+            args, copies_back = self.fitter.arguments(operation, name, args, self.rank)
         if name in self._told_of_async_op:
             args = (*args, operation.is_async)
         if name in self._told_of_signature:
             args = (*args, signature_of(operation.call, operation.sequence))
+        operation.inside = LIBRARY
         result = hook(*args)
+        is_over = result is NotImplemented or (result is self._nothing_left and operation.batched is None)
+        if not is_over:
+            self._record(operation, name, result, None, args)
+        self._come_back(operation)
         if result is NotImplemented:
             return False
-        if result is not self._nothing_left or operation.batched is not None:
-            self._record(operation, name, result, None, args)
-            if not operation.deferring:
-                self.complete(operation)
+        if not is_over and not operation.deferring:
+            self.complete(operation)
         for step in copies_back:
             self.then(step)
         return True
+
+    def _come_back(self, operation: Operation) -> None:
+        """After a failure the program may have its memory back already, so nothing more may be written."""
+        operation.inside = FRAMEWORK
+        if self._health.failure is not None:
+            raise Stopped
 
     def signature_to_compare(self) -> bytes | None:
         operation = current.operation
@@ -159,17 +167,21 @@ class Link:
                 continue
             name, operation.peer = "send" if message.outgoing else "recv", message.peer
             arguments = message[1:] if name in self._told_of_signature else message[1:-1]
+            operation.inside = LIBRARY
             self._record(operation, name, self._hooks[name](*arguments), message, None)
             operation.peer = None
+            self._come_back(operation)
 
     @contextlib.contextmanager
     def batch(self, operation: Operation) -> Iterator[None]:
         """Have the plugin coalesce the calls made inside. The batch's handle is left in the operation."""
+        operation.inside = LIBRARY  # Its turn may be taken by a call that is stuck.
         with self._turn:
             self._hook.start_coalescing()
             members: list[object] = []
             deferring, operation.deferring, operation.batched = operation.deferring, True, members
             try:
+                self._come_back(operation)
                 yield
             except BaseException:
                 with contextlib.suppress(Exception):  # The member's error is the cause.
@@ -177,10 +189,12 @@ class Link:
                 raise
             else:
                 self._end_batch(operation, members)
+                self._come_back(operation)
             finally:
                 operation.deferring = deferring
 
     def _end_batch(self, operation: Operation, members: list[object]) -> None:
+        operation.inside = LIBRARY
         result = self._hook.end_coalescing()  # If it raises, the operation goes on holding the members' tensors.
         operation.batched = None
         self._record(operation, "end_coalescing", result, None, members)
@@ -212,14 +226,12 @@ class Link:
         others = () if first is None else tuple(handles[first:])
         if self._poll is None:
             while len(handles) > len(others):
-                _finish(operation, 0)
+                self._finish(operation, 0)
             return
         pauses = naps(LONGEST_NAP_SECONDS)
         # A library that only tests may move no more than it is asked about, so it is asked about all.
         seconds, spared = (SLICE_SECONDS, len(others)) if self.polls_patiently else (0.0, 0)
         while not self.advance(operation, seconds, spared) and not any(handles[0] is other for other in others):
-            if self._health.failure is not None:
-                raise Stopped
             if not seconds:
                 time.sleep(next(pauses))
 
@@ -231,19 +243,33 @@ class Link:
         index = 0
         while index < len(operation.handles) - spared:
             handle, poll, message, _ = operation.handles[index]
+            operation.inside = LIBRARY
             try:
                 is_ready = poll is None or poll(handle, seconds)
             except BaseException:  # As with `wait`, a handle that raises has ended.
                 operation.peer = message.peer if message else None
                 del operation.handles[index]
                 raise
+            self._come_back(operation)
             if is_ready:
-                _finish(operation, index)
+                self._finish(operation, index)
             elif seconds or (message is None and index == 0):
                 return False  # The members of a batch come after the batch.
             else:
                 index += 1
         return len(operation.handles) <= spared
+
+    def _finish(self, operation: Operation, index: int) -> None:
+        operation.inside = LIBRARY
+        transfer = operation.handles.pop(index)
+        try:
+            result = transfer.handle.wait()
+        except BaseException:
+            operation.peer = transfer.message.peer if transfer.message else None
+            raise
+        self._come_back(operation)
+        operation.progress += 1
+        _note_source(operation, transfer.message, result)
 
     # The other hooks
 
@@ -347,7 +373,7 @@ class DerivedWire:
     def _post(self, operation: Operation, messages: list[Staged]) -> list[Step]:
         """Return the steps that follow the messages."""
         link = self._link
-        messages, copies_back = link.fitter.messages(messages) if link.fitter else (messages, [])
+        messages, copies_back = link.fitter.messages(operation, messages)
         if link.coalesces and len(messages) > 1:
             with link.batch(operation):
                 link.post(operation, messages)
@@ -359,17 +385,6 @@ class DerivedWire:
         self._link.complete(operation, first)
         for step in copies_back:
             step()
-
-
-def _finish(operation: Operation, index: int) -> None:
-    transfer = operation.handles.pop(index)
-    try:
-        result = transfer.handle.wait()
-    except BaseException:
-        operation.peer = transfer.message.peer if transfer.message else None
-        raise
-    operation.progress += 1
-    _note_source(operation, transfer.message, result)
 
 
 def _note_source(operation: Operation, message: Staged | None, result: object) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from c10dplug.derive.wire import Message, Staged
+from c10dplug.runtime.loans import Loans
 from c10dplug.signatures import MESSAGE, Call, batch_of
 
 Tensors = Sequence[torch.Tensor]
@@ -27,6 +28,16 @@ class State(enum.Enum):
 
 
 QUEUED, RUNNING, ENQUEUED, ENDED = State
+
+
+class Inside(enum.Enum):
+    """Whose code the driver is running. It looks for a failure whenever it enters the framework's."""
+
+    FRAMEWORK = enum.auto()
+    LIBRARY = enum.auto()
+
+
+FRAMEWORK, LIBRARY = Inside
 
 
 class Transfer(NamedTuple):
@@ -51,6 +62,8 @@ class Operation:
     state = QUEUED
     failed = False
     driver = 0  # A thread's identity.
+    inside: Inside | None = None
+    loans: Loans | None = None  # If the library cannot take its calls back.
     sequence = 0  # As users see it. Collectives have the same on every rank.
     ticket = 0  # Its place among all the operations of its group. It has none until it is admitted.
     timeout: float | None = None
@@ -148,7 +161,7 @@ class Operation:
 
     def drop_tensors(self) -> None:
         self.inputs = self.outputs = self.writes = self.collectives = self.messages = ()
-        self.batched = self.error = self._kept = None
+        self.batched = self.error = self.loans = self._kept = None
         self.steps.clear()
 
     def __str__(self) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from c10dplug.derive.wire import Message
 from c10dplug.hookspec import BackendInfo
-from c10dplug.runtime import parts, staging
+from c10dplug.runtime import parts
+from c10dplug.runtime.fitting import Fitter
 from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.overlap import Overlaps, regions_of
 
@@ -46,7 +48,7 @@ class Order:
 
     def __init__(self, info: BackendInfo) -> None:
         self._concurrent, self._blocking = info.concurrent_p2p, info.blocking
-        self._in_flight = info.collectives_in_flight
+        self._in_flight, self._is_direct = info.collectives_in_flight, Fitter(info).is_direct
         # A receive from any rank can take another's message. Blocking ones cannot keep an order without waiting.
         self._receives_compete = info.any_source and not info.blocking
         self.due: deque[Operation] = deque()  # Those that can start, or that have started and are needed.
@@ -103,7 +105,7 @@ class Order:
             self._overlaps.add(earlier)
         self._unindexed.clear()
         producers, users = self._overlaps.add(operation)
-        return producers, [user for user in users if not _repeats(operation, user)]
+        return producers, [user for user in users if not _repeats(operation, user, self._is_direct)]
 
     def _link(self, operation: Operation, conflicts: Iterable[Operation]) -> None:
         place = self._places[operation] = _Place()
@@ -229,7 +231,7 @@ class Order:
         return next(iter(operation.blockers)) if operation.blockers else None
 
 
-def _repeats(operation: Operation, earlier: Operation) -> bool:
+def _repeats(operation: Operation, earlier: Operation, is_direct: Callable[[Message], bool]) -> bool:
     """Say whether both receive from the same ranks straight into the same memory, which the library keeps in order."""
 
     def receives(each: Operation) -> list[object]:
@@ -237,5 +239,5 @@ def _repeats(operation: Operation, earlier: Operation) -> bool:
 
     if operation.is_collective or earlier.is_collective:
         return False
-    is_direct = all(staging.alias(tensor) is not None for tensor in (*earlier.outputs, *operation.outputs))
-    return is_direct and receives(operation) == receives(earlier)
+    incoming = (message for message in (*earlier.messages, *operation.messages) if not message.outgoing)
+    return all(map(is_direct, incoming)) and receives(operation) == receives(earlier)

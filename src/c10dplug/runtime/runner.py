@@ -14,18 +14,20 @@ from typing import Any
 
 import torch
 
+from c10dplug.derive.arithmetic import flushes_denormals
 from c10dplug.derive.collectives import movable
 from c10dplug.derive.wire import Message, Staged
-from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.runtime import staging
-from c10dplug.runtime.health import Failure, Health, Phase, summary
+from c10dplug.runtime.health import Failure, Health, Phase, Stopped, summary
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.link import Link, current
-from c10dplug.runtime.operation import ENQUEUED, Operation, Step
+from c10dplug.runtime.operation import ENQUEUED, FRAMEWORK, Operation, Step
+from c10dplug.runtime.reclaiming import Reclaimer
 from c10dplug.runtime.threads import HELPER, Crew, has_ended, pool
 from c10dplug.signatures import MESSAGE, signature_of
 
 _LOOK_SECONDS = 0.05
+_LONG_PAUSE_SECONDS = 10.0
 _SALVAGERS = 4
 _SALVAGE = -1  # The driver of an operation that waits for its handles after a failure.
 
@@ -37,12 +39,14 @@ class Runner:
     The driver calls `end` either way.
     """
 
-    def __init__(self, info: BackendInfo, context: GroupContext, link: Link, ledger: Ledger, health: Health) -> None:
-        self._info, self._global_ranks = info, context.global_ranks
+    def __init__(self, link: Link, ledger: Ledger, health: Health, ask_peers: Callable[[], None]) -> None:
+        self._info, self._global_ranks, self._ask_peers = link.info, link.global_ranks, ask_peers
         self._link, self._ledger, self._health = link, ledger, health
         self.polls, self.polls_patiently = link.has("poll"), link.polls_patiently
         self.tells_of_works = link.has("register_work") or link.has("release_work")
-        self._aborted = False
+        self._reclaimer = Reclaimer(link.info, ledger)
+        health.await_abort = self._reclaimer.reclaim
+        self._last_ends = [time.monotonic()] * 2  # Of a message, and of a collective.
         self._wrecks: deque[Operation] = deque()  # Failed operations whose buffers the library may still be using.
         self._abandoned: list[Operation] = []
         self._salvagers = Crew(_SALVAGERS, self._salvage_next)
@@ -123,7 +127,12 @@ class Runner:
 
     def attempt(self, operation: Operation, action: Callable[[Operation], object]) -> bool:
         outer, current.operation = getattr(current, "operation", None), operation  # A hook may use another group.
+        operation.inside = FRAMEWORK
+        # That mode is the thread's, and ranks would get different bits as different threads of theirs add.
+        flushed = flushes_denormals() and torch.set_flush_denormal(False)
         try:
+            if self._health.failure is not None:
+                raise Stopped
             for tensor in operation.outputs:
                 if tensor.is_inference():
                     operation.inference = True
@@ -134,7 +143,7 @@ class Runner:
                 action(operation)
         except BaseException as error:
             peer = "" if operation.peer is None else f" with rank {self._global_ranks[operation.peer]}"
-            operation.error = error
+            operation.error, operation.inside = error, None
             try:
                 self._give_up(f"{operation}{peer}", error)
             except BaseException:
@@ -142,7 +151,9 @@ class Runner:
                 raise
             return False
         finally:
-            current.operation = outer  # type: ignore[assignment]
+            current.operation, operation.inside = outer, None  # type: ignore[assignment]
+            if flushed:
+                torch.set_flush_denormal(True)
         return True
 
     def _give_up(self, what: str, error: BaseException) -> None:
@@ -190,8 +201,7 @@ class Runner:
 
     def _post(self, operation: Operation) -> None:
         messages = [self._staged(message, operation) for message in operation.messages]
-        if self._link.fitter:
-            messages, operation.steps[:0] = self._link.fitter.messages(messages)
+        messages, operation.steps[:0] = self._link.fitter.messages(operation, messages)
         self._link.post(operation, messages)
 
     def _staged(self, message: Message, operation: Operation) -> Staged:
@@ -208,7 +218,13 @@ class Runner:
 
     def end(self, operation: Operation) -> None:
         """End an operation, on success and on every error. This waits for no handle."""
-        if self._health.failure is None or (self._aborted and not operation.handles and not operation.registered):
+        now, kind = time.monotonic(), operation.is_collective
+        pause, self._last_ends[kind] = now - self._last_ends[kind], now
+        if pause > min(self._ledger.timeout / 2, _LONG_PAUSE_SECONDS) and self._health.failure is None:
+            self._ask_peers()  # They may have given up on this rank, and a library can finish the call all the same.
+        if self._health.failure is None or (
+            self._reclaimer.is_aborted and not operation.handles and not operation.registered
+        ):
             self.release(operation)
             self._ledger.retire(operation)
             return
@@ -261,11 +277,11 @@ class Runner:
 
     def library_aborted(self) -> None:
         """Until now the library could use any buffer of a failed operation, also one whose call has raised."""
-        self._aborted = True
+        self._reclaimer.is_aborted = True
         self.salvage()
 
     def salvage(self) -> None:
-        if self._aborted and self._wrecks:
+        if self._reclaimer.is_aborted and self._wrecks:
             self._salvagers.summon()
 
     def _salvage_next(self) -> bool:

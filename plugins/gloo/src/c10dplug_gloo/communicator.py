@@ -19,6 +19,7 @@ from c10dplug_gloo.waiting import Waits
 _SMALL_BYTES = 256 * 1024
 EAGER_BYTES = _SMALL_BYTES + 64  # With room for a signature.
 _FEW_RANKS = 4
+_SERIAL_ELEMENTS = 32768  # More would go to torch's worker threads, which may flush denormals on one rank only.
 
 
 class GlooCommunicator(NativeCommunicator):
@@ -139,8 +140,13 @@ class _PairReduction:
     def wait(self) -> None:
         tensor, message = self._tensor, self._exchange.wait()[1 - self._rank]
         theirs = message.view(tensor.dtype).as_strided(tensor.shape, (1,), SIGNATURE_BYTES // tensor.itemsize)
-        # One order gives both the same NaN.
-        self._combine(*((theirs, tensor) if self._rank else (tensor, theirs)), out=tensor)
+        if tensor.numel() <= _SERIAL_ELEMENTS:
+            return self._add(tensor, theirs)
+        for pieces in zip(tensor.split(_SERIAL_ELEMENTS), theirs.split(_SERIAL_ELEMENTS), strict=True):
+            self._add(*pieces)
+
+    def _add(self, mine: torch.Tensor, theirs: torch.Tensor) -> None:
+        self._combine(*((theirs, mine) if self._rank else (mine, theirs)), out=mine)  # One order gives both one NaN.
 
 
 class _Compared:

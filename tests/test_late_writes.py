@@ -1,0 +1,138 @@
+"""Once a call has raised, neither the library nor a late peer writes to its tensors."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from datetime import timedelta
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+
+import engine
+import models
+from c10dplug import backend_of
+from ranks import await_post, post, run_ranks
+
+COUNT = 100_000
+KINDS = {
+    "whole": lambda: torch.ones(COUNT, dtype=torch.int64),
+    "part": lambda: torch.ones(2 * COUNT, dtype=torch.int64)[:COUNT],
+    "strided": lambda: torch.ones(2 * COUNT, dtype=torch.int64)[::2],
+    "numpy": lambda: torch.from_numpy(numpy.ones(COUNT, dtype=numpy.int64)),
+    "shared": lambda: torch.ones(COUNT, dtype=torch.int64).share_memory_(),
+}
+CALLS = {
+    "native": lambda group, tensor: dist.all_reduce(tensor, group=group),
+    "future": lambda group, tensor: dist.all_reduce(tensor, group=group, async_op=True).get_future().wait(),
+    "derived": lambda group, tensor: dist.broadcast(tensor, 1, group),
+    "message": lambda group, tensor: (dist.send if group.rank() else dist.recv)(tensor, 1 - group.rank(), group),
+}
+
+
+def register_plugins():
+    import send_recv  # noqa: F401
+
+    models.register_plugins()
+
+
+def _late_peer(rank):
+    cases = [(kind, call, dist.new_group(), KINDS[kind]()) for kind in KINDS for call in CALLS]
+    for _, _, group, _ in cases:
+        backend_of(group).set_timeout(timedelta(seconds=0.1 if rank == 0 else 0.4))
+    if rank == 1:
+        await_post("refilled")
+        time.sleep(0.2)  # Late by its own timeout too.
+    for kind, call, group, tensor in cases:
+        address, view = tensor.data_ptr(), tensor[:]
+        with pytest.raises(RuntimeError, match="timed out"):
+            CALLS[call](group, tensor)
+        tensor.fill_(7)
+        assert view.eq(7).all() and (kind == "whole" or tensor.data_ptr() == address), (kind, call)
+    post("came" if rank else "refilled")
+    await_post("came")
+    assert [(kind, call) for kind, call, _, tensor in cases if not tensor.eq(7).all()] == []
+    assert not engine.violations
+
+
+@pytest.mark.parametrize("backend", ["send-recv", "handles-concurrent", "polled", "patient", "plug-gloo"])
+def test_a_late_peer_fails_and_changes_nothing(backend):
+    run_ranks(_late_peer, backend=backend)
+
+
+def _beside_a_healthy_group(rank):
+    failing, healthy, (first, second) = dist.new_group(), dist.new_group(), torch.ones(2 * COUNT).long().chunk(2)
+    if rank == 0:
+        work = dist.all_reduce(second, group=healthy, async_op=True)
+        backend_of(failing).set_timeout(timedelta(seconds=0.1))
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.all_reduce(first, group=failing)
+        post("failed")
+        work.wait()
+    else:
+        await_post("failed")
+        dist.all_reduce(second, group=healthy)
+    assert second.eq(2).all()
+
+
+def test_the_rest_of_the_storage_still_gets_its_result():
+    run_ranks(_beside_a_healthy_group, backend="polled")
+
+
+def _input_reused(rank):
+    group, tensor = dist.new_group(), torch.full((COUNT,), 1 - rank)
+    if rank == 0:
+        work = dist.isend(tensor, 1, group)
+        while not engine_of(group).unfinished:
+            time.sleep(0.01)
+        backend_of(group).abort()
+        with pytest.raises(dist.DistBackendError):
+            work.wait()
+        tensor.fill_(7)
+        post("refilled")
+    else:
+        await_post("refilled")
+        request = engine_of(group).begin(engine.Request(buffer := engine.Buffer(tensor)))
+        engine_of(group).receive(request, 0, buffer.write)  # As a peer does that has not heard of the failure.
+        assert request.done.wait(30) and tensor.eq(1).all()
+        post("received")
+    await_post("received")
+
+
+def engine_of(group):
+    return backend_of(group)._group.link.communicator.engine
+
+
+def test_the_library_goes_on_reading_the_old_values():
+    run_ranks(_input_reused, backend="polled")
+
+
+def _hung_store(rank, port, server):
+    register_plugins()
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("patient", store=store, rank=rank, world_size=2)
+    dist.barrier()
+    if rank == 0:
+        backend_of().set_timeout(timedelta(seconds=0.1))
+        library = engine_of(None)
+        os.kill(server, signal.SIGSTOP)
+        try:
+            with pytest.raises(dist.DistBackendError, match="timed out"):
+                dist.all_reduce(torch.ones(COUNT, dtype=torch.int64))
+            assert not library.unfinished
+        finally:
+            os.kill(server, signal.SIGCONT)
+        store.set("raised", "")
+    store.wait(["raised"])
+
+
+def test_the_library_is_aborted_first_though_the_store_hangs():
+    program = "import torch; s = torch.distributed.TCPStore('127.0.0.1', 0, is_master=True); print(s.port); input()"
+    with subprocess.Popen([sys.executable, "-uc", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        try:
+            run_ranks(_hung_store, int(server.stdout.readline()), server.pid, backend=None)
+        finally:
+            server.kill()
