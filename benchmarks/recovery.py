@@ -7,11 +7,9 @@ worker is never killed, so that what each round leaks adds up in it.
 from __future__ import annotations
 
 import argparse
-import gc
 import os
 import random
 import re
-import signal
 import statistics
 import sys
 import time
@@ -83,7 +81,6 @@ def main() -> None:
         leaks = [name for name, count in growth.items() if count > ALLOWED_GROWTH[name]]
         if not leaks or time.monotonic() > deadline:
             break
-        os.kill(veteran.pid, signal.SIGUSR2)
         time.sleep(1)
     print(f"{options.rounds} rounds on {options.backend}: step {job.compare()} matches a single process")
     job.stop()
@@ -96,7 +93,5 @@ def main() -> None:
         raise SystemExit(f"leaked: {', '.join(leaks)}")
 
 
-if __name__ == "__mp_main__":  # In a worker. A failed connection's error holds its client of the store in a cycle.
-    signal.signal(signal.SIGUSR2, lambda *_: gc.collect())
 if __name__ == "__main__":
     main()

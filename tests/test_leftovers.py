@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import c10dplug
+import recording
 from c10dplug import backend_of
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from c10dplug.runtime.rendezvous import agree_on_token
@@ -252,7 +253,14 @@ def test_making_a_group_keeps_its_timeout_without_a_store(ending):
             process.kill()
 
 
-def _members_absent(rank, port):
+class Refusing(recording.Sockets):
+    def __init__(self, context):
+        context.store.set("address", "")
+        raise OSError("no route")
+
+
+def _never_connected(rank, port):
+    recording.register("refusing", Refusing)
     store = dist.TCPStore("127.0.0.1", port)
     gc.disable()
 
@@ -261,6 +269,8 @@ def _members_absent(rank, port):
             with pytest.raises(dist.DistStoreError, match=r"ranks \[1\]"):
                 prefixed = dist.PrefixStore(f"{times}/{attempt}", store)
                 c10dplug.create_group("plug-shm", prefixed, 0, 2, timeout=timedelta(seconds=0.02))
+            with pytest.raises(OSError, match="no route"):
+                c10dplug.create_group("refusing", prefixed, 0, 1)
         c10dplug.create_group("plug-shm", store, 0, 1).shutdown()
 
     fail_then_succeed(1)
@@ -270,5 +280,5 @@ def _members_absent(rank, port):
 
 
 @needs_listing
-def test_meetings_that_fail_leave_nothing(server):
-    run_ranks(_members_absent, server.port, size=1, backend=None)
+def test_groups_that_never_connect_leave_nothing(server):
+    run_ranks(_never_connected, server.port, size=1, backend=None)

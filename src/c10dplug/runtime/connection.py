@@ -6,7 +6,6 @@ import contextvars
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,7 +26,7 @@ from c10dplug.runtime.observers import Observed
 from c10dplug.runtime.owner import Owner
 from c10dplug.runtime.rendezvous import agree_on_token
 from c10dplug.runtime.signals import lending_main_thread, user_insists
-from c10dplug.runtime.stores import for_connecting
+from c10dplug.runtime.stores import Attempt, for_connecting
 from c10dplug.runtime.threads import has_ended, pool
 from c10dplug.runtime.tracing import is_tracing, trace
 
@@ -94,9 +93,9 @@ class Connection:
         health, limit = self._health, self.context.timeout.total_seconds()
         deadline = time.monotonic() + limit + _MARGIN_SECONDS
         connect = _as_on_this_thread(connect, self.context.device)
-        call = pool.submit(partial(owner.construct, connect) if owner else connect)
+        call = Attempt(partial(owner.construct, connect) if owner else connect)
         try:
-            while not has_ended(call, POLL_SECONDS):
+            while not has_ended(call.ended, POLL_SECONDS):
                 self.seat.board.poll()
                 if time.monotonic() > deadline:
                     health.fail(
@@ -107,7 +106,7 @@ class Connection:
                 if health.failure is not None and (health.failure.while_connecting or time.monotonic() > deadline):
                     raise health.error_for("connecting")
         except BaseException:
-            call.add_done_callback(lambda _: _undo(call, undo))
+            call.abandon(lambda result: pool.run_surely(lambda: undo(result)))
             raise
         return call.result()
 
@@ -131,11 +130,6 @@ class Connection:
             self.seat.announce_retiring(self._health.why_closed)
         self.seat.leave()
         self.store = None
-
-
-def _undo(call: Future[T], undo: Callable[[T], object]) -> None:
-    if call.exception() is None:
-        pool.run_surely(lambda: undo(call.result()))
 
 
 def _as_on_this_thread(function: Callable[[], T], device: torch.device) -> Callable[[], T]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
 
@@ -61,24 +61,36 @@ def in_time(store: Any, seconds: float, requests: Callable[[], T], margin: float
     A helper that sticks is left behind, and the next call for this `store` waits for it instead of adding another.
     """
     deadline, key = time.monotonic() + seconds + margin, id(store)
-    results: list[T] = []
-    errors: list[Exception] = []  # In the future, an error would form a cycle that keeps the client's socket open.
-
-    def make() -> None:
-        try:
-            results.append(requests())
-        except Exception as error:
-            errors.append(error)
-
-    def forget(_: Future[None]) -> None:
-        _stuck.pop(key, None)
-        errors.clear()
-
     if (earlier := _stuck.get(key)) is None or has_ended(earlier, seconds):
-        if has_ended(call := pool.submit(make), deadline - time.monotonic()):
-            if errors:
-                raise errors.pop()
-            return results.pop()
-        _stuck[key] = call
-        call.add_done_callback(forget)
+        call = Attempt(requests)
+        if has_ended(call.ended, deadline - time.monotonic()):
+            return call.result()
+        _stuck[key] = call.ended
+        call.ended.add_done_callback(lambda _: _stuck.pop(key, None))
+        call.abandon(bool)
     raise dist.DistStoreError(f"timed out after {seconds:g} s while waiting for the store to answer")
+
+
+class Attempt(Generic[T]):
+    """A call on a helper. A future would form a cycle with its error, whose frames keep a store's client open."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+        self.ended = pool.submit(lambda: self._make(function))
+
+    def _make(self, function: Callable[[], T]) -> None:
+        try:
+            self._results.append(function())
+        except BaseException as error:
+            self._errors.append(error)
+
+    def result(self) -> T:
+        """Call it once, after the end."""
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+    def abandon(self, undo: Callable[[T], object]) -> None:
+        """Have `undo` called with the result, if one ever comes."""
+        self.ended.add_done_callback(lambda _: undo(self._results.pop()) if self._results else self._errors.clear())
