@@ -1,4 +1,3 @@
-import contextlib
 import ctypes
 import os
 import select
@@ -12,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from c10dplug import backend_of
+from c10dplug import SIGNATURE_BYTES, backend_of
 from commands import MEETING, TORCHRUN, run
 from hosts import torchrun_on
 from ranks import await_post, post, run_ranks
@@ -93,16 +92,16 @@ def _child_calls(rank):
     communicator = ShmCommunicator(GroupContext(store=dist.HashStore(), timeout=timedelta(seconds=20), **place))
     if (child := os.fork()) == 0:
         try:
-            communicator.barrier(False)
+            communicator.barrier(False, bytes(SIGNATURE_BYTES))
         except RuntimeError as error:
             communicator.shutdown()  # It has no thread to wait for.
             os._exit("forked child" not in str(error))
         os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    communicator.barrier(False).wait()
+    communicator.barrier(False, bytes(SIGNATURE_BYTES)).wait()
     communicator.shutdown()
     with pytest.raises(ConnectionError):
-        communicator.barrier(False)
+        communicator.barrier(False, bytes(SIGNATURE_BYTES))
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -126,22 +125,6 @@ def _without_the_gil(rank, flag):
 def test_operations_progress_while_python_stands_still(tmp_path):
     os.mkfifo(flag := tmp_path / "flag")
     run_ranks(_without_the_gil, str(flag), backend="plug-shm", timeout=20)
-
-
-def _unequal_lengths(rank):
-    for count in (3, 300_000):
-        group, tensor = dist.new_group(), torch.ones(count + rank, dtype=torch.uint8)
-        if rank == 0:
-            with contextlib.suppress(dist.DistBackendError):
-                dist.send(tensor * 2, 1, group)
-        else:
-            with pytest.raises(dist.DistBackendError, match=f"sent {count} bytes, and this rank expects {count + 1}"):
-                dist.recv(tensor, 0, group)
-            assert tensor.eq(1).all()
-
-
-def test_message_of_another_length_is_refused():
-    run_ranks(_unequal_lengths, backend="plug-shm", timeout=20)
 
 
 INIT = """

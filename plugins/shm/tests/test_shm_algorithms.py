@@ -13,10 +13,12 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from c10dplug import GroupContext, ReduceOp
-from c10dplug_shm.calls import DTYPES, KINDS
+from c10dplug import SIGNATURE_BYTES, GroupContext, ReduceOp
+from c10dplug_shm.calls import DTYPES
 from c10dplug_shm.communicator import ShmCommunicator
 
+KINDS = "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather", "scatter", "all_to_all"
+SIGNATURE = bytes(SIGNATURE_BYTES)
 COMBINE = {
     ReduceOp.SUM: torch.add,
     ReduceOp.PRODUCT: torch.mul,
@@ -78,7 +80,7 @@ class Collective:
     """Each rank's arguments, and what its output has to be."""
 
     def __init__(self, data, ranks):
-        size, self.kind = len(ranks), data.draw(st.sampled_from(KINDS[:-1]))
+        size, self.kind = len(ranks), data.draw(st.sampled_from(KINDS))
         dtype, root = data.draw(st.sampled_from(list(DTYPES))), data.draw(st.integers(0, size - 1))
         op = data.draw(st.sampled_from(list(COMBINE)[: 4 if dtype.is_floating_point else None]))
         near_edge = st.builds(
@@ -125,7 +127,7 @@ class Collective:
             "scatter": (output, input if rank == root else None, root),
             "all_to_all": (output, input, [row[rank] for row in self.splits], self.splits[rank]),
         }[self.kind]
-        return getattr(communicator, self.kind)(*arguments, async_op)
+        return getattr(communicator, self.kind)(*arguments, async_op, SIGNATURE)
 
     def check(self):
         torch.testing.assert_close(self.outputs, self.expected, rtol=0, atol=0, equal_nan=True)
@@ -156,7 +158,7 @@ def test_collectives(groups, size, data):
 
 
 def all_reduce(ranks, tensors, op):
-    for handle in [rank.all_reduce(tensor, op, True) for rank, tensor in zip(ranks, tensors, strict=True)]:
+    for handle in [rank.all_reduce(tensor, op, True, SIGNATURE) for rank, tensor in zip(ranks, tensors, strict=True)]:
         handle.wait()
 
 
@@ -168,6 +170,18 @@ def test_every_kernel(groups, dtype):
         expected = reduced(tensors, op)
         all_reduce(groups[3], tensors, op)
         torch.testing.assert_close(tensors, [expected] * 3, rtol=0, atol=0, equal_nan=True)
+
+
+def test_equal_signatures_do_not_excuse_other_sizes():
+    def reduce(store, rank):
+        place = {"rank": rank, "size": 2, "global_ranks": (0, 1), "name": "", "device": torch.device("cpu")}
+        communicator = ShmCommunicator(GroupContext(store=store, timeout=timedelta(seconds=60), **place))
+        with pytest.raises(ValueError, match="the same call, on tensors of different sizes"):
+            communicator.all_reduce(torch.ones(1 + rank), ReduceOp.SUM, False, SIGNATURE).wait()
+        communicator.shutdown()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(functools.partial(reduce, dist.HashStore()), range(2)))
 
 
 def test_float16_sum_may_pass_beyond_its_range(groups):
@@ -202,7 +216,7 @@ def test_messages(groups, data):
     keys, handles = [key for key, queue in queues.items() for _ in queue], []
     for index in data.draw(st.permutations(range(len(keys)))):
         hook, peer, tag = keys[index]
-        handles.append(hook(queues[keys[index]].pop(0), peer, tag))
+        handles.append(hook(queues[keys[index]].pop(0), peer, tag, SIGNATURE))
     for handle in handles:
         handle.wait()
     assert all(torch.equal(*pair) for pair in pairs)

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from c10dplug import backend_of
+from c10dplug import SIGNATURE_BYTES, backend_of
 from ranks import init_method, run_ranks
 
 
@@ -66,7 +66,7 @@ def _create(rank, size):
                     assert rank == short or f"on rank {short}" in str(caught.value)
             if spare == 2 * size + 2:
                 assert count_descriptors() == before + 2 * size + 1
-                communicator.barrier(False).wait()
+                communicator.barrier(False, bytes(SIGNATURE_BYTES)).wait()
                 communicator.shutdown()
             assert count_descriptors() == before, (short, spare)
 

@@ -1,12 +1,16 @@
 """Ranks that make different calls all get an error that names the calls, and no tensor changes."""
 
+import contextlib
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from c10dplug import backend_of
-from ranks import run_ranks
+from c10dplug_shm import library
+from ranks import init_method, run_ranks
 
 SMALL, LARGE, LARGER = 6, 60_000, 240_000  # The last two are read in place, or else pass in one piece and in several.
 REDUCTIONS, ROOTED = ("all_reduce", "reduce", "reduce_scatter"), ("broadcast", "reduce", "gather", "scatter")
@@ -109,9 +113,44 @@ def test_unequal_splits_fail_the_bystander_too():
 def _in_a_subgroup(rank):
     group = dist.new_group([1, 2])
     if rank:
-        with pytest.raises(dist.DistBackendError, match=r"rank 1 called .*root 1\); rank 2 called .*root 2\)"):
+        with pytest.raises(dist.DistBackendError, match=r"rank 1 called .*root 1\).*; rank 2 called .*root 2\)"):
             dist.broadcast(torch.ones(1), rank, group)
 
 
 def test_ranks_and_roots_are_global():
     run_ranks(_in_a_subgroup, size=3, backend="plug-shm", timeout=20)
+
+
+def _only_the_program_differs(rank, has_core):
+    """Each pair reaches the core as the same call, or on one rank as a barrier."""
+    if not has_core:
+        library.is_built = lambda: False
+    dist.init_process_group("plug-shm", init_method(), timedelta(seconds=20), 2, rank)
+    assert bool(backend_of()._group.info.note) != has_core
+    for name, ours, theirs, our_words, their_words in (
+        ("all_reduce", {"count": 0}, {}, "(0 x", "(6 x"),
+        ("all_reduce", {"count": 0}, {"count": 0, "name": "barrier"}, "all_reduce(0 x", "barrier("),
+        ("all_reduce", {"dtype": torch.float32}, {"dtype": torch.float32, "op": ReduceOp.AVG}, "SUM", "AVG"),
+        ("all_reduce", {"dtype": torch.int16}, {"dtype": torch.int32}, "int16", "int32"),
+        ("all_gather", {"dtype": torch.bool}, {"dtype": torch.uint8}, "bool", "uint8"),
+    ):
+        with pytest.raises(dist.DistBackendError) as caught:
+            Caller(False).call(**{"name": name, **(theirs if rank else ours)})
+        first, second = str(caught.value).split("the ranks disagree: ")[1].split("; ")
+        assert our_words in first and their_words in second, caught.value
+    for count, ours, theirs in (3, (1, torch.uint8), (0, torch.uint8)), (LARGER, (0, torch.int32), (0, torch.float32)):
+        more, dtype = theirs if rank else ours
+        group, tensor = dist.new_group(), torch.full((count + more,), rank, dtype=dtype)
+        if rank == 0:
+            with contextlib.suppress(dist.DistBackendError):
+                dist.send(tensor, 1, group)
+        else:
+            words = f"rank 0 has a message of .*; rank 1 has a message of {count} x {str(dtype)[6:]}"
+            with pytest.raises(dist.DistBackendError, match=words):
+                dist.recv(tensor, 0, group)
+            assert tensor.eq(1).all()
+
+
+@pytest.mark.parametrize("has_core", [True, False])
+def test_the_programs_own_calls_and_messages_are_compared(has_core):
+    run_ranks(_only_the_program_differs, has_core, backend=None)

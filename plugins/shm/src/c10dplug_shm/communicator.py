@@ -24,45 +24,57 @@ class ShmCommunicator:
         self._last_held: Handle = FINISHED  # Collectives end in order, so it stands for its batch.
 
     @hookimpl
-    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes) -> Handle | None:
         data, lent = tensor.data_ptr(), self._lend(tensor)
-        request = _pack(tensor.numel(), 0, calls.ALL_REDUCE, DTYPES[tensor.dtype], OPS[op], data, data, lent)
+        request = _pack(tensor.numel(), 0, calls.ALL_REDUCE, DTYPES[tensor.dtype], OPS[op], signature, data, data, lent)
         return self._collective(request, async_op)
 
     @hookimpl
-    def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool) -> Handle | None:
+    def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int, async_op: bool, signature: bytes) -> Handle | None:
         data = tensor.data_ptr()
-        request = _pack(tensor.numel(), root, calls.REDUCE, DTYPES[tensor.dtype], OPS[op], data, data, NOT_LENT)
+        request = _pack(
+            tensor.numel(), root, calls.REDUCE, DTYPES[tensor.dtype], OPS[op], signature, data, data, NOT_LENT
+        )
         return self._collective(request, async_op)
 
     @hookimpl
-    def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle | None:
+    def reduce_scatter(
+        self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes
+    ) -> Handle | None:
         target, source, lent = output.data_ptr(), input.data_ptr(), self._lend(input)
-        request = _pack(output.numel(), 0, calls.REDUCE_SCATTER, DTYPES[input.dtype], OPS[op], target, source, lent)
+        request = _pack(
+            output.numel(), 0, calls.REDUCE_SCATTER, DTYPES[input.dtype], OPS[op], signature, target, source, lent
+        )
         return self._collective(request, async_op)
 
     @hookimpl
-    def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool) -> Handle | None:
+    def broadcast(self, tensor: torch.Tensor, root: int, async_op: bool, signature: bytes) -> Handle | None:
         data, lent = tensor.data_ptr(), self._lend(tensor)
-        request = _pack(tensor.numel(), root, calls.BROADCAST, DTYPES[tensor.dtype], 0, data, data, lent)
+        request = _pack(tensor.numel(), root, calls.BROADCAST, DTYPES[tensor.dtype], 0, signature, data, data, lent)
         return self._collective(request, async_op)
 
     @hookimpl
-    def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle | None:
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool, signature: bytes) -> Handle | None:
         target, source, lent = output.data_ptr(), input.data_ptr(), self._lend(input)
-        request = _pack(input.numel(), 0, calls.ALL_GATHER, DTYPES[input.dtype], 0, target, source, lent)
+        request = _pack(input.numel(), 0, calls.ALL_GATHER, DTYPES[input.dtype], 0, signature, target, source, lent)
         return self._collective(request, async_op)
 
     @hookimpl
-    def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool) -> Handle | None:
+    def gather(
+        self, output: torch.Tensor | None, input: torch.Tensor, root: int, async_op: bool, signature: bytes
+    ) -> Handle | None:
         target, source = 0 if output is None else output.data_ptr(), input.data_ptr()
-        request = _pack(input.numel(), root, calls.GATHER, DTYPES[input.dtype], 0, target, source, NOT_LENT)
+        request = _pack(input.numel(), root, calls.GATHER, DTYPES[input.dtype], 0, signature, target, source, NOT_LENT)
         return self._collective(request, async_op)
 
     @hookimpl
-    def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int, async_op: bool) -> Handle | None:
+    def scatter(
+        self, output: torch.Tensor, input: torch.Tensor | None, root: int, async_op: bool, signature: bytes
+    ) -> Handle | None:
         target, source = output.data_ptr(), 0 if input is None else input.data_ptr()
-        request = _pack(output.numel(), root, calls.SCATTER, DTYPES[output.dtype], 0, target, source, NOT_LENT)
+        request = _pack(
+            output.numel(), root, calls.SCATTER, DTYPES[output.dtype], 0, signature, target, source, NOT_LENT
+        )
         return self._collective(request, async_op)
 
     @hookimpl
@@ -73,15 +85,18 @@ class ShmCommunicator:
         output_splits: Sequence[int],
         input_splits: Sequence[int],
         async_op: bool,
+        signature: bytes,
     ) -> Handle | None:
-        request = _pack(0, 0, calls.ALL_TO_ALL, DTYPES[input.dtype], 0, output.data_ptr(), input.data_ptr(), NOT_LENT)
+        request = _pack(
+            0, 0, calls.ALL_TO_ALL, DTYPES[input.dtype], 0, signature, output.data_ptr(), input.data_ptr(), NOT_LENT
+        )
         width = input.itemsize
         lengths = array("Q", [count * width for count in (*input_splits, *output_splits)])
         return self._collective(request + lengths.tobytes(), async_op)
 
     @hookimpl
-    def barrier(self, async_op: bool) -> Handle | None:
-        return self._collective(_pack(0, 0, calls.BARRIER, 0, 0, 0, 0, NOT_LENT), async_op)
+    def barrier(self, async_op: bool, signature: bytes) -> Handle | None:
+        return self._collective(_pack(0, 0, calls.BARRIER, 0, 0, signature, 0, 0, NOT_LENT), async_op)
 
     def _lend(self, tensor: torch.Tensor) -> int:
         return NOT_LENT if tensor.nbytes <= STAGED_BYTES else self._core.arena.offset_of(tensor)
@@ -102,14 +117,14 @@ class ShmCommunicator:
         return None
 
     @hookimpl
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
-        mode = self._mode
-        return self._message(self._quick.plugshm_send(self._group, tensor.data_ptr(), tensor.nbytes, peer, tag, mode))
+    def send(self, tensor: torch.Tensor, peer: int, tag: int, signature: bytes) -> Handle:
+        data, nbytes = tensor.data_ptr(), tensor.nbytes
+        return self._message(self._quick.plugshm_send(self._group, data, nbytes, peer, tag, signature, self._mode))
 
     @hookimpl
-    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle:
-        mode, peer = self._mode, calls.ANY_RANK if peer is None else peer
-        return self._message(self._quick.plugshm_recv(self._group, tensor.data_ptr(), tensor.nbytes, peer, tag, mode))
+    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int, signature: bytes) -> Handle:
+        data, nbytes, peer = tensor.data_ptr(), tensor.nbytes, calls.ANY_RANK if peer is None else peer
+        return self._message(self._quick.plugshm_recv(self._group, data, nbytes, peer, tag, signature, self._mode))
 
     def _message(self, ticket: int) -> Handle:
         if ticket == DONE:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import closing
 
-from c10dplug import GroupContext
+from c10dplug import SIGNATURE_BYTES, GroupContext
 from c10dplug_shm import calls, library
 from c10dplug_shm.arena import Arena
 from c10dplug_shm.calls import FAILED, PENDING
@@ -48,9 +48,9 @@ class Core:
 
     def error(self) -> Exception:
         failure = ctypes.create_string_buffer(calls.FAILURE.size)
-        differing = ctypes.create_string_buffer(calls.CALL.size * len(self._names))
-        self._library.plugshm_explain(self.group, failure, differing)
-        return calls.error_for(failure.raw, differing.raw, self._names)
+        signatures = ctypes.create_string_buffer(SIGNATURE_BYTES * len(self._names))
+        self._library.plugshm_explain(self.group, failure, signatures)
+        return calls.error_for(failure.raw, signatures.raw, self._names)
 
     def abort(self) -> None:
         with self._closing:

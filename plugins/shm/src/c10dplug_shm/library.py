@@ -13,7 +13,7 @@ from c10dplug_shm import build
 
 BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {__package__}"
 
-_MESSAGE = c_int64, c_void_p, c_void_p, c_size_t, c_int, c_int, c_int
+_MESSAGE = c_int64, c_void_p, c_void_p, c_size_t, c_int, c_int, c_char_p, c_int
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "table_bytes": (c_size_t, c_int),
     "open": (c_int, c_void_p, c_int, c_int, c_void_p, c_size_t, c_char_p, c_int),

@@ -8,34 +8,36 @@ from contextlib import closing
 
 import torch
 
-from c10dplug import Allocator, GroupContext, hookimpl
+from c10dplug import SIGNATURE_BYTES, Allocator, GroupContext, hookimpl
 from c10dplug.kits import bytes_of
 from c10dplug_shm.arena import Arena
+from c10dplug_shm.calls import disagreement
 from c10dplug_shm.peers import Peers
 
-_LENGTH = struct.Struct("Q")
+_HEADER = struct.Struct(f"Q{SIGNATURE_BYTES}s")  # The length, and the signature.
 
 
 class SocketCommunicator:
     def __init__(self, context: GroupContext) -> None:
-        self._peers, self._names = Peers(context, None), context.global_ranks
+        self._peers, self._rank, self._names = Peers(context, None), context.rank, context.global_ranks
         with self._peers.joining(context) as undo:
             self._arena = Arena()  # It saves no copy here, but programs that ask for it keep working.
             undo.enter_context(closing(self._arena.segment))
 
     @hookimpl
-    def send(self, tensor: torch.Tensor, peer: int) -> None:
+    def send(self, tensor: torch.Tensor, peer: int, signature: bytes) -> None:
         try:
-            for data in _LENGTH.pack(tensor.nbytes), bytes_of(tensor):
+            for data in _HEADER.pack(tensor.nbytes, signature), bytes_of(tensor):
                 self._peers.sockets[peer].sendall(data, socket.MSG_NOSIGNAL)
         except ConnectionError as error:
             raise self._peers.gone(peer) from error
 
     @hookimpl
-    def recv(self, tensor: torch.Tensor, peer: int) -> None:
-        self._peers.fill(memoryview(header := bytearray(_LENGTH.size)), peer)
-        if (length := _LENGTH.unpack(header)[0]) != tensor.nbytes:
-            raise ValueError(f"rank {self._names[peer]} sent {length} bytes, and this rank expects {tensor.nbytes}")
+    def recv(self, tensor: torch.Tensor, peer: int, signature: bytes) -> None:
+        self._peers.fill(memoryview(header := bytearray(_HEADER.size)), peer)
+        length, theirs = _HEADER.unpack(header)
+        if length != tensor.nbytes or theirs != signature:
+            raise disagreement({self._names[peer]: theirs, self._names[self._rank]: signature})
         self._peers.fill(bytes_of(tensor), peer)
 
     @hookimpl

@@ -54,7 +54,8 @@ static int64_t expected(const struct rank *self, const struct step *step, size_t
 static struct step prepare(const struct rank *self, int kind, size_t count, int root, bool lends) {
     size_t size = (size_t)self->size, inputs = count, outputs = count;
     struct plugshm_request *request = calloc(1, sizeof *request + 2 * size * sizeof(uint64_t));
-    request->call = (struct plugshm_call){count, (uint32_t)root, (uint8_t)kind, PLUGSHM_INT64, PLUGSHM_SUM, 0};
+    request->call =
+        (struct plugshm_call){count, (uint32_t)root, (uint8_t)kind, PLUGSHM_INT64, PLUGSHM_SUM, 0, signature};
     if (kind == PLUGSHM_REDUCE_SCATTER || kind == PLUGSHM_SCATTER) inputs *= size;
     if (kind == PLUGSHM_ALL_GATHER || kind == PLUGSHM_GATHER) outputs *= size;
     if (kind == PLUGSHM_SCATTER && root != self->rank) inputs = 0;

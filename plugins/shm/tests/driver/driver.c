@@ -111,7 +111,7 @@ int await_message(struct rank *self, int64_t ticket) {
 
 struct plugshm_failure failure_of(struct rank *self) {
     struct plugshm_failure failure;
-    plugshm_explain(self->group, &failure, (struct plugshm_call[MOST_RANKS]){{0}});
+    plugshm_explain(self->group, &failure, (struct plugshm_signature[MOST_RANKS]){{{0}}});
     return failure;
 }
 

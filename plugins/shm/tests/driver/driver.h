@@ -13,6 +13,8 @@
 
 enum { MOST_RANKS = 5, ARENA_BYTES = 8 << 20 };
 
+static const struct plugshm_signature signature = {{0}};
+
 struct world {
     int size;
     void *table;

@@ -41,7 +41,7 @@ static void dead_peer_is_named(struct rank *self) {
     int64_t ticket = plugshm_collective(self->group, &barrier, PLUGSHM_START);
     if (self->rank == 1) {
         CHECK(await_collective(self, ticket) == PLUGSHM_DONE);
-        CHECK(plugshm_send(self->group, &byte, 1, 0, 0, PLUGSHM_START) == PLUGSHM_DONE);
+        CHECK(plugshm_send(self->group, &byte, 1, 0, 0, &signature, PLUGSHM_START) == PLUGSHM_DONE);
         plugshm_abort(self->group);
         hang_up(self);
     }
@@ -49,9 +49,11 @@ static void dead_peer_is_named(struct rank *self) {
     if (self->rank != 1) {
         CHECK(keep_waiting(self, plugshm_wait_collective, ticket) == PLUGSHM_DONE);
         if (self->rank == 0)
-            CHECK(await_message(self, plugshm_recv(self->group, &byte, 1, 1, 0, PLUGSHM_START)) >= 0 && byte == 1);
-        ticket = self->rank == 0 ? plugshm_collective(self->group, &barrier, PLUGSHM_START)
-                                 : plugshm_recv(self->group, &byte, 1, self->rank == 2 ? 1 : -1, 0, PLUGSHM_START);
+            CHECK(await_message(self, plugshm_recv(self->group, &byte, 1, 1, 0, &signature, PLUGSHM_START)) >= 0 &&
+                  byte == 1);
+        ticket = self->rank == 0
+                     ? plugshm_collective(self->group, &barrier, PLUGSHM_START)
+                     : plugshm_recv(self->group, &byte, 1, self->rank == 2 ? 1 : -1, 0, &signature, PLUGSHM_START);
         CHECK(keep_waiting(self, self->rank ? plugshm_wait_message : plugshm_wait_collective, ticket) ==
               PLUGSHM_FAILED);
         CHECK(failure_of(self).cause == PLUGSHM_PEER_GONE && failure_of(self).peer == 1);
@@ -63,7 +65,7 @@ static void any_rank_means_one_that_is_left(void) {
     struct world *world = world_create(3);
     struct rank ranks[] = {world_join(world, 0, false), world_join(world, 1, false), world_join(world, 2, false)};
     char byte;
-    int64_t ticket = plugshm_recv(ranks[0].group, &byte, 1, PLUGSHM_ANY_RANK, 0, PLUGSHM_START);
+    int64_t ticket = plugshm_recv(ranks[0].group, &byte, 1, PLUGSHM_ANY_RANK, 0, &signature, PLUGSHM_START);
     for (int leaver = 1; leaver < 3; leaver++) {
         for (int look = 0; look < 2; look++) CHECK(plugshm_wait_message(ranks[0].group, ticket, 0) == PLUGSHM_PENDING);
         plugshm_close(ranks[leaver].group);
@@ -98,7 +100,7 @@ static bool late_rank_fails(int kind, size_t count, int steps) {
     hang_up(&ranks[0]);
     CHECK(keep_waiting(&ranks[1], plugshm_wait_collective, tickets[1]) == (gave_up ? PLUGSHM_FAILED : PLUGSHM_DONE));
     for (size_t index = 0; index < count; index++) CHECK(world->arenas[0][index] == 7);
-    CHECK(plugshm_send(ranks[1].group, "", 1, 0, 0, PLUGSHM_START) == PLUGSHM_FAILED);
+    CHECK(plugshm_send(ranks[1].group, "", 1, 0, 0, &signature, PLUGSHM_START) == PLUGSHM_FAILED);
     for (int rank = 0; rank < 2; rank++) plugshm_close(ranks[rank].group);
     world_destroy(world);
     return gave_up;
@@ -153,12 +155,13 @@ enum { WHOLE = 1, OFFER, ACCEPTANCE, PIECE };
 static void bad_channel(struct record record, uint64_t written, uint64_t read) {
     struct world *world = world_create(2);
     struct table table = table_layout(2, world->table);
-    memcpy(channel_of(&table, 1, 0)->bytes, (struct record[]){{OFFER, 0, LONG, 0}, record}, 2 * sizeof record);
+    memcpy(channel_of(&table, 1, 0)->bytes, (struct record[]){{OFFER, 0, LONG, 0, signature}, record},
+           2 * sizeof record);
     channel_of(&table, 1, 0)->written = written;
     channel_of(&table, 0, 1)->read = read;
     struct rank self = world_join(world, 0, false);
     void *data = malloc(LONG);
-    expect_corrupt(&self, await_message(&self, plugshm_recv(self.group, data, LONG, 1, 0, PLUGSHM_START)));
+    expect_corrupt(&self, await_message(&self, plugshm_recv(self.group, data, LONG, 1, 0, &signature, PLUGSHM_START)));
     free(data);
 }
 
@@ -169,8 +172,8 @@ static void nonsense_is_refused(void) {
 
     size_t one = sizeof(struct record), tray = table_layout(2, NULL).tray_bytes;
     const struct record records[] = {
-        {0, 0, 0, 0},          {WHOLE, 1, 1, 0},        {WHOLE, 1, UINT64_MAX, 0},
-        {ACCEPTANCE, 0, 0, 0}, {PIECE, 0, tray, TRAYS}, {PIECE, 0, LONG, 0},
+        {0, 0, 0, 0, signature},          {WHOLE, 1, 1, 0, signature},        {WHOLE, 1, UINT64_MAX, 0, signature},
+        {ACCEPTANCE, 0, 0, 0, signature}, {PIECE, 0, tray, TRAYS, signature}, {PIECE, 0, LONG, 0, signature},
     };
     for (size_t index = 0; index < sizeof records / sizeof *records; index++) bad_channel(records[index], 2 * one, 0);
     bad_channel(records[0], one + 1, 0);

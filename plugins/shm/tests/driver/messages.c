@@ -27,14 +27,14 @@ static void tags_in_another_order(struct rank *self) {
         lengths[index] = 1 + roll(&dice, index % 20 == 7 ? 900000 : index % 2 ? 100 : 20000);
         sent[index] = filled(lengths[index], index + self->rank);
         tickets[index] =
-            plugshm_send(self->group, sent[index], lengths[index], next, index % TAGS * 128, PLUGSHM_START);
+            plugshm_send(self->group, sent[index], lengths[index], next, index % TAGS * 128, &signature, PLUGSHM_START);
     }
     for (int tag = TAGS; tag--;) {
         for (int index = tag; index < MESSAGES; index += TAGS) {
             uint8_t *data = malloc(lengths[index]);
             int peer = index % 3 ? previous : PLUGSHM_ANY_RANK;
-            int result =
-                await_message(self, plugshm_recv(self->group, data, lengths[index], peer, tag * 128, index % 3));
+            int result = await_message(
+                self, plugshm_recv(self->group, data, lengths[index], peer, tag * 128, &signature, index % 3));
             CHECK(peer == PLUGSHM_ANY_RANK ? result == previous : result >= 0);
             check_and_free(data, lengths[index], index + previous);
         }
@@ -55,8 +55,9 @@ static void one_side_is_away(struct rank *self) {
         for (int index = 0; index < MESSAGES; index++) {
             size_t bytes = index == MESSAGES - 1 ? 1200000 : 1000;
             data[index] = self->rank ? malloc(bytes) : filled(bytes, index);
-            tickets[index] = self->rank ? plugshm_recv(self->group, data[index], bytes, 0, 0, PLUGSHM_START)
-                                        : plugshm_send(self->group, data[index], bytes, 1, 0, PLUGSHM_START);
+            tickets[index] = self->rank
+                                 ? plugshm_recv(self->group, data[index], bytes, 0, 0, &signature, PLUGSHM_START)
+                                 : plugshm_send(self->group, data[index], bytes, 1, 0, &signature, PLUGSHM_START);
             if (self->rank != away) CHECK(await_message(self, tickets[index]) >= 0);
         }
         if (self->rank == away) meet(self);
@@ -73,16 +74,16 @@ static void unwanted_messages_are_bounded(struct rank *self) {
     enum { MESSAGES = 200, BYTES = 8000 };
     uint8_t *data = filled(BYTES, 0);
     if (self->rank) {
-        CHECK(await_message(self, plugshm_recv(self->group, data, 1, 0, 1, PLUGSHM_START)) >= 0);
+        CHECK(await_message(self, plugshm_recv(self->group, data, 1, 0, 1, &signature, PLUGSHM_START)) >= 0);
         meet(self);
         for (int index = 0; index < MESSAGES; index++)
-            CHECK(await_message(self, plugshm_recv(self->group, data, BYTES, 0, 0, PLUGSHM_START)) >= 0);
+            CHECK(await_message(self, plugshm_recv(self->group, data, BYTES, 0, 0, &signature, PLUGSHM_START)) >= 0);
     } else {
         int64_t tickets[MESSAGES];
         int ended = 0;
         for (int index = 0; index < MESSAGES; index++)
-            tickets[index] = plugshm_send(self->group, data, BYTES, 1, 0, PLUGSHM_START);
-        CHECK(await_message(self, plugshm_send(self->group, data, 1, 1, 1, PLUGSHM_START)) >= 0);
+            tickets[index] = plugshm_send(self->group, data, BYTES, 1, 0, &signature, PLUGSHM_START);
+        CHECK(await_message(self, plugshm_send(self->group, data, 1, 1, 1, &signature, PLUGSHM_START)) >= 0);
         while (ended < MESSAGES && (!tickets[ended] || plugshm_wait_message(self->group, tickets[ended], 0) >= 0))
             ended++;
         CHECK(ended > 0 && ended * BYTES < 300000);
@@ -105,8 +106,9 @@ static void *ping_pong(void *argument) {
         size_t bytes = turn % 10 < 2 ? 70000 : 8;
         bool sends = turn % 2 == self->rank;
         uint8_t *data = sends ? filled(bytes, turn + talker->tag) : malloc(bytes);
-        int64_t ticket = sends ? plugshm_send(self->group, data, bytes, !self->rank, talker->tag, PLUGSHM_START)
-                               : plugshm_recv(self->group, data, bytes, !self->rank, talker->tag, PLUGSHM_START);
+        int64_t ticket =
+            sends ? plugshm_send(self->group, data, bytes, !self->rank, talker->tag, &signature, PLUGSHM_START)
+                  : plugshm_recv(self->group, data, bytes, !self->rank, talker->tag, &signature, PLUGSHM_START);
         CHECK(await_message(self, ticket) >= 0);
         check_and_free(data, bytes, turn + talker->tag);
     }

@@ -7,6 +7,7 @@ struct record {
     uint32_t kind, tag;
     uint64_t bytes;
     uint64_t number;
+    struct plugshm_signature signature;
 };
 
 /* If not, the peer is asked to read, and to ring when it has. */

@@ -36,8 +36,8 @@ struct plugshm {
     struct bell *bell;
     struct peer *peers;
     struct plugshm_failure failure;
-    struct plugshm_call *differing_calls;
-    unsigned forks; /* How many lay behind the process that opened it. */
+    struct plugshm_signature *signatures; /* By rank, for plugshm_explain. */
+    unsigned forks;                       /* How many lay behind the process that opened it. */
 
     /* progress.c */
     pthread_mutex_t turnstile, lock;

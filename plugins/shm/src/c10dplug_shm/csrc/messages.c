@@ -75,9 +75,11 @@ static bool matches(const struct message *receive, int peer, uint32_t tag) {
 
 /* Returns whether the caller has to copy the payload of a WHOLE to the receive, which has then ended. */
 static bool pair(struct plugshm *group, struct message *receive, int peer, struct record record) {
-    if (record.bytes != receive->bytes) {
+    if (record.bytes != receive->bytes || memcmp(&record.signature, &receive->signature, sizeof record.signature)) {
+        group->signatures[peer] = record.signature;
+        group->signatures[group->rank] = receive->signature;
         fail(group,
-             (struct plugshm_failure){PLUGSHM_LENGTHS_DIFFER, peer, group->rank, 0, record.bytes, receive->bytes});
+             (struct plugshm_failure){PLUGSHM_MESSAGES_DIFFER, peer, group->rank, 0, record.bytes, receive->bytes});
         return false;
     }
     receive->peer = peer;
@@ -170,7 +172,8 @@ static size_t read_record(struct plugshm *group, int peer) {
 static size_t accept_offer(struct plugshm *group, int peer) {
     struct message *receive = list_first(&group->peers[peer].unaccepted);
     if (!receive || !channel_has_room(group, peer, 0)) return 0;
-    channel_write(group, peer, (struct record){ACCEPTANCE, receive->tag, 0, receive->offer}, NULL, 0, MESSAGES);
+    channel_write(group, peer, (struct record){ACCEPTANCE, receive->tag, 0, receive->offer, receive->signature}, NULL,
+                  0, MESSAGES);
     list_move(&group->peers[peer].receiving, &receive->link);
     return SOME_WORK;
 }
@@ -196,14 +199,15 @@ static size_t announce(struct plugshm *group, int rank) {
     bool is_whole = can_send_unasked(group, send);
     if (!channel_has_room(group, rank, is_whole ? send->bytes : 0)) return 0;
     if (is_whole) { /* It wakes no thread, since this rank does not wait for it to be read. */
-        channel_write(group, rank, (struct record){WHOLE, send->tag, send->bytes, 0}, send->source, send->bytes,
-                      QUIETLY);
+        channel_write(group, rank, (struct record){WHOLE, send->tag, send->bytes, 0, send->signature}, send->source,
+                      send->bytes, QUIETLY);
         peer->sent_unasked += cost_of_keeping(send->bytes);
         end(group, send);
         return SOME_WORK + send->bytes;
     }
     send->offer = peer->offers++;
-    channel_write(group, rank, (struct record){OFFER, send->tag, send->bytes, send->offer}, NULL, 0, MESSAGES);
+    channel_write(group, rank, (struct record){OFFER, send->tag, send->bytes, send->offer, send->signature}, NULL, 0,
+                  MESSAGES);
     list_move(bucket(group->offered, send->tag), &send->link);
     return SOME_WORK;
 }
@@ -229,7 +233,7 @@ static size_t send_piece(struct plugshm *group, int peer) {
     memcpy(tray->bytes, send->source + send->done, bytes);
     atomic_store_explicit(&tray->is_full, 1, memory_order_relaxed);
     group->tray_users[number] = peer;
-    channel_write(group, peer, (struct record){PIECE, send->tag, bytes, number}, NULL, 0, MESSAGES);
+    channel_write(group, peer, (struct record){PIECE, send->tag, bytes, number, send->signature}, NULL, 0, MESSAGES);
     if ((send->done += bytes) == send->bytes) end(group, send);
     return SOME_WORK + bytes;
 }

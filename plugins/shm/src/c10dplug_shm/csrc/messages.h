@@ -13,6 +13,7 @@ struct message {
     bool is_outgoing, has_ended;
     int peer;
     uint32_t tag;
+    struct plugshm_signature signature;
     const char *source;
     char *target;
     size_t bytes, done;

@@ -25,7 +25,7 @@ static void discard(struct plugshm *group) {
     pthread_mutex_destroy(&group->turnstile);
     pthread_mutex_destroy(&group->lock);
     free(group->peers);
-    free(group->differing_calls);
+    free(group->signatures);
     free(group->sockets);
     free(group->operands);
     free(group);
@@ -42,7 +42,7 @@ int plugshm_open(struct plugshm **opened, int rank, int size, void *table, size_
         .size = size,
         .table = table_layout(size, table),
         .peers = calloc((size_t)size, sizeof *group->peers),
-        .differing_calls = calloc((size_t)size, sizeof *group->differing_calls),
+        .signatures = calloc((size_t)size, sizeof *group->signatures),
         .sockets = calloc((size_t)size, sizeof *group->sockets),
         .operands = calloc((size_t)size, sizeof *group->operands),
         .forks = forks,
@@ -50,7 +50,7 @@ int plugshm_open(struct plugshm **opened, int rank, int size, void *table, size_
     };
     pthread_mutex_init(&group->turnstile, NULL);
     pthread_mutex_init(&group->lock, NULL);
-    if (!group->peers || !group->differing_calls || !group->sockets || !group->operands) {
+    if (!group->peers || !group->signatures || !group->sockets || !group->operands) {
         discard(group);
         return ENOMEM;
     }
@@ -138,13 +138,21 @@ static int64_t start_message(struct plugshm *group, struct message wanted, int m
     return result;
 }
 
-int64_t plugshm_send(struct plugshm *group, const void *data, size_t bytes, int peer, int tag, int mode) {
-    struct message message = {.is_outgoing = true, .source = data, .bytes = bytes, .peer = peer, .tag = (uint32_t)tag};
+int64_t plugshm_send(struct plugshm *group, const void *data, size_t bytes, int peer, int tag,
+                     const struct plugshm_signature *signature, int mode) {
+    struct message message = {.is_outgoing = true,
+                              .source = data,
+                              .bytes = bytes,
+                              .peer = peer,
+                              .tag = (uint32_t)tag,
+                              .signature = *signature};
     return start_message(group, message, mode);
 }
 
-int64_t plugshm_recv(struct plugshm *group, void *data, size_t bytes, int peer, int tag, int mode) {
-    struct message message = {.target = data, .bytes = bytes, .peer = peer, .tag = (uint32_t)tag};
+int64_t plugshm_recv(struct plugshm *group, void *data, size_t bytes, int peer, int tag,
+                     const struct plugshm_signature *signature, int mode) {
+    struct message message = {
+        .target = data, .bytes = bytes, .peer = peer, .tag = (uint32_t)tag, .signature = *signature};
     return start_message(group, message, mode);
 }
 
@@ -174,13 +182,13 @@ int plugshm_wait_message(struct plugshm *group, int64_t ticket, int microseconds
     return wait_for(group, (struct goal){.message = (struct message *)(uintptr_t)ticket}, microseconds);
 }
 
-void plugshm_explain(struct plugshm *group, struct plugshm_failure *failure, struct plugshm_call *calls) {
+void plugshm_explain(struct plugshm *group, struct plugshm_failure *failure, struct plugshm_signature *signatures) {
     if (!is_ours(group)) {
         *failure = (struct plugshm_failure){.cause = group ? PLUGSHM_FORKED : PLUGSHM_ABORTED};
         return;
     }
     group_lock(group);
     *failure = group->failure;
-    memcpy(calls, group->differing_calls, (size_t)group->size * sizeof *calls);
+    memcpy(signatures, group->signatures, (size_t)group->size * sizeof *signatures);
     group_unlock(group);
 }

@@ -64,11 +64,17 @@ enum { PLUGSHM_ANY_RANK = -1, PLUGSHM_NOT_LENT = -1 };
 /* Up to here a copy costs less than another meeting, so a lent input is staged like any other. */
 enum { PLUGSHM_STAGED_BYTES = 128 << 10 };
 
+/* Stands for the program's own call. The core only compares it. */
+struct plugshm_signature {
+    uint8_t bytes[32];
+};
+
 /* What the ranks must agree on. A field that means nothing for the kind is 0. */
 struct plugshm_call {
     uint64_t count; /* The elements of one rank's block. */
     uint32_t root;
     uint8_t kind, dtype, op, zero;
+    struct plugshm_signature signature;
 };
 
 struct plugshm_request {
@@ -86,7 +92,7 @@ enum plugshm_cause {
     PLUGSHM_PEER_GONE,
     PLUGSHM_CALLS_DIFFER,
     PLUGSHM_SPLITS_DIFFER,
-    PLUGSHM_LENGTHS_DIFFER,
+    PLUGSHM_MESSAGES_DIFFER,
     PLUGSHM_CORRUPT,
     PLUGSHM_SYSTEM,
 };
@@ -116,9 +122,11 @@ PLUGSHM_API void plugshm_abort(struct plugshm *group);
 PLUGSHM_API void plugshm_close(struct plugshm *group);
 
 PLUGSHM_API int64_t plugshm_collective(struct plugshm *group, const struct plugshm_request *request, int mode);
-PLUGSHM_API int64_t plugshm_send(struct plugshm *group, const void *data, size_t bytes, int peer, int tag, int mode);
+PLUGSHM_API int64_t plugshm_send(struct plugshm *group, const void *data, size_t bytes, int peer, int tag,
+                                 const struct plugshm_signature *signature, int mode);
 /* A receive from any rank always gets a ticket. */
-PLUGSHM_API int64_t plugshm_recv(struct plugshm *group, void *data, size_t bytes, int peer, int tag, int mode);
+PLUGSHM_API int64_t plugshm_recv(struct plugshm *group, void *data, size_t bytes, int peer, int tag,
+                                 const struct plugshm_signature *signature, int mode);
 PLUGSHM_API void plugshm_flush(struct plugshm *group);
 
 /* Returns DONE, FAILED or PENDING. Collectives end in order, so a ticket stands for all before it too. */
@@ -126,5 +134,6 @@ PLUGSHM_API int plugshm_wait_collective(struct plugshm *group, int64_t ticket, i
 /* Returns FAILED, PENDING, or the peer's rank, which uses up the ticket. */
 PLUGSHM_API int plugshm_wait_message(struct plugshm *group, int64_t ticket, int microseconds);
 
-/* `calls` has room for one of each rank, and gets them if they differ. */
-PLUGSHM_API void plugshm_explain(struct plugshm *group, struct plugshm_failure *failure, struct plugshm_call *calls);
+/* `signatures` has room for one of each rank. It gets those of the calls, or of the two messages, that differ. */
+PLUGSHM_API void plugshm_explain(struct plugshm *group, struct plugshm_failure *failure,
+                                 struct plugshm_signature *signatures);

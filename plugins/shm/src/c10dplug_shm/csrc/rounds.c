@@ -100,12 +100,12 @@ static size_t put_up(struct plugshm *group, struct collective *first) {
 
 static bool calls_agree(struct plugshm *group, size_t index, const struct plugshm_call *mine) {
     bool agree = true;
-    for (int rank = 0; rank < group->size; rank++) {
-        group->differing_calls[rank] = slot(group, rank)->calls[index];
-        agree &= !memcmp(&group->differing_calls[rank], mine, sizeof *mine);
-    }
-    if (!agree) fail_for(group, PLUGSHM_CALLS_DIFFER, NOBODY);
-    return agree;
+    for (int rank = 0; rank < group->size; rank++)
+        agree &= !memcmp(&slot(group, rank)->calls[index], mine, sizeof *mine);
+    if (agree) return true;
+    for (int rank = 0; rank < group->size; rank++) group->signatures[rank] = slot(group, rank)->calls[index].signature;
+    fail_for(group, PLUGSHM_CALLS_DIFFER, NOBODY);
+    return false;
 }
 
 /* Returns whether the collective has ended. */
