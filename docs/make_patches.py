@@ -19,7 +19,6 @@ _MOMENTS = {
     When.FIRST_SYMMETRIC_WITHOUT_NCCL: "The same, in a build without NCCL",
     When.FIRST_STANDALONE: "First `c10dplug.create_group`",
     When.FIRST_REPLACEMENT: "First group under `C10DPLUG_REPLACE`",
-    When.FIRST_MODE: "First call under a dispatch mode, or with a tensor subclass",
 }
 
 

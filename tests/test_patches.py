@@ -39,7 +39,7 @@ def test_a_function_or_a_method_takes_one_row():
 
 def _state():
     paths = [path for row in patches.due(When.FIRST_GROUP, "cpu") for path in row.target.paths if probing.exists(path)]
-    kernels = [torch._C._dispatch_dump(name) for name in ("c10d::send", "_c10d_functional::all_gather_into_tensor_out")]
+    kernels = torch._C._dispatch_dump("c10d::send"), dict(vars(dist.ProcessGroup))
     return [probing.find(path) for path in paths], kernels, dist.batch_isend_irecv, dist._coalescing_manager
 
 

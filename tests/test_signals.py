@@ -1,5 +1,6 @@
 """Whatever a signal's handler does during a call ends as it does on stock Gloo, which every test runs too."""
 
+import asyncio
 import contextlib
 import ctypes
 import faulthandler
@@ -204,6 +205,32 @@ def _failed_backward(rank):
 
 def test_a_backward_pass_that_fails_loses_no_signal():
     run_ranks(_failed_backward)
+
+
+def _asyncio(rank):
+    def hook(gradient):
+        with signalled_inside("signalled", signal.SIGHUP) if rank == 0 else contextlib.nullcontext():
+            if rank == 1:
+                await_post("signalled")
+            dist.barrier()
+
+    async def step():
+        loop, last = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGHUP, heard.append, None)
+        loop.add_signal_handler(signal.SIGUSR1, last.set)
+        leaf.sum().backward()
+        signal.raise_signal(signal.SIGUSR1)
+        await last.wait()
+
+    heard, leaf = [], torch.ones(1, requires_grad=True)
+    leaf.register_hook(hook)
+    asyncio.run(step())
+    assert len(heard) == 1 - rank
+
+
+@pytest.mark.parametrize("backend", ["gloo", "plug-gloo"])
+def test_asyncio_hears_a_signal_of_a_backward_pass_once(backend):
+    run_ranks(_asyncio, backend=backend)
 
 
 def _constructor_installs_a_handler(rank):

@@ -1,5 +1,6 @@
 """Threads that share a group, and the order of operations and of callbacks."""
 
+import concurrent.futures
 import itertools
 import os
 import threading
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import models
 import recording
 from c10dplug import FINISHED, hookimpl
+from c10dplug.bridge.version import RELEASE
 from ranks import await_post, post, run_ranks
 
 PLUGINS = ["plug-gloo", "plug-shm"]
@@ -382,3 +385,48 @@ def _under_a_mode(rank):
 
 def test_a_waiting_threads_mode_sees_no_staging():
     run_ranks(_under_a_mode)
+
+
+def _at_exit(rank):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    threading.Thread.start = refuse  # As Python 3.12.0 to 3.12.2 do in an exit handler.
+    groups, tensors = [dist.new_group() for _ in range(8)], torch.ones(8, 1)
+    if rank == 1:
+        await_post("issued")
+    futures = [dist.all_reduce(tensors[n], dist.ReduceOp.MAX, groups[n], True).get_future() for n in range(8)]
+    post("issued")
+    assert [future.wait()[0].item() for future in futures] == [1] * 8
+
+
+def test_helpers_start_in_an_exit_handler():
+    run_ranks(_at_exit)
+
+
+def _wait_tensor_during_a_removal(rank):
+    tensor, register = torch.ones(4), torch._C._distributed_c10d._register_work
+    with allow_inflight_collective_as_graph_input_ctx():
+        first = dist.all_reduce(tensor[:2], async_op=True)
+        if rank == 1:
+            first.wait()
+            await_post("put back")
+        dist.all_reduce(tensor[2:], async_op=True)
+    if rank == 1:
+        return torch.ops._c10d_functional.wait_tensor(tensor).tolist()
+
+    def put_back_late(*arguments):
+        waits.append(threads.submit(lambda: torch.ops._c10d_functional.wait_tensor(tensor).tolist()))
+        concurrent.futures.wait(waits, 0.5)
+        register(*arguments)
+        post("put back")
+
+    with ThreadPoolExecutor() as threads:
+        waits, torch._C._distributed_c10d._register_work = [], put_back_late
+        first.wait()
+        return waits[0].result()
+
+
+@pytest.mark.skipif(RELEASE < (2, 11), reason="each thread has a registry of its own")
+def test_a_wait_hides_no_work_from_another_threads_wait_tensor():
+    assert run_ranks(_wait_tensor_during_a_removal) == [[2] * 4] * 2

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 from torchft.process_group import ProcessGroupWrapper
 
 from c10dplug.bridge.access import backends_in
+from c10dplug.bridge.calls import collective_methods
+from c10dplug.bridge.patching import adopt
+from c10dplug.bridge.standalone import answer_for
+from c10dplug.bridge.work import Work
 from c10dplug.discovery import create_group
 
 __all__ = ["ProcessGroupPlugin"]
@@ -34,9 +40,32 @@ class ProcessGroupPlugin(ProcessGroupWrapper):
         super().__init__(timeout)
         self._plugin, self._device, self._options = name, device, options
         self._aborted: Exception | None = None
+        answer_for(adopt(self), name)
 
     def getBackendName(self) -> str:
         return f"torchft-{self._plugin}"
+
+    def getRank(self) -> int:
+        return 0 if self._pg is None else self._pg.rank()
+
+    def getSize(self) -> int:
+        return 1 if self._pg is None else self._pg.size()
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [] if self._pg is None else self._pg._device_types
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self.parent._get_backend(device)
+
+    def _start_coalescing(self, device_type: torch.device) -> None:
+        self.parent._start_coalescing(device_type)
+
+    def _end_coalescing(self, device_type: torch.device) -> dist.Work:
+        return self.parent._end_coalescing(device_type)
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        backends_in(self.parent)[0].monitored_barrier(timeout, wait_all_ranks)
 
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
         self._aborted = None
@@ -55,6 +84,7 @@ class ProcessGroupPlugin(ProcessGroupWrapper):
         group, self._pg = self._pg, None
         for backend in backends_in(group):
             backend._group.closing.retire("torchft has closed it")
+            backend._lease.end()
 
     def errored(self) -> Exception | None:
         for backend in backends_in(self._pg):
@@ -76,3 +106,21 @@ class ProcessGroupPlugin(ProcessGroupWrapper):
     def _usable(self, tag: int) -> int:
         """torchft's messages have tags, and are received in the order sent, since NCCL ignores those too."""
         return tag if all(backend._group.info.tags for backend in backends_in(self._pg)) else 0
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    def method(self: ProcessGroupPlugin, *args: Any, **kwargs: Any) -> Any:
+        group = self.parent
+        work = getattr(group, name)(*args, **kwargs)
+        if work is None:  # The call was blocking. torch's C++ crashes on an override that returns no work.
+            outputs = [leaf for leaf in tree_leaves(args[:1]) if isinstance(leaf, torch.Tensor)]
+            return Work.finished(backends_in(group)[0]._group, outputs)
+        return work
+
+    return method
+
+
+# torchft's wrapper has only some of them, and under the names of older releases.
+for _name in collective_methods():
+    if _name not in vars(ProcessGroupPlugin):
+        setattr(ProcessGroupPlugin, _name, _passed_on(_name))

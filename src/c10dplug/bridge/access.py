@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import torch
 import torch.distributed as dist
 
+from c10dplug.bridge.patching import is_ours
+
 if TYPE_CHECKING:
     from c10dplug.bridge.common import Common
 
@@ -56,14 +58,16 @@ def backend_of(group: dist.ProcessGroup | None = None, device: torch.device | st
 
 
 def find_backend(group: Any, device: torch.device | str | None = None) -> Common | None:
-    return next(iter(backends_in(group, device)), None)
+    return next(iter(backends_in(group, device)), None) if is_ours(group) else None
 
 
 def backends_in(group: Any, device: torch.device | str | None = None) -> list[Common]:
+    if not is_ours(group):
+        return []
     from c10dplug.bridge.common import Common  # Late, so that `backend_of` can be imported beside any torch.
 
     found = []
-    for candidate in getattr(group, "_device_types", ()):
+    for candidate in group._device_types:
         if device is None or torch.device(device).type == candidate.type:
             backend = group._get_backend(candidate)
             backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from c10dplug.bridge import version
 from c10dplug.bridge.common import with_exports
+from c10dplug.bridge.patching import adopt
 from c10dplug.runtime.group import Group
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
@@ -34,6 +35,7 @@ def enclose(backend: Any, description: str) -> Any:
 
         is_elastic = backend.supports_reconfigure
         group = ElasticGroup(backend) if is_elastic else dist.ProcessGroup(backend._store, context.rank, context.size)
+        adopt(group)
         if context.device.index is not None:
             group.bound_device_id = context.device
         group._register_backend(context.device, _CUSTOM, backend)

@@ -42,7 +42,8 @@ class PluginBackend(Common, c10d.Backend):
 
     def __init__(self, group: Group, stands_in_for: str | None, store: Any) -> None:
         c10d.Backend.__init__(self, group.context.rank, group.context.size)
-        self._group, self._stands_in_for, self._store = group, stands_in_for, store
+        Common.__init__(self, group, stands_in_for)
+        self._store = store
 
     def rank(self) -> int:
         return self._group.context.rank

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from c10dplug.bridge.access import backends_in, find_backend
 from c10dplug.bridge.common import Common
 from c10dplug.bridge.dynamo import hide_methods
+from c10dplug.bridge.patching import is_ours
 from c10dplug.runtime.signals import flow, held
 
 _python: Any = dist.distributed_c10d
@@ -18,8 +19,11 @@ _lock = threading.RLock()
 
 
 def batch_isend_irecv(stock: Any, p2p_op_list: Any) -> Any:
+    first = p2p_op_list[0] if isinstance(p2p_op_list, list) and p2p_op_list else None
+    if not isinstance(first, dist.P2POp) or not is_ours(group := first.group or dist.GroupMember.WORLD):
+        return stock(p2p_op_list)
     _python._check_p2p_op_list(p2p_op_list)
-    backend = find_backend(p2p_op_list[0].group or dist.GroupMember.WORLD, p2p_op_list[0].tensor.device)
+    backend = find_backend(group, first.tensor.device)
     if backend is None:
         return stock(p2p_op_list)
 

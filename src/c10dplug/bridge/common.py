@@ -16,6 +16,7 @@ from c10dplug.bridge import version
 from c10dplug.bridge.callers import inside_functional_op, inside_send_or_recv
 from c10dplug.bridge.calls import Calls, profiling
 from c10dplug.bridge.dynamo import hide_methods
+from c10dplug.bridge.leases import Lease
 from c10dplug.bridge.profiler import issue_profiled
 from c10dplug.bridge.work import Work
 from c10dplug.errors import UnsupportedError
@@ -87,8 +88,11 @@ class Common(Calls):
     get_reconfigure_handle: Callable[..., Any] = _unclaimed("reconfiguring before torch 2.14")
     merge = merge_remote_group = _unclaimed("merging")
     suspend, resume, memory_stats = _unclaimed("suspend"), _unclaimed("resume"), _unclaimed("memory_stats")
-    #: The backend of torch's in whose place C10DPLUG_REPLACE has put the plugin.
-    _stands_in_for: str | None = None
+
+    def __init__(self, group: Group, stands_in_for: str | None) -> None:
+        """`stands_in_for` is the backend of torch's in whose place C10DPLUG_REPLACE has put the plugin."""
+        self._group, self._stands_in_for = group, stands_in_for
+        self._lease = Lease().at_most_as_long_as(self)
 
     def _run(self, operation: Operation, async_op: bool) -> Work | None:
         group = self._group
@@ -175,7 +179,9 @@ class Common(Calls):
 
     def shutdown(self) -> None:
         self._discard_batch()
-        if (error := self._group.closing.shutdown(destroying.since)) is None:
+        with self._lease:
+            error = self._group.closing.shutdown(destroying.since)
+        if error is None:
             return
         if destroying.errors is None:
             raise error

@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.bridge import patches, version
+from c10dplug.bridge.access import backends_in
 from c10dplug.bridge.autoload import blaming_torch
-from c10dplug.bridge.patching import When
+from c10dplug.bridge.leases import Lease
+from c10dplug.bridge.patching import When, adopt
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
@@ -42,6 +44,7 @@ def create_group(
         _check_available(variant)
     _check_company(variants, others, stock_names)
     created: list[Any] = []
+    is_handled = any(each._group.health.is_handled for each in backends_in(dist.GroupMember.WORLD))
 
     def create(variant: Variant, spec: Any, options: Any) -> Any:
         device = bound if bound is not None and bound.type == variant.info.device else torch.device(variant.info.device)
@@ -58,7 +61,7 @@ def create_group(
         backend._membership = membership
         return enclose(backend, "default_pg")
 
-    with contextlib.ExitStack() as stack:
+    with Lease(), contextlib.ExitStack() as stack:
         for variant in variants:
             _load_bridge(variant)
             slot = _SPARE_SLOT if len(variants) > 1 and variant.info.device == "cpu" else _CUSTOM
@@ -75,16 +78,18 @@ def create_group(
         if len(created) > 1:
             result[0]._set_default_backend(_CUSTOM)
         for backend in created:
+            backend._group.health.is_handled |= is_handled
             if (log := backend._group.ledger.log) is not None:
                 log.description = result[0].group_desc
         if created and version.HAS_PYTHON_BACKEND:
+            adopt(result[0])
             # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend in C++, which would let its Python half be collected.
             weakref.finalize(result[0], list(created).clear).atexit = False
         return result
 
 
 def prepare(variant: Variant) -> None:
-    """Do what has to come before a group that torch does not make."""
+    """Do what has to come before a group that torch does not make. The caller has a lease."""
     _check_available(variant)
     _load_bridge(variant)
 

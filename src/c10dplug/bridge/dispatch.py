@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -22,39 +23,17 @@ from torch.utils._pytree import tree_leaves
 
 from c10dplug.bridge import patches, registry
 from c10dplug.bridge.common import Common
-from c10dplug.bridge.patching import When
 from c10dplug.bridge.work import Work
 from c10dplug.errors import UnsupportedError
 
-_AFTER_OURS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-_METHODS = {
-    "allreduce_": "allreduce",
-    "allreduce_coalesced_": "allreduce_coalesced",
-    "broadcast_": "broadcast",
-    "reduce_": "reduce",
-    "allgather_": "allgather",
-    "_allgather_base_": "all_gather_single",
-    "allgather_coalesced_": "allgather_coalesced",
-    "allgather_into_tensor_coalesced_": "all_gather_single_coalesced",
-    "reduce_scatter_": "reduce_scatter",
-    "_reduce_scatter_base_": "reduce_scatter_single",
-    "reduce_scatter_tensor_coalesced_": "reduce_scatter_single_coalesced",
-    "alltoall_": "alltoall",
-    "alltoall_base_": "all_to_all_single",
-    "gather_": "gather",
-    "scatter_": "scatter",
-    "barrier": "barrier",
-    "send": "send",
-    "recv_": "recv",
-    "recv_any_source_": "recv_anysource",
-}
+_PYTHON, _PRE_DISPATCH = torch._C.DispatchKey.Python, torch._C.DispatchKey.PreDispatch
 
 
 @dataclasses.dataclass
 class Passage:
-    """A call of the group's method on its way through the dispatcher."""
+    """A call on its way through the dispatcher. It has the `arguments` of the group's method, if it began there."""
 
-    arguments: Sequence[Any]
+    arguments: Sequence[Any] | None
     in_flight: bool
     arrived: bool = False
     work: Work | None = None
@@ -68,30 +47,52 @@ _current = _Current()
 
 
 @contextlib.contextmanager
-def through_dispatcher(arguments: Sequence[Any]) -> Iterator[Passage]:
-    """Surround a call of ProcessGroup's own method."""
-    patches.apply(When.FIRST_MODE)
+def through_dispatcher(arguments: Sequence[Any] | None) -> Iterator[Passage]:
+    """Surround a call of ProcessGroup's own method, or without `arguments` of an operator."""
     outer = _current.passage
     try:
-        _current.passage = Passage(arguments, registry.in_flight_context())
-        with registry.in_flight(False):  # The kernel registers the work, as it does outside a mode.
+        _current.passage = Passage(arguments, arguments is not None and registry.in_flight_context())
+        with registry.in_flight(False):  # The group registers the work, as it does outside a mode.
             yield _current.passage
     finally:
         _current.passage = outer
 
 
-def to_our_group(stock: None, operator: Any, group_position: int, keys: Any, *args: Any) -> Any:
-    group, name = dist.ProcessGroup.unbox(args[group_position]), operator._schema.name.removeprefix("c10d::")
-    tensors = args[:group_position]
-    if not isinstance(group, Common) or name not in _METHODS or any(map(lacks_data, tree_leaves(tensors))):
-        return operator.redispatch(keys & _AFTER_OURS, *args)
-    given, passage = dict(zip(_parameters(operator), args, strict=False)), _current.passage
-    with torch._C._DisableTorchDispatch(), registry.in_flight(passage is not None and passage.in_flight):
-        work = _issue(group, _METHODS[name], tensors, given)
-    if passage is not None:
-        passage.arrived, passage.work = True, work
-    boxed = _in_cpp(work, is_only_one=passage is None).boxed()
-    return (args[0], boxed) if len(operator._schema.returns) == 2 else boxed
+def to_our_group(stock: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Modes and tensor subclasses come first. The last of them calls the operator again, and so gets here."""
+    names = _parameters(operator)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    group = given.get("process_group")
+    if isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    if not isinstance(group, Common):
+        return stock(*args, **kwargs)
+    tensors = tuple(given[name] for name in names[: names.index("process_group")])
+    with contextlib.nullcontext(_current.passage) if _current.passage else through_dispatcher(None) as passage:
+        if is_last_stop(tensors):
+            with torch._C._DisableTorchDispatch(), registry.in_flight(passage.in_flight):
+                work = _issue(group, patches.OPERATORS[operator._opname], tensors, given)
+            passage.arrived, passage.work = True, work or Work.finished(group._group, tree_leaves(tensors[0]))
+            boxed = passage.work.boxed()
+            result = (tensors[0], boxed) if len(operator._schema.returns) == 2 else boxed
+        else:
+            result = stock(*args, **kwargs)
+    if passage.work is not None and isinstance(boxed := tree_leaves(result)[-1], torch.ScriptObject):
+        # A mode may keep what an operator returns, and C++ would not keep the Python half of a work alive.
+        weakref.finalize(boxed, id, passage.work).atexit = False
+    return result
+
+
+def is_last_stop(arguments: Any) -> bool:
+    """Say whether an operator's call has passed all modes and subclasses, and has data to move."""
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    if any(map(lacks_data, tensors)) or torch.overrides.has_torch_function(tensors):
+        return False
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON):
+        return True
+    if torch._C._len_torch_dispatch_stack() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        return False
+    return all(type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for tensor in tensors)
 
 
 def lacks_data(tensor: torch.Tensor) -> bool:
@@ -119,19 +120,7 @@ def _reduce_op(boxed: Any) -> Any:
     """A boxed op hides the factor of PREMUL_SUM, and on torch 2.8 its kind too. The caller's arguments have both."""
     if hasattr(boxed, "op") and (kind := dist.ReduceOp.RedOpType(boxed.op())) != dist.ReduceOp.PREMUL_SUM:
         return kind
-    if _current.passage is None:
+    if _current.passage is None or _current.passage.arguments is None:
         raise UnsupportedError(f"torch {torch.__version__} does not tell a plugin this reduce op of a traced graph")
     ops = (getattr(argument, "reduceOp", argument) for argument in _current.passage.arguments)
     return next((op for op in ops if type(op) in (dist.ReduceOp, dist.ReduceOp.RedOpType)), dist.ReduceOp.SUM)
-
-
-def _in_cpp(work: Work | None, is_only_one: bool) -> Any:
-    """A mode may keep what an operator returns, and C++ would not keep the Python half of a work alive."""
-    if work is not None and is_only_one:
-        return c10d._create_work_from_future(work.get_future())
-    ended: torch.futures.Future[None] = torch.futures.Future()
-    if work is None:
-        ended.set_result(None)
-    else:  # The work's own future would start the clock of a standing receive.
-        work.operation.on_end(lambda: ended.set_result(None))
-    return c10d._create_work_from_future(ended)

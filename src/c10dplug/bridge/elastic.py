@@ -31,13 +31,12 @@ class ElasticGroup(dist.ProcessGroup):
 
 
 def _unpatched_for_cpp(name: str) -> property:
-    """C++ would take our patch of ProcessGroup's method for an override, and the two would call each other."""
+    """Unlike a plain group's, this one's C++ half looks for overrides, and would call our method back."""
 
     def get(self: ElasticGroup) -> Any:
-        method = getattr(dist.ProcessGroup, name)
-        while issued.expected and hasattr(method, "__wrapped__"):
-            method = method.__wrapped__
-        return MethodType(method, self)
+        if issued.expected:
+            return MethodType(getattr(dist.ProcessGroup, name), self)
+        return getattr(super(ElasticGroup, self), name)
 
     return property(hide(get))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from c10dplug.bridge.access import backends_in
 from c10dplug.bridge.common import creating
+from c10dplug.bridge.patching import adopt
 from c10dplug.runtime import trace
 
 
@@ -55,7 +56,7 @@ def _snapshot(entries: bool | None, stacks: bool | None, only_active: bool | Non
 
 
 def attach(stock: Any, group: Any, *args: Any, **kwargs: Any) -> None:
-    ours = backends_in(group)
+    ours = backends_in(adopt(group) if creating.ours else group)
     if ours and len(ours) == len(group._device_types):
         return
     # torch's abort hook holds the GIL while it waits for a thread that needs it, so a plugin does not take that one.

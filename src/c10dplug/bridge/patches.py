@@ -13,11 +13,12 @@ from c10dplug.bridge import probing
 from c10dplug.bridge.patching import (
     ALL,
     CompilersFunction,
-    DeviceKernel,
     Function,
     GroupKernels,
+    GroupMethod,
     Method,
     NewKernels,
+    OperatorCalls,
     Patch,
     Releases,
     StaticMethod,
@@ -47,6 +48,29 @@ RETURN_A_WORK = (
     *("alltoall", "all_to_all_single", "alltoall_base"),
     *("send", "recv", "recv_anysource", "_end_coalescing"),
 )
+
+# The methods of a group, by the operators of `c10d` that call them.
+OPERATORS = {
+    "allreduce_": "allreduce",
+    "allreduce_coalesced_": "allreduce_coalesced",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "allgather_": "allgather",
+    "_allgather_base_": "all_gather_single",
+    "allgather_coalesced_": "allgather_coalesced",
+    "allgather_into_tensor_coalesced_": "all_gather_single_coalesced",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter_single_coalesced",
+    "alltoall_": "alltoall",
+    "alltoall_base_": "all_to_all_single",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "barrier": "barrier",
+    "send": "send",
+    "recv_": "recv",
+    "recv_any_source_": "recv_anysource",
+}
 
 
 def _in(owner: str, *names: str) -> tuple[str, ...]:
@@ -104,6 +128,12 @@ PATCHES: tuple[Patch, ...] = (
         needs=(f"{PYTHON}._world.pg_names",),
     ),
     Patch(
+        Function(f"{PYTHON}._abort_process_group"),
+        ALL,
+        "It forgets groups without shutting them down, which would keep these patches in place",
+        "replacements.abort_process_group",
+    ),
+    Patch(
         Function(f"{PYTHON}._get_split_source"),
         Releases(last=(2, 15)),
         "Under a bound default group, `new_group` splits that group's communicator whatever the new one's backend. "
@@ -130,10 +160,23 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         Method("torch._C.Future.wait"),
         ALL,
-        "A plugin's futures complete in order, so a callback that waits for a later one has to let it pass. And a "
-        "wait for a device's future can open the thread's current device. Only waits inside such callbacks, and for "
-        "a plugin's futures, change",
+        "A plugin's futures complete in order, so a callback that waits for a later one has to let it pass. Only waits "
+        "inside such callbacks change",
         "replacements.wait_for_future",
+    ),
+    Patch(
+        OperatorCalls("_c10d_functional.wait_tensor"),
+        ALL,
+        "A work leaves torch's registry only with all others of its storage, which are then put back. A call on "
+        "another thread in between would wait for nothing",
+        "registry.wait_tensor",
+        needs=("torch._C._has_storage",),
+    ),
+    Patch(
+        OperatorCalls("_c10d_functional.wait_tensors", optional=ALL),
+        FROM_2_14,
+        "The same. Early releases lack the operator",
+        "registry.wait_tensor",
     ),
     Patch(
         Function("torch._C._autograd._disable_profiler"),
@@ -146,8 +189,9 @@ PATCHES: tuple[Patch, ...] = (
         ALL,
         "Adds the plugins' entries, since Python cannot write to torch's flight recorder",
         "flight_recorder.dump",
+        stays=True,
     ),
-    Patch(Function(f"{CPP}._dump_fr_trace_json"), ALL, "The same", "flight_recorder.dump_json"),
+    Patch(Function(f"{CPP}._dump_fr_trace_json"), ALL, "The same", "flight_recorder.dump_json", stays=True),
     Patch(
         Function(f"{PYTHON}._maybe_attach_flight_recorder"),
         Releases(first=(2, 16)),
@@ -168,19 +212,18 @@ PATCHES: tuple[Patch, ...] = (
         "ddp.logging_data",
     ),
     Patch(
-        Method(*_in(GROUP, "name", "_get_backend_name")),
+        GroupMethod(*_in(GROUP, "name", "_get_backend_name")),
         FROM_2_14,
         "They say `custom` where the program expects the backend that it named",
         "substitution.group_name",
         when=When.FIRST_REPLACEMENT,
     ),
     Patch(
-        GroupKernels("BackendSelect", new=True),
+        OperatorCalls(*_in("c10d", *OPERATORS), label="The operators of `c10d`, where Python calls them"),
         TO_2_13,
-        "The stock kernels need a C++ backend. With these, `make_fx`, `CommDebugMode` and other modes see a plugin's "
+        "Their kernels need a C++ backend. With this, `make_fx`, `CommDebugMode` and other modes see a plugin's "
         "collectives, and a traced graph can run them",
         "dispatch.to_our_group",
-        when=When.FIRST_MODE,
     ),
     Patch(
         TracedFunction(f"{PYTHON}.monitored_barrier"),
@@ -195,18 +238,18 @@ PATCHES: tuple[Patch, ...] = (
         "replacements.set_pg_timeout",
     ),
     Patch(
-        DeviceKernel("_c10d_functional", "all_gather_into_tensor_out"),
+        OperatorCalls("_c10d_functional.all_gather_into_tensor_out"),
         TO_2_13,
         "C++ cannot bring it to a Python group. Inductor emits it",
         "functional.all_gather_out",
-        needs=(f"{CPP}._resolve_process_group", "torch.ops._c10d_functional.wait_tensor.default._op_dk"),
+        needs=(f"{CPP}._resolve_process_group",),
     ),
     Patch(
-        DeviceKernel("_c10d_functional", "batch_p2p_ops", optional=Releases(last=(2, 12))),
+        OperatorCalls("_c10d_functional.batch_p2p_ops", optional=Releases(last=(2, 12))),
         TO_2_13,
         "C++ cannot bring it to a Python group. Early releases lack the operator",
         "functional.batch_p2p",
-        needs=(f"{CPP}._resolve_process_group", "torch.ops._c10d_functional.wait_tensor.default._op_dk"),
+        needs=(f"{CPP}._resolve_process_group",),
     ),
     Patch(
         Function("torch.distributed._symmetric_memory.rendezvous"),
@@ -217,7 +260,7 @@ PATCHES: tuple[Patch, ...] = (
         devices=("cuda", "xpu"),
     ),
     Patch(
-        Method(*_in(GROUP, "_register_on_completion_hook", "_has_hooks")),
+        GroupMethod(*_in(GROUP, "_register_on_completion_hook", "_has_hooks")),
         FROM_2_14,
         "They do not reach a Python backend",
         "replacements.ask_our_backend",
@@ -230,35 +273,35 @@ PATCHES: tuple[Patch, ...] = (
         needs=(f"{GROUP}.unbox",),
     ),
     Patch(
-        Method(*_in(GROUP, "gather_single", "gather_into_tensor")),
+        GroupMethod(*_in(GROUP, "gather_single", "gather_into_tensor")),
         ONLY_2_14_AND_2_15,
         "They do not reach a Python backend",
         "replacements.gather_single",
         needs=("torch.distributed._functional_collectives.AsyncCollectiveTensor.trigger_wait",),
     ),
     Patch(
-        Method(*_in(GROUP, *RETURN_A_WORK), label="The methods of `ProcessGroup` that return a work"),
+        GroupMethod(*_in(GROUP, *RETURN_A_WORK), label="The methods of `ProcessGroup` that return a work"),
         ONLY_2_14_AND_2_15,
         "The C++ wrapper around a Python work never reports completion, loses the source rank and stays in the "
         "registry. The caller gets the work itself",
         "holders.unwrap",
     ),
     Patch(
-        Method(f"{GROUP}.barrier"),
+        GroupMethod(f"{GROUP}.barrier"),
         ONLY_2_14_AND_2_15,
         "The same wrapper, which torch here registers under a tensor that nobody can reach",
         "holders.unwrap_barrier",
     ),
     Patch(
-        Method(f"{GROUP}._add_ephemeral_timeout"),
+        GroupMethod(f"{GROUP}._add_ephemeral_timeout"),
         ONLY_2_14_AND_2_15,
         "It does not reach a Python backend",
         "replacements.add_ephemeral_timeout",
     ),
     Patch(
-        Method(f"{GROUP}.split_group"),
-        ONLY_2_14_AND_2_15,
-        "It fails for a rank that joins no subgroup",
+        GroupMethod(f"{GROUP}.split_group"),
+        FROM_2_14,
+        "The subgroup needs these methods too. Up to 2.15 it fails for a rank that joins no subgroup",
         "replacements.split_group",
     ),
     Patch(
@@ -266,6 +309,20 @@ PATCHES: tuple[Patch, ...] = (
         ALL,
         "`recv` and `P2POp` call it, and a group of `create_group` is not in its table",
         "standalone.get_global_rank",
+        when=When.FIRST_STANDALONE,
+    ),
+    Patch(
+        TracedFunction(f"{PYTHON}.get_backend"),
+        ALL,
+        "The same, for `monitored_barrier` and the object collectives",
+        "standalone.get_backend",
+        when=When.FIRST_STANDALONE,
+    ),
+    Patch(
+        Function("torch.distributed.c10d_logger._get_msg_dict"),
+        ALL,
+        "It looks such a group up to log an error, and so raises another in its place",
+        "standalone.describe_call",
         when=When.FIRST_STANDALONE,
     ),
     Patch(
@@ -339,19 +396,20 @@ _BRIDGE_NEEDS = (
     (ALL, _in("torch._C", "_len_torch_dispatch_stack", "_len_torch_function_stack", "_current_graph_task_id")),
     (ALL, _in("torch.autograd", "Variable._execution_engine", "profiler._is_profiler_enabled")),
     (ALL, ("torch.ops._c10d_functional.wait_tensor", f"{PYTHON}._get_default_group")),
+    (ALL, ("torch.distributed._functional_collectives.traceable_collective_remaps",)),
     (TO_2_13, _in("torch._C", "_get_dispatch_mode", "_TorchDispatchModeKey.FAKE")),
     (TO_2_13, (f"{PYTHON}.Backend._plugins",)),
     (TO_2_13, ("torch.distributed._functional_collectives.AsyncCollectiveTensor.trigger_wait",)),
     (ALL, _in("torch._C._autograd", "_record_function_with_args_enter", "_record_function_with_args_exit")),
     (ALL, _in(CPP, "_set_allow_inflight_collective_as_graph_input")),
-    (TO_2_13, _in(CPP, "_create_work_from_future", "ProcessGroup.unbox", "Work.boxed")),
+    (TO_2_13, _in(CPP, "ProcessGroup.unbox", "Work.boxed")),
     (FROM_2_14, _in(CPP, "Backend.Options._timeout")),
     (FROM_2_14, _in(PYTHON, "SHRINK_ABORT", "_world.pg_group_ranks")),
     (ALL, _in(CPP, "_register_process_group", "_unregister_process_group")),
 )
 
-_lock = threading.RLock()
-_applied: set[tuple[Patch, str]] = set()
+lock = threading.RLock()
+_applied: dict[tuple[Patch, str], contextlib.ExitStack] = {}  # With what takes each out again.
 _checked: set[tuple[When, str]] = set()
 
 
@@ -381,10 +439,18 @@ def check(when: When, device_type: str = "") -> None:
 def apply(when: When, device_type: str = "") -> None:
     """Apply the rows that are due and not applied yet: all of them or, if this raises, none."""
     check(when, device_type)
-    with _lock, contextlib.ExitStack() as undo:
+    with lock, contextlib.ExitStack() as on_failure:
         keys = ((row, device_type if row.target.per_device else "") for row in due(when, device_type))
         replacements = {key: key[0].load() for key in keys if key not in _applied}
-        for (row, _), replacement in replacements.items():
-            row.target.replace(replacement, device_type, undo)
-        _applied.update(replacements)
-        undo.pop_all()
+        undos = {key: on_failure.enter_context(contextlib.ExitStack()) for key in replacements}
+        for key, replacement in replacements.items():
+            key[0].target.replace(replacement, device_type, undos[key])
+        _applied.update((key, each.pop_all()) for key, each in undos.items())
+
+
+def undo(when: When) -> None:
+    """Give torch back what the rows of this moment have replaced."""
+    with lock:
+        for key in reversed(list(_applied)):
+            if key[0].when is when and not key[0].stays:
+                _applied.pop(key).close()

@@ -11,6 +11,7 @@ import functools
 import importlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,7 +21,19 @@ from c10dplug.bridge import probing
 Replacement = Callable[..., Any]
 Release = tuple[int, int]
 
-_libraries: list[Any] = []  # A kernel lasts as long as its library.
+_ours: dict[int, weakref.ref[Any]] = {}  # By id, since a WeakSet takes five times as long to say no.
+
+
+def adopt(group: Any) -> Any:
+    """Count a ProcessGroup among those that a plugin serves, for as long as it lives."""
+    if (key := id(group)) not in _ours:
+        _ours[key] = weakref.ref(group, functools.partial(_ours.pop, key))
+    return group
+
+
+def is_ours(group: Any) -> bool:
+    """It asks nothing of the group, which may be anybody's."""
+    return id(group) in _ours
 
 
 class Releases:
@@ -45,7 +58,6 @@ class When(enum.Enum):
     FIRST_SYMMETRIC_WITHOUT_NCCL = enum.auto()
     FIRST_STANDALONE = enum.auto()
     FIRST_REPLACEMENT = enum.auto()
-    FIRST_MODE = enum.auto()  # When a call of a plugin's group first has to pass through the dispatcher.
 
 
 class Target:
@@ -70,11 +82,8 @@ class Function(Target):
     def replace(self, replacement: Replacement, device_type: str, undo: contextlib.ExitStack) -> None:
         for path in self.paths:
             name, stock = path.rpartition(".")[2], probing.find(path)
-            patched = self._wrap(stock, replacement)
-            for namespace in _module_namespaces():
-                if namespace.get(name) is stock:
-                    namespace[name] = patched
-                    undo.callback(namespace.__setitem__, name, stock)
+            _rebind(name, stock, patched := self._wrap(stock, replacement))
+            undo.callback(_rebind, name, patched, stock)
 
     def _wrap(self, stock: Any, replacement: Replacement) -> Any:
         return _bind(stock, replacement)
@@ -86,20 +95,7 @@ class TracedFunction(Function):
     _question = "is_compiling"
 
     def _wrap(self, stock: Any, replacement: Replacement) -> Any:
-        import torch
-
-        from c10dplug.bridge.dynamo import pass_over
-
-        is_tracing = getattr(torch.compiler, self._question)
-
-        @pass_over
-        @functools.wraps(stock)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            if is_tracing():
-                return stock(*args, **kwargs)
-            return replacement(stock, *args, **kwargs)
-
-        return patched
+        return _bind_unless_tracing(stock, replacement, self._question)
 
 
 class CompilersFunction(TracedFunction):
@@ -116,11 +112,11 @@ class Method(Target):
             owner_path, _, name = path.rpartition(".")
             owner = probing.find(owner_path)
             own = vars(owner).get(name)
-            setattr(owner, name, self._wrap(getattr(owner, name), replacement))
-            if own is None:
-                undo.callback(delattr, owner, name)
-            else:
-                undo.callback(setattr, owner, name, own)
+            setattr(owner, name, patched := self._member(own, getattr(owner, name), replacement))
+            undo.callback(_put_back, owner, name, patched, own)
+
+    def _member(self, own: Any, stock: Any, replacement: Replacement) -> Any:
+        return self._wrap(stock, replacement)
 
     def _wrap(self, stock: Any, replacement: Replacement) -> Any:
         from c10dplug.bridge.dynamo import hide
@@ -132,30 +128,71 @@ class Method(Target):
         return hide(patched)  # Dynamo could not see into the C++ method either.
 
 
+class GroupMethod(Method):
+    """Methods of ProcessGroup, replaced for the plugins' groups alone."""
+
+    def _member(self, own: Any, stock: Any, replacement: Replacement) -> Any:
+        from c10dplug.bridge.dynamo import hide
+
+        hide(_ForOurGroups.__get__)
+        if isinstance(own, _ForOurGroups):
+            own, stock = own.stock, own.patched
+        return _ForOurGroups(own, self._wrap(stock, replacement))
+
+
+class _ForOurGroups:
+    """Gives any other group, and the class, torch's own method.
+
+    pybind would take a Python function on the class for every subclass's override, and C++ would call it back. Nor can
+    our groups have methods of their own: they have no ``__dict__``, and Python refuses to change their class.
+    """
+
+    __slots__ = ("_ours", "_theirs", "patched", "stock")
+
+    def __init__(self, stock: Any, patched: Any) -> None:
+        self.stock, self.patched = stock, patched
+        self._theirs, self._ours = stock.__get__, patched.__get__
+
+    def __get__(self, group: Any, owner: Any = None) -> Any:
+        return self._ours(group, owner) if id(group) in _ours else self._theirs(group, owner)
+
+
 class StaticMethod(Method):
     def _wrap(self, stock: Any, replacement: Replacement) -> Any:
         return staticmethod(_bind(stock, replacement))
 
 
-class DeviceKernel(Target):
-    """An operator's kernel for the plugin's device type. The replacement gets the operator in place of a kernel."""
+class OperatorCalls(Target):
+    """The calls that Python makes of operators, as a traced graph or a dispatch mode does.
 
-    per_device = True
+    A kernel would also get those that C++ makes for other backends. The replacement's second argument is the operator.
+    """
 
-    def __init__(self, namespace: str, name: str, optional: Releases | None = None) -> None:
-        super().__init__(f"torch.ops.{namespace}.{name}", label=f"The kernel of `{namespace}::{name}`")
-        self._namespace, self._name, self._optional = namespace, name, optional
+    def __init__(self, *names: str, optional: Releases | None = None, label: str | None = None) -> None:
+        super().__init__(*(f"torch.ops.{name}" for name in names), label=label)
+        self._optional = optional
 
     def missing(self) -> list[str]:
-        own = [] if self._optional is not None and probing.release() in self._optional else super().missing()
-        return own + probing.missing(["torch._C._dispatch_key_for_device"])
+        if self._optional is not None and probing.release() in self._optional:
+            return []
+        return super().missing() or probing.missing(f"{path}.default._op" for path in self.paths)
 
     def replace(self, replacement: Replacement, device_type: str, undo: contextlib.ExitStack) -> None:
-        import torch
+        for packet in map(probing.find, filter(probing.exists, self.paths)):
+            for operator in packet, packet.default:
+                stock = operator._op
+                operator._op = patched = _Call(replacement, stock, packet.default)
+                undo.callback(_put_back, operator, "_op", patched, stock)
 
-        if probing.exists(self.paths[0]):
-            kernel = functools.partial(replacement, probing.find(self.paths[0]).default)
-            _library(self._namespace, undo).impl(self._name, kernel, torch._C._dispatch_key_for_device(device_type))
+
+class _Call(functools.partial[Any]):
+    """An operator takes its hash and some attributes from the function that it calls."""
+
+    def __hash__(self) -> int:
+        return hash(self.args[0])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.args[0], name)
 
 
 class NewKernels(Target):
@@ -178,18 +215,16 @@ class NewKernels(Target):
 class GroupKernels(Target):
     """The kernels for some dispatch keys of every `c10d` operator that takes a group.
 
-    The replacement gets the stock kernel, the operator, the position of the group, the key set and the arguments.
-    `new` says that torch has no kernel for these keys, and the replacement then gets None.
+    The replacement gets the operator, the position of the group, the key set and the arguments.
     """
 
-    def __init__(self, *keys: str, new: bool = False) -> None:
-        self._new = new
+    def __init__(self, *keys: str) -> None:
+        self._latest: list[Any] = []
         named = " and ".join(f"`{key}`" for key in keys)
         super().__init__(*(f"torch._C.DispatchKey.{key}" for key in keys), label=f"{named} kernels of `c10d` operators")
 
     def missing(self) -> list[str]:
-        getter = [] if self._new else ["torch.library.get_kernel"]
-        return probing.missing([*self.paths, "torch._C._dispatch_get_all_op_names", *getter])
+        return probing.missing([*self.paths, "torch._C._dispatch_get_all_op_names", "torch.library.get_kernel"])
 
     def replace(self, replacement: Replacement, device_type: str, undo: contextlib.ExitStack) -> None:
         import torch
@@ -197,13 +232,13 @@ class GroupKernels(Target):
         operators = list(self._operators())
         if not operators:
             raise probing.Mismatch("lacks c10d operators with the parameter 'process_group'")
-        library = _library("c10d", undo)
+        library, kernels = _library("c10d", undo), []
         for key in map(probing.find, self.paths):
             for name, operator, position in operators:
-                stock = None if self._new else torch.library.get_kernel(operator, key)
-                library.impl(
-                    name, functools.partial(replacement, stock, operator, position), key.name, with_keyset=True
-                )
+                library.impl(name, functools.partial(replacement, operator, position), key.name, with_keyset=True)
+                kernels.append(torch.library.get_kernel(operator, key))
+        # Another thread may be entering a kernel as it is taken out, so each lives on until its successor is.
+        undo.callback(setattr, self, "_latest", kernels)
 
     @staticmethod
     def _operators() -> Iterator[tuple[str, Any, int]]:
@@ -229,6 +264,8 @@ class Patch(NamedTuple):
     when: When = When.FIRST_GROUP
     #: The device types of the plugins that need it, if not all do.
     devices: tuple[str, ...] = ()
+    #: Whether it serves something that outlives the groups.
+    stays: bool = False
 
     def missing(self) -> list[str]:
         return self.target.missing() + probing.missing(self.needs)
@@ -239,7 +276,9 @@ class Patch(NamedTuple):
         if self.when in (When.IMPORT, When.INSTEAD, When.IMPORT_IF_ABLE):
             return replacement
         from c10dplug.bridge.dynamo import hide
+        from c10dplug.runtime import signals
 
+        signals.passed_through.update((__name__, replacement.__module__))
         return hide(replacement)
 
 
@@ -251,15 +290,47 @@ def _bind(stock: Any, replacement: Replacement) -> Any:
     return patched
 
 
-def _module_namespaces() -> Iterator[dict[str, Any]]:
+@functools.lru_cache(maxsize=256)  # A later group gets the same function, since compiled code is guarded by it.
+def _bind_unless_tracing(stock: Any, replacement: Replacement, question: str) -> Any:
+    import torch
+    from torch.distributed._functional_collectives import traceable_collective_remaps
+
+    from c10dplug.bridge.dynamo import pass_over
+
+    is_tracing = getattr(torch.compiler, question)
+
+    @pass_over
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return stock(*args, **kwargs)
+        return replacement(stock, *args, **kwargs)
+
+    if stock in traceable_collective_remaps:  # Dynamo knows such a function by its identity.
+        traceable_collective_remaps[patched] = traceable_collective_remaps[stock]
+    return patched
+
+
+def _rebind(name: str, old: Any, new: Any) -> None:
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
-            yield ModuleType.__getattribute__(module, "__dict__")  # A plain read would load a lazy module.
+            namespace = ModuleType.__getattribute__(module, "__dict__")  # A plain read would load a lazy module.
+            if namespace.get(name) is old:
+                namespace[name] = new
+
+
+def _put_back(owner: Any, name: str, patched: Any, own: Any) -> None:
+    if vars(owner).get(name) is not patched:  # Another library has wrapped it since, and keeps its place.
+        return
+    if own is None:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, own)
 
 
 def _library(namespace: str, undo: contextlib.ExitStack) -> Any:
     import torch
 
-    _libraries.append(library := torch.library.Library(namespace, "IMPL"))
-    undo.callback(lambda: _libraries.pop()._destroy())
+    library = torch.library.Library(namespace, "IMPL")  # A kernel lasts as long as its library.
+    undo.callback(library._destroy)
     return library

@@ -22,6 +22,7 @@ from c10dplug.bridge.common import Common, registry_tensors
 from c10dplug.bridge.dispatch import lacks_data, through_dispatcher
 from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.overloads import by_position
+from c10dplug.bridge.patching import adopt
 from c10dplug.bridge.work import Work
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
@@ -35,7 +36,9 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # The modes of torch.export ha
 class PluginProcessGroup(Common, dist.ProcessGroup):
     def __init__(self, group: Group, stands_in_for: str | None, store: Any) -> None:
         dist.ProcessGroup.__init__(self, group.context.rank, group.context.size)
-        self._group, self._stands_in_for, self._store = group, stands_in_for, store
+        Common.__init__(self, group, stands_in_for)
+        adopt(self)
+        self._store = store
         self._name, self._description = group.context.name, "undefined"
         if group.context.device.index is not None:
             self.bound_device_id = group.context.device

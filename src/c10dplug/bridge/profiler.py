@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch._C import _autograd
 
+from c10dplug.bridge.leases import Lease
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import pool
 
-_open: set[torch.futures.Future[None]] = set()  # Completing one ends its event.
+# Completing one ends its event. Until then `stop` has to stay in place, although the group may have gone.
+_open: dict[torch.futures.Future[None], Lease] = {}
 _ending = threading.RLock()
 
 
@@ -41,7 +43,7 @@ def _end_with(operation: Operation, event: Any) -> None:
     trigger: torch.futures.Future[None] = torch.futures.Future()
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, trigger)
-    _open.add(trigger)
+    _open[trigger] = Lease()
     issuer, end = threading.get_ident(), partial(_end, trigger)
     # An event that ends on the thread where it began would count as the parent of all that ran there meanwhile.
     operation.on_end(lambda: pool.run_surely(end) if threading.get_ident() == issuer else end())
@@ -49,9 +51,9 @@ def _end_with(operation: Operation, event: Any) -> None:
 
 def _end(*triggers: torch.futures.Future[None]) -> None:
     with _ending:
-        for trigger in _open.intersection(triggers):
-            _open.remove(trigger)
-            trigger.set_result(None)
+        for trigger in filter(_open.__contains__, triggers):
+            with _open.pop(trigger):
+                trigger.set_result(None)
 
 
 def stop(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

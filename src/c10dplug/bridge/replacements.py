@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from c10dplug.bridge import version
 from c10dplug.bridge.access import backends_in, find_backend
 from c10dplug.bridge.common import Common, creating, destroying
-from c10dplug.devices import on_device
+from c10dplug.bridge.patching import adopt, is_ours
 from c10dplug.runtime.callbacks import running, waiting
 from c10dplug.runtime.signals import held
 
@@ -22,12 +23,22 @@ def _ours(group: Any) -> Common | None:
     return find_backend(dist.GroupMember.WORLD if group is None else group)
 
 
+def _doomed(group: Any) -> list[Any]:
+    return list(_python._world.pg_names) if group is None or group is dist.GroupMember.WORLD else [group]
+
+
 def destroy_process_group(stock: Any, group: Any = None) -> None:
-    doomed = list(_python._world.pg_names) if group is None or group is dist.GroupMember.WORLD else [group]
-    if any(map(find_backend, doomed)):
+    if any(map(is_ours, _doomed(group))):
         _destroy(stock, group)
     else:
         stock(group)
+
+
+def abort_process_group(stock: Any, group: Any = None) -> None:
+    backends = [backend for each in _doomed(group) for backend in backends_in(each)]
+    stock(group)
+    for backend in backends:
+        backend._lease.end()
 
 
 @held
@@ -48,9 +59,6 @@ def split_source(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def wait_for_future(stock: Any, future: Any) -> Any:
-    if (device := getattr(future, "c10dplug_device", None)) is not None:
-        with on_device(device):
-            return stock(future)
     if running.turn is None or future.done():
         return stock(future)
     with waiting(running.turn, future.done):
@@ -97,10 +105,10 @@ def gather_single(stock: Any, group: Any, output: Any, input: Any, *args: Any, *
 
 
 def split_group(stock: Any, group: Any, ranks: Any, *args: Any, **kwargs: Any) -> Any:
-    backends = backends_in(group)
-    if not backends or group.rank() in ranks:
-        return stock(group, ranks, *args, **kwargs)
-    for backend in backends:
+    if version.SPLITS_FOR_OUTSIDERS or group.rank() in ranks:
+        child = stock(group, ranks, *args, **kwargs)
+        return child and adopt(child)
+    for backend in backends_in(group):
         backend._group.split(ranks, None)
     return None
 

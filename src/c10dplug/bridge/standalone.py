@@ -12,14 +12,18 @@ from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import creation, patches
 from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge.leases import Lease
 from c10dplug.bridge.patching import When
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading import catalog
+from c10dplug.loading.plugin import Variant
 from c10dplug.runtime import membership
 from c10dplug.runtime.closing import Closing
 
+_python: Any = dist.distributed_c10d
 _groups = weakref.WeakSet[Any]()
+_plugins = weakref.WeakKeyDictionary[Any, str]()  # Of those groups, and of groups that pass their calls to one.
 
 
 def create_group(name: str, store: Any, rank: int, size: int, timeout: Any, device: Any, options: Any) -> Any:
@@ -27,9 +31,24 @@ def create_group(name: str, store: Any, rank: int, size: int, timeout: Any, devi
     _check(name, store, rank, size, timeout)
     device = None if device is None else torch.device(device)
     variant = catalog.load(name.lower()).variant(device and device.type)
-    creation.prepare(variant)
-    with blaming_torch(variant.plugin.name):
+    with Lease():
+        creation.prepare(variant)
+        with blaming_torch(variant.plugin.name):
+            patches.check(When.FIRST_STANDALONE)
+        group = _connect(variant, store, rank, size, timeout, device, options)
+    answer_for(group, variant.plugin.name)
+    return group
+
+
+def answer_for(group: Any, plugin: str) -> None:
+    """Have torch's functions take a group that is in none of its tables. A closed one needs that for its errors."""
+    Lease(When.FIRST_STANDALONE).at_most_as_long_as(group)
+    _plugins[group] = plugin
+    with blaming_torch(plugin):
         patches.apply(When.FIRST_STANDALONE)
+
+
+def _connect(variant: Variant, store: Any, rank: int, size: int, timeout: Any, device: Any, options: Any) -> Any:
     from c10dplug.bridge.assembly import backend_for, enclose
 
     context = GroupContext(
@@ -70,8 +89,22 @@ def _register(group: Any) -> str:
     return group.group_name
 
 
+def _is_unlisted(group: Any) -> bool:
+    return group in _plugins and group not in _python._world.pg_map
+
+
 def get_global_rank(stock: Any, group: Any, group_rank: int) -> int:
-    return group_rank if group in _groups else stock(group, group_rank)
+    return group_rank if _is_unlisted(group) else stock(group, group_rank)
+
+
+def get_backend(stock: Any, group: Any = None) -> Any:
+    return _plugins[group] if _is_unlisted(group) else stock(group)
+
+
+def describe_call(stock: Any, func_name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_unlisted(group := kwargs.get("group") or kwargs.get("process_group")):
+        return {"func_name": func_name, "backend": _plugins[group]}
+    return stock(func_name, *args, **kwargs)
 
 
 def unregister_all(stock: Any) -> None:

@@ -14,6 +14,9 @@ HAS_PYTHON_BACKEND = RELEASE >= (2, 14)
 HOLDER_FORWARDS_ALL = RELEASE >= (2, 16)
 """The C++ object that wraps a Python Work forwards polling, results and the source rank, and leaves the registry."""
 
+SPLITS_FOR_OUTSIDERS = RELEASE >= (2, 16)
+"""split_group calls a Python backend also on a rank that joins no subgroup."""
+
 ALLOCATES_FROM_CPP = RELEASE >= (2, 16)
 """C++ can call a Python backend's allocate_tensor."""
 

@@ -6,6 +6,7 @@ They are daemons, unlike those of ``concurrent.futures``, so that a call stuck i
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import logging
 import os
 import queue
@@ -16,6 +17,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import torch
+
 from c10dplug.runtime.signals import held
 
 T = TypeVar("T")
@@ -23,14 +26,48 @@ Job = Callable[[], object]
 Inbox = queue.SimpleQueue[Job | None]
 
 HELPER = "c10dplug-worker"
-# Python 3.12 starts no thread in an exit handler, so there some stay idle for as long as a group is open.
-SPARE_THREADS = 4 if sys.version_info[:2] == (3, 12) else 0
 _IDLE_SECONDS = 10.0
 _log = logging.getLogger("c10dplug")
 
 
 class NoThread(RuntimeError):
     """The system refused another thread."""
+
+
+def start_helper(job: Job) -> None:
+    """Run the job on a new thread, or raise `NoThread`."""
+
+    def main() -> None:
+        # A thread inherits this mode, and so do a library's. Ranks must get the same bits whichever thread adds.
+        torch.set_flush_denormal(False)
+        job()
+
+    try:
+        threading.Thread(target=main, name=HELPER, daemon=True).start()
+    except (RuntimeError, MemoryError) as error:
+        if "at interpreter shutdown" not in str(error) or sys.is_finalizing() or not _start_from_c(main):
+            raise NoThread(f"a helper thread cannot start ({error})") from None
+
+
+_starting: dict[int, Job] = {}
+
+
+def _enter(key: int) -> None:
+    threading.current_thread().name = HELPER
+    _starting.pop(key)()
+
+
+_enter_from_c = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_enter)
+
+
+def _start_from_c(main: Job) -> bool:
+    """Python 3.12.0 to 3.12.2 refuse a thread once the main one has ended, although exit handlers have yet to run."""
+    start = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+    _starting[id(main)] = main
+    if start(("PyThread_start_new_thread", ctypes.pythonapi))(_enter_from_c, id(main)) != -1:
+        return True
+    del _starting[id(main)]
+    return False
 
 
 class Pool:
@@ -43,9 +80,9 @@ class Pool:
         self.exiting = False
         self._lock = threading.RLock()
         self._idle: list[Inbox] = []
-        self._threads: set[threading.Thread] = set()
+        self._inboxes: set[Inbox] = set()  # One for each thread.
         self._reserve: Inbox | None = None
-        self._reserve_thread: threading.Thread | None = None
+        self._reserve_thread: int | None = None
 
     @held
     def run(self, job: Job) -> None:
@@ -63,7 +100,7 @@ class Pool:
         try:
             self.run(job)
         except NoThread:
-            if threading.current_thread() is self._reserve_thread:  # It may be about to wait for the job.
+            if threading.get_ident() == self._reserve_thread:  # It may be about to wait for the job.
                 return run_logged(job)
             with self._lock:
                 if self._reserve is None:
@@ -86,11 +123,8 @@ class Pool:
     def keep_reserve(self) -> None:
         with self._lock:
             if self._reserve is None:
-                self._reserve_thread = self._start(self._serve_reserve, inbox := Inbox())
+                self._start(self._serve_reserve, inbox := Inbox())
                 self._reserve = inbox
-                while len(self._idle) < SPARE_THREADS:
-                    self._start(self._serve, spare := Inbox())
-                    self._idle.append(spare)
 
     def dismiss_reserve(self) -> None:
         with self._lock:
@@ -101,34 +135,29 @@ class Pool:
     @held
     def dismiss_idle(self) -> None:
         with self._lock:
-            while len(self._idle) > self._spares_wanted():
+            while self._idle:
                 self._idle.pop().put(None)
-
-    def _spares_wanted(self) -> int:
-        return 0 if self._reserve is None else SPARE_THREADS
 
     def join(self, seconds: float) -> bool:
         """Let the threads end before Python finalises, and return whether all have."""
         self.exiting = True
         deadline = time.monotonic() + seconds
-        while self._threads and time.monotonic() < deadline:
+        while self._inboxes and time.monotonic() < deadline:
             self.dismiss_idle()
             time.sleep(0.002)
-        return not self._threads
+        return not self._inboxes
 
-    def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> threading.Thread:
+    def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> None:
         def main() -> None:
             serve(inbox)
-            self._threads.discard(thread)
+            self._inboxes.discard(inbox)
 
-        thread = threading.Thread(target=main, name=HELPER, daemon=True)
-        self._threads.add(thread)  # Before it runs, so that `join` cannot miss it.
+        self._inboxes.add(inbox)  # Before it runs, so that `join` cannot miss it.
         try:
-            thread.start()
-        except (RuntimeError, MemoryError) as error:
-            self._threads.discard(thread)
-            raise NoThread(f"a helper thread cannot start ({error})") from None
-        return thread
+            start_helper(main)
+        except NoThread:
+            self._inboxes.discard(inbox)
+            raise
 
     def _serve(self, inbox: Inbox) -> None:
         while (job := self._next(inbox)) is not None:
@@ -137,18 +166,20 @@ class Pool:
             with self._lock:
                 self._idle.append(inbox)
 
-    @staticmethod
-    def _serve_reserve(inbox: Inbox) -> None:
+    def _serve_reserve(self, inbox: Inbox) -> None:
+        self._reserve_thread = threading.get_ident()
         for job in iter(inbox.get, None):
             run_logged(job)
             del job
+        if self._reserve_thread == threading.get_ident():  # A later thread may get this number.
+            self._reserve_thread = None
 
     def _next(self, inbox: Inbox) -> Job | None:
         try:
             return inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with self._lock:
-                if inbox in self._idle and len(self._idle) > self._spares_wanted():
+                if inbox in self._idle:
                     self._idle.remove(inbox)
                     return None
             return inbox.get()
