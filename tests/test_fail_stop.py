@@ -1,6 +1,7 @@
 """With streams, a failure ends the process before anything is aborted, unless the program handles failures."""
 
 import contextlib
+import ctypes
 import importlib
 import importlib.util
 import os
@@ -216,25 +217,28 @@ def test_a_replay_counts_as_in_flight(capsys):
     assert ENDING in capsys.readouterr().out
 
 
-def _late(rank, ending):
+def _late(rank, ending, folder):
     total("sim")
     if rank == 0:
         expire_soon()
         with pytest.raises(dist.DistBackendError, match="timed out"):
             dist.barrier()
-        return post("raised")
-    await_post("raised")
+        return Path(folder, "raised").touch()
+    while not Path(folder, "raised").exists():
+        ctypes.PyDLL(None).sleep(1) if ending == "paused" else time.sleep(0.01)  # The first keeps the GIL.
     if ending == "exit":
         raise SystemExit
-    expire_soon()  # So that the pause was a long one.
+    if ending == "idle":
+        eventually(lambda: backend_of()._group.health.failure)
     with pytest.raises(dist.DistBackendError, match="rank 0 failed first"):
         dist.all_reduce(torch.ones(1, device="sim"))
 
 
 @needs_model
-@pytest.mark.parametrize("ending", ["call", "exit"])
-def test_a_late_rank_learns_of_the_failure(ending):
-    run_ranks(_late, ending, backend="stream-model", env=HANDLED, exit_codes={1: 1} if ending == "exit" else {})
+@pytest.mark.parametrize("ending", ["idle", "paused", "exit"])
+def test_a_late_rank_learns_of_the_failure(ending, tmp_path):
+    statuses = {1: 1} if ending == "exit" else {}
+    run_ranks(_late, ending, tmp_path, backend="stream-model", env=HANDLED, exit_codes=statuses)
 
 
 def _idle_abort(rank):

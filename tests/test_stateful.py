@@ -227,7 +227,12 @@ def test_programs(model, programs):
         addresses = [f"{folder}/{rank}" for rank in range(2)]
         doors = [stack.enter_context(socket.create_server(each, family=socket.AF_UNIX)) for each in addresses]
         ranks = thread.submit(
-            run_ranks, _serve, addresses, backend="gloo", env={"MODEL": model}, deadline=20 * programs + 180
+            run_ranks,
+            _serve,
+            addresses,
+            backend="gloo",
+            env={"MODEL": model, "C10DPLUG_HANDLE_FAILURES": "1"},
+            deadline=20 * programs + 180,
         )
         ours = [stack.enter_context(_accept(door)) for door in doors]
         for pipe in ours:

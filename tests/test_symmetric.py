@@ -603,7 +603,7 @@ def _on_streams(rank):
 
 @needs_sim
 def test_with_streams_signals_are_enqueued_and_timed():
-    on_shm(_on_streams, backend=None)
+    on_shm(_on_streams, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 # The docs

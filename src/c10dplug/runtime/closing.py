@@ -62,18 +62,17 @@ class Closing:
         self._aborted, self._closed = threading.Event(), threading.Event()
         self._post_mortem, self._results_in_doubt = post_mortem, False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
-        self._fail_stop: FailStop | None = None
-        if isinstance(executor, StreamExecutor):
-            self._fail_stop = FailStop(
-                info.device, connection.seat, ledger, health, post_mortem, executor.device_finishes
-            )
+        self._streams = executor if isinstance(executor, StreamExecutor) else None
+        self._fail_stop = self._streams and FailStop(
+            info.device, connection.seat, ledger, health, post_mortem, self._streams.device_finishes
+        )
         watchdog.watch(self)
         health.listen(self._on_failure)
 
     def check(self, now: float) -> None:
         self._inspection.check(now)
-        if self._ledger.has_graphs and self._health.phase is Phase.OPEN:  # A replay may be in flight at any time.
-            self._connection.seat.board.poll()
+        if self._streams is not None and self._health.phase in (Phase.OPEN, Phase.DRAINING):
+            self._streams.look_for_notices(now)
         self._runner.salvage()
         if self._closed.is_set() and not self._inspection.has_callbacks_left():
             watchdog.forget(self)
@@ -92,6 +91,8 @@ class Closing:
             self._aborted.wait(_ABORT_SECONDS)
 
     def _give_up_on_purpose(self, reason: str) -> None:
+        if self._streams is not None:
+            self._streams.retire_now()
         self._health.give_up(reason + _WHILE_IDLE if self._info.streams and not self._may_have_kernels() else reason)
 
     def _may_have_kernels(self) -> bool:
@@ -119,8 +120,8 @@ class Closing:
         calls = [pool.submit(link.abort, surely=True) for link in others]
         first.abort()
         concurrent.futures.wait(calls)
-        if isinstance(self._executor, StreamExecutor):
-            self._executor.device_finishes()  # What the abort has released still writes to the program's tensors.
+        if self._streams is not None:
+            self._streams.device_finishes()  # What the abort has released still writes to the program's tensors.
         self._aborted.set()
         self._runner.library_aborted()
         self._close_when_empty()

@@ -18,7 +18,7 @@ from c10dplug.devices import likely_device, on_device
 from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.board import STORE_SECONDS
 from c10dplug.runtime.connection import Connection
-from c10dplug.runtime.fail_stop import waits_block
+from c10dplug.runtime.fail_stop import NOTICE_SECONDS, waits_block
 from c10dplug.runtime.first_calls import FirstCalls
 from c10dplug.runtime.health import Health, summary
 from c10dplug.runtime.ledger import Ledger
@@ -30,7 +30,7 @@ from c10dplug.runtime.threads import Chore, NoThread, has_ended, naps, pool
 
 _POLL_SECONDS = 0.0002
 _LONGEST_NAP_SECONDS = 0.01
-_QUIET_SECONDS = 2.0  # A call after so long a pause may be one that the peers have given up on.
+_RETIRING_SECONDS = 0.1
 _FINISHING_SECONDS = 2.0
 _CAPTURE_MODE_RELAXED = 2
 _UNCHANGED = contextlib.nullcontext()
@@ -49,7 +49,7 @@ class StreamExecutor:
         self._first_calls = FirstCalls(connection, ledger, health) if info.connects_lazily else None
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
-        self._latest_call = time.monotonic()
+        self._board, self._last_look, self._was_paused = connection.seat.board, time.monotonic(), False
         self._streams: dict[tuple[Hashable, torch.device], tuple[Any, Operation]] = {}  # Each with its last operation.
         self._enqueuing = threading.RLock()
         self._enqueued: dict[Operation, None] = {}
@@ -58,9 +58,9 @@ class StreamExecutor:
 
     def submit(self, operation: Operation) -> None:
         ledger, first_calls = self._ledger, self._first_calls
-        earlier, self._latest_call = self._latest_call, time.monotonic()
-        if self._latest_call - earlier > min(_QUIET_SECONDS, ledger.timeout / 2):
-            self._connection.seat.board.poll(STORE_SECONDS)  # The kernel of a peer that has aborted would let ours end.
+        if self._was_paused or time.monotonic() - self._last_look > NOTICE_SECONDS:
+            self._was_paused, self._last_look = False, time.monotonic()
+            self._board.poll(STORE_SECONDS)  # The process has stood still, and the peers may have given up on it.
         device = self._device_of(operation)
         with self._enqueuing, _current(self._module, device):
             current, capturing = self._module.current_stream(device), self._is_capturing()
@@ -180,6 +180,16 @@ class StreamExecutor:
 
     def check(self) -> None:
         self._retiring.start()
+
+    def look_for_notices(self, now: float) -> None:
+        """A peer's abort lets our next kernel end with garbage, so we have to hear of it even while we are idle."""
+        self._was_paused |= now - self._last_look > NOTICE_SECONDS
+        self._last_look = now
+        self._board.poll()
+
+    def retire_now(self) -> None:
+        self._retiring.start()
+        self._retiring.wait(_RETIRING_SECONDS)
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""

@@ -34,7 +34,7 @@ class NcclCommunicator(NativeStreamCommunicator):
         is_unwatched = (
             parent._probe is not None if parent else not _is_second_implementation() and unwatched.is_needed()
         )
-        self._probe = unwatched.ErrorProbe() if is_unwatched else None
+        self._probe: unwatched.ErrorProbe | None = unwatched.ErrorProbe() if is_unwatched else None
         if backend is None:
             backend = self._construct(context, self.options_for(context, _nccl().Options))
         super().__init__(context, backend)
