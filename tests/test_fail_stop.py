@@ -169,6 +169,7 @@ def _handles(rank):
     assert work.get_future_result().wait() != 0
     with pytest.raises(dist.DistBackendError, match="timed out"):
         work.wait()
+    assert work.operation.fence.reached()  # The copy back from the staged tensor has run, too.
     post("raised")
 
 
@@ -176,6 +177,32 @@ def _handles(rank):
 @pytest.mark.parametrize(("backend", "variables"), [("plug-nccl", {MODE: "2"}), ("nccl-library", HANDLED)])
 def test_a_program_that_handles_failures_is_told(backend, variables):
     run_simulated(_handles, backend=backend, env=variables)
+
+
+def _connects_late(rank):
+    stand_in = importlib.import_module("cuda_stand_in")
+    tensor = torch.full((4,), rank + 1.0, device="cuda")
+    if rank == 1:
+        backend_of()._group._connection.seat.leave()  # As if the store hung: it hears of no failure.
+        await_post("refilled")
+        dist.broadcast(tensor, 1)
+        return await_post("checked")
+    expire_soon()
+    with pytest.raises(dist.DistBackendError, match="waiting for rank 1 to connect"):
+        dist.broadcast(tensor, 1)
+    library = backend_of()._group.link.communicator
+    library._guarded_handle.ending = None  # The kernel is quicker than the abort that was put off.
+    tensor.fill_(7)
+    post("refilled")
+    eventually(lambda: not stand_in.calls_in_progress())
+    torch.cuda.synchronize()
+    assert tensor.tolist() == [7] * 4
+    post("checked")
+
+
+@needs_stand_in
+def test_a_first_call_that_was_left_behind_writes_nothing():
+    run_simulated(_connects_late, backend="nccl-library", env=HANDLED)
 
 
 def _peer_aborts(rank, folder):

@@ -57,18 +57,23 @@ def _memory_is_refused_without_multicast(rank):
         backend.allocate_tensor(4, dtype=torch.float32, device=device)
 
 
-def _memory(rank):
+def _memory(rank, aborts):
     backend, device = backend_of(), torch.device("cuda", rank)
     assert backend.supports_tensor_alloc(device)
     tensor = backend.allocate_tensor(4, dtype=torch.float32, device=device).fill_(1)
     assert any(0 <= tensor.data_ptr() - call.buffer < call.bytes for call in stand_in.calls("ncclCommRegister"))
     dist.all_reduce(tensor)
+    if aborts:
+        torch.cuda.synchronize()
+        dist.barrier(dist.new_group(backend="gloo"))
+        backend.abort()
     dist.destroy_process_group()
     assert tensor.tolist() == [2] * 4 and stand_in.violations() == []
 
 
-def test_memory_is_registered_with_nccl():
-    run_simulated(_memory, multicast=True)
+@pytest.mark.parametrize("aborts", [False, True])
+def test_memory_is_registered_with_nccl(aborts):
+    run_simulated(_memory, aborts, multicast=True, env=HANDLED)
 
 
 def _a_split_connects_once_and_leaves_nothing(rank):

@@ -88,7 +88,9 @@ class Closing:
         self._health.told = True
         self._give_up_on_purpose("the group was aborted")
         if self._health.failure is not None:
-            self._aborted.wait(_ABORT_SECONDS)
+            deadline = time.monotonic() + _ABORT_SECONDS
+            self._health.settle()
+            self._aborted.wait(deadline - time.monotonic())
 
     def _give_up_on_purpose(self, reason: str) -> None:
         if self._streams is not None:
@@ -111,9 +113,8 @@ class Closing:
         if failure.kind is not Kind.REMOTE_ERROR:  # First, so that peers who see their connections close can tell why.
             self._connection.seat.publish(failure)
         if self._may_have_kernels() and self._connection.context.size > 1:
-            time.sleep(
-                NOTICE_SECONDS
-            )  # The abort lets the peers' kernels end with garbage, so they have to know first.
+            # The abort lets the peers' kernels end with garbage, so they have to know first.
+            time.sleep(NOTICE_SECONDS)
         self._connection.leave_store()
         # Side by side, since a device's library may wait for the kernels that the other communicator has stuck.
         first, *others = self._connection.links
@@ -154,8 +155,8 @@ class Closing:
             # The last operation may have failed since the last look, or have been released by a peer's abort.
             self._connection.seat.board.poll(STORE_SECONDS)
             self._inspection.ask_library()
-        if self._fail_stop is not None and health.failure is not None:
-            health.before_errors()  # Or the program could end first, with its own status.
+        if self._info.streams:
+            health.settle()  # If the process is to end, the program must not end first, with a status of its own.
         self._close_when_empty()
         start = time.monotonic()
         # After a failure the plugin may be stuck for good, and it is closed whenever its last call returns.
@@ -204,6 +205,7 @@ class Closing:
         health.told = True
         if ledger.pending or self._gate.held or self._info.streams:
             self._give_up_on_purpose(reason)
+        health.settle()
         self._close_when_empty()
         self._closed.wait(_ABORT_SECONDS)
 
@@ -229,7 +231,7 @@ class Closing:
                 if not (left := self._unawaited()):
                     return not ledger.pending
                 if abandoned := [operation for operation in left if operation.outputs or unwinding]:
-                    health.give_up(f"the group was destroyed with {abandoned[0]} pending")
+                    health.give_up(f"the group was destroyed with {abandoned[0]} pending", deliberate=not unwinding)
                 elif now - since > ledger.timeout:
                     health.time_out(f"{left[0]} timed out after {ledger.timeout:g} s")
                 else:
@@ -247,7 +249,8 @@ class Closing:
             seat.announce_leaving()
         for operation in sends:
             if any(each.peer is not None and ranks[each.peer] in seat.leavers for each in operation.messages):
-                self._health.give_up(f"the group was destroyed with {operation} pending, which its peer will not take")
+                reason = f"the group was destroyed with {operation} pending, which its peer will not take"
+                self._health.give_up(reason, deliberate=True)
 
     @held
     def close_at_exit(self, grace_seconds: float) -> bool:
@@ -255,7 +258,7 @@ class Closing:
         self._ledger.stop_admitting()
         while self._ledger.pending and health.phase is Phase.DRAINING:
             if time.monotonic() > deadline:
-                health.give_up("the process exited with work pending")
+                health.give_up("the process exited with work pending", deliberate=not watchdog.has_crashed())
             else:
                 self._executor.check()
                 time.sleep(next(pauses))

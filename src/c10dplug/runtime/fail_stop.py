@@ -18,7 +18,7 @@ from functools import partial
 from operator import methodcaller
 
 from c10dplug.runtime.board import POLL_SECONDS, Seat
-from c10dplug.runtime.health import Failure, Health, Kind
+from c10dplug.runtime.health import Failure, Health, Kind, Stopped
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.post_mortem import PostMortem
 from c10dplug.runtime.recorder import setting
@@ -36,7 +36,7 @@ def waits_block(device_type: str) -> bool:
     return device_type == "cuda" and setting("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")[1].lower() in _YES
 
 
-def _variables_spare_the_process(device_type: str) -> bool:
+def variables_spare_the_process(device_type: str) -> bool:
     mode = setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")[1] if device_type == "cuda" else ""
     return setting(VARIABLE)[1].lower() in _YES or mode in ("0", "2") or waits_block(device_type)
 
@@ -55,7 +55,7 @@ class FailStop:
     ) -> None:
         self._seat, self._ledger, self._health, self._post_mortem = seat, ledger, health, post_mortem
         self._device_finishes = device_finishes
-        self._is_spared = _variables_spare_the_process(device_type)
+        self._is_spared = variables_spare_the_process(device_type)
         self._deciding = threading.RLock()
         await_dump = health.before_errors
 
@@ -82,7 +82,7 @@ class FailStop:
         if self._ledger.has_graphs:  # Nothing tells us of a replay.
             return True
         pending = list(self._ledger.pending)  # After a failure, those that reached the device stay until the abort.
-        if any(operation.error is not None for operation in pending):  # A hook has raised, and so can its call.
+        if any(not isinstance(each.error, Stopped | None) for each in pending):  # A hook has raised, so its call can.
             return not self._device_finishes()
         return bool(pending)
 

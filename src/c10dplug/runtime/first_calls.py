@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 
 import torch
 
 from c10dplug.runtime.board import STORE_SECONDS
 from c10dplug.runtime.connection import Connection
+from c10dplug.runtime.fail_stop import variables_spare_the_process
+from c10dplug.runtime.fitting import Fitter
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.operation import Operation
@@ -20,6 +23,7 @@ from c10dplug.runtime.threads import has_ended, pool
 
 CONNECT_SECONDS = 600.0
 _LOOK_SECONDS = 0.02
+_MOST_STAGED_BYTES = 256 << 20
 
 
 class FirstCalls:
@@ -32,6 +36,7 @@ class FirstCalls:
     def __init__(self, connection: Connection, ledger: Ledger, health: Health) -> None:
         self._connection, self._ledger, self._health = connection, ledger, health
         self._context = connection.context
+        self._may_outlive = variables_spare_the_process(self._context.device.type)
         self._made: set[Hashable] = set()
         self._met: Counter[str] = Counter()  # So that an earlier arrival does not count for a later call.
 
@@ -55,7 +60,8 @@ class FirstCalls:
             with contextlib.suppress(Exception):  # Peers that are on time need no store.
                 keys = [f"first-call/{name}/{self._context.rank}" for name in meetings]
                 self._connection.store.multi_set(keys, ["1"] * len(keys))
-            enqueue()
+            with self._on_copies(operation):
+                enqueue()
 
         own_limit, operation.timeout = operation.timeout, math.inf
         try:
@@ -63,6 +69,20 @@ class FirstCalls:
         finally:
             with self._ledger.lock:  # The operation's own clock starts now.
                 operation.timeout, operation.progress = own_limit, operation.progress + 1
+
+    @contextlib.contextmanager
+    def _on_copies(self, operation: Operation) -> Iterator[None]:
+        """A call that is left behind launches its kernel whenever its peer comes, which may be after it has raised."""
+        size = sum(tensor.numel() * tensor.element_size() for tensor in (*operation.inputs, *operation.outputs))
+        stages = (self._may_outlive or self._health.is_handled) and size <= _MOST_STAGED_BYTES
+        usual = {link: link.fitter for link in self._connection.links if stages}
+        for link in usual:  # As for a library on the host that cannot end a call.
+            link.fitter = Fitter(dataclasses.replace(link.info, streams=False, interruptible=False))
+        try:
+            yield
+        finally:
+            for link, fitter in usual.items():
+                link.fitter = fitter
 
     def _meetings(self, operation: Operation) -> dict[str, range]:
         """Name each connection as its peers do, and give their ranks."""

@@ -80,10 +80,14 @@ watch, forget, insist_at_exit = _watchdog.watch, _watchdog.forget, _watchdog.ins
 os.register_at_fork(after_in_child=_watchdog.reset)
 
 
+def has_crashed() -> bool:
+    return getattr(sys, "last_value", None) is not None
+
+
 @held
 def close_all() -> None:
     """End the groups that the program left open. Unwaited work gets a moment, since peers may be waiting for it."""
-    crashed = getattr(sys, "last_value", None) is not None
+    crashed = has_crashed()
     deadline = time.monotonic() + (0.0 if crashed else GRACE_SECONDS)
     stuck = [group.close_at_exit(max(0.0, deadline - time.monotonic())) for group in reversed(_watchdog.groups)]
     if not pool.join(1.0 if any(stuck) else GRACE_SECONDS):  # On a busy machine, closing a communicator takes seconds.

@@ -30,6 +30,8 @@ def _is_second_implementation() -> bool:
 
 
 class NcclCommunicator(NativeStreamCommunicator):
+    _is_aborted = False
+
     def __init__(self, context: GroupContext, backend: Any = None, parent: NcclCommunicator | None = None) -> None:
         is_unwatched = (
             parent._probe is not None if parent else not _is_second_implementation() and unwatched.is_needed()
@@ -61,13 +63,17 @@ class NcclCommunicator(NativeStreamCommunicator):
     def abort(self) -> None:
         if self._probe is not None:
             self._probe.close()
+        self._is_aborted = True
         super().abort()
 
     @hookimpl
     def shutdown(self) -> None:
         if self._probe is not None:
             self._probe.close()
-        super().shutdown()
+        if self._is_aborted and not _is_second_implementation():
+            self.backend = None  # Its shutdown would crash, deregistering its pool from a communicator that is gone.
+        else:
+            super().shutdown()
 
     @hookimpl
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> NcclCommunicator | None:
