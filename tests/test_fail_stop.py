@@ -220,7 +220,7 @@ def _peer_aborts(rank, folder):
 
 @needs_stand_in
 def test_the_abort_of_a_peer_releases_no_garbage_here(tmp_path):
-    run_simulated(_peer_aborts, tmp_path, size=3, exit_codes={1: 1})
+    run_simulated(_peer_aborts, tmp_path, backend="nccl-library", size=3, exit_codes={1: 1})
     assert not list(tmp_path.iterdir())
 
 
