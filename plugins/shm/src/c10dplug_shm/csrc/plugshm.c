@@ -57,7 +57,8 @@ int plugshm_open(struct plugshm **opened, int rank, int size, void *table, size_
     group->bell = bell_of(&group->table, rank);
     for (int peer = 0; peer < size; peer++) {
         group->peers[peer].descriptors = members[peer];
-        group->sockets[peer] = (struct pollfd){.fd = peer == rank ? -1 : members[peer].socket, .events = POLLRDHUP};
+        /* Nothing is sent there, so what can be read is the end. gVisor has no POLLRDHUP. */
+        group->sockets[peer] = (struct pollfd){.fd = peer == rank ? -1 : members[peer].socket, .events = POLLIN};
     }
     list_init(&group->collectives);
     messages_init(group);
