@@ -36,5 +36,5 @@ def test_driver(way, tmp_path):
     require(compiler, runner, tmp_path)
     flags = [*build.essential_flags(), *build.WARNINGS, "-Werror", "-g1", f"-I{build.SOURCES}"]
     sources = [*build.SOURCES.glob("*.c"), *DRIVER.glob("*.c")]
-    run(*compiler, *flags, *sources, "-Wl,--wrap=mmap,--wrap=munmap,--wrap=madvise", "-lm", "-o", tmp_path / "driver")
+    run(*compiler, *flags, *sources, "-Wl,--wrap=mmap,--wrap=munmap", "-lm", "-o", tmp_path / "driver")
     assert run(*runner, tmp_path / "driver", TSAN_OPTIONS="halt_on_error=1") == "all passed\n"

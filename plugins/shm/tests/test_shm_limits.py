@@ -67,13 +67,13 @@ def _mappings(rank):
     summed(None, 8 * MIB)  # It leaves a hole.
     _tensor, found = summed(None, MIB), set()
     text = Path("/proc/self/smaps").read_text()
-    for access, size, flags in re.findall(r" (r[w-])-s \w+ .*?Size: +(\d+).*?VmFlags:(.*?)\n", text, re.S):
-        found.add((access, int(size) >> 10, "dd" in flags.split()))
-    assert {("rw", 1, False), ("r-", 8, True)} <= found
-    assert not any(size >= 8 and (access, is_left_out) != ("r-", True) for access, size, is_left_out in found)
+    for size, flags in re.findall(r" rw-s \w+ .*?Size: +(\d+).*?VmFlags:(.*?)\n", text, re.S):
+        found.add((int(size) >> 10, "dd" in flags.split()))
+    assert {(1, False), (8, True)} <= found
+    assert not any(size >= 8 and not is_left_out for size, is_left_out in found)
 
 
-def test_peers_memory_is_read_only_and_no_hole_is_dumped():
+def test_a_core_dump_has_the_ranks_own_tensors_and_no_hole():
     run_ranks(_mappings, backend="plug-shm")
 
 

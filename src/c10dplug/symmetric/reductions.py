@@ -11,7 +11,7 @@ SUMMABLE = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
     | {torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64}
 )
-_SHARED_FROM_BYTES = 128 << 10  # Below this, reading all of every peer's input costs less than one more meeting.
+_SHARED_FROM_BYTES = 32 << 10  # Below this, reading all of every peer's input costs less than one more meeting.
 
 
 def one_shot(meeting: Meeting, input: torch.Tensor, out: torch.Tensor, source: torch.Tensor | None = None) -> None:

@@ -1,4 +1,4 @@
-"""One rank's allocator. Its peers map the same segment, and read its tensors where they lie."""
+"""One rank's allocator. Its peers map the same segment, and work on its tensors where they lie."""
 
 from __future__ import annotations
 
@@ -76,6 +76,8 @@ class Arena:
         self._freed: deque[Block] = deque()  # Finalisers run at any time, so they must not wait for the lock.
         self._lock = threading.Lock()  # For the next two.
         self._gaps, self._live_bytes = Gaps(_OFFSETS), 0
+        #: Set when the group has failed. A late peer may then write to the segment, so no new tensor lies there.
+        self.is_retired = False
 
     def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if numel < 0:
@@ -117,7 +119,7 @@ class Arena:
     def _find_room(self, length: int) -> int:
         if length > memory_bytes() or (start := self._gaps.take(_whole_pages(length))) is None:
             raise out_of_space(length, "that is more than the host's memory")
-        if len(self._blocks) < _MOST_MAPPINGS and may_grow_to(start + length):
+        if not self.is_retired and len(self._blocks) < _MOST_MAPPINGS and may_grow_to(start + length):
             return start
         self._gaps.add(start, start + _whole_pages(length))
         return NOT_LENT

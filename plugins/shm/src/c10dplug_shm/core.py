@@ -47,15 +47,21 @@ class Core:
             undo.callback(self._close)
 
     def error(self) -> Exception:
+        self._retire_arena()
         failure = ctypes.create_string_buffer(calls.FAILURE.size)
         signatures = ctypes.create_string_buffer(SIGNATURE_BYTES * len(self._names))
         self._library.plugshm_explain(self.group, failure, signatures)
         return calls.error_for(failure.raw, signatures.raw, self._names)
 
     def abort(self) -> None:
+        self._retire_arena()
         with self._closing:
             self._library.plugshm_abort(self.group)
             self._peers.interrupt()
+
+    def _retire_arena(self) -> None:
+        if arena := vars(self).get("arena"):
+            arena.is_retired = True
 
     def close(self) -> None:
         with self._closing:

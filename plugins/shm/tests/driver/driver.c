@@ -10,24 +10,16 @@ static struct world *current;
 /* The linker sends the core's calls here, so that all ranks see an arena at one address. */
 void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int descriptor, off_t offset);
 int __wrap_munmap(void *address, size_t bytes);
-int __wrap_madvise(void *address, size_t bytes, int advice);
+void *__real_mmap(void *address, size_t bytes, int protection, int flags, int descriptor, off_t offset);
+int __real_munmap(void *address, size_t bytes);
 
 void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int descriptor, off_t offset) {
-    CHECK(!address && bytes == ARENA_BYTES && protection == PROT_READ && flags == MAP_SHARED && !offset);
-    for (int rank = 0; rank < current->size; rank++)
-        if (current->members[rank][rank].arena == descriptor) return current->arenas[rank];
-    return MAP_FAILED;
+    for (int rank = 0; rank < current->size && !current->maps_apart; rank++)
+        if (current->members[rank][rank].arena == descriptor) return current->arenas[rank] + offset;
+    return __real_mmap(address, bytes, protection, flags, descriptor, offset);
 }
 
-int __wrap_munmap(void *address, size_t bytes) {
-    CHECK(address && bytes == ARENA_BYTES);
-    return 0;
-}
-
-int __wrap_madvise(void *address, size_t bytes, int advice) {
-    CHECK(address && bytes == ARENA_BYTES && advice == MADV_DONTDUMP);
-    return 0;
-}
+int __wrap_munmap(void *address, size_t bytes) { return current->maps_apart ? __real_munmap(address, bytes) : 0; }
 
 struct world *world_create(int size) {
     struct world *world = current = calloc(1, sizeof *world);
@@ -38,7 +30,7 @@ struct world *world_create(int size) {
     for (int rank = 0; rank < size; rank++) {
         int arena = memfd_create("arena", 0);
         CHECK(!ftruncate(arena, ARENA_BYTES));
-        world->arenas[rank] = malloc(ARENA_BYTES);
+        world->arenas[rank] = __real_mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, arena, 0);
         for (int peer = 0; peer < size; peer++) world->members[peer][rank].arena = arena;
         for (int peer = 0, ends[2]; peer < rank; peer++) {
             CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
@@ -53,7 +45,7 @@ void world_destroy(struct world *world) {
     for (int rank = 0; rank < world->size; rank++) {
         for (int peer = 0; peer < world->size; peer++)
             close(peer == rank ? world->members[rank][rank].arena : world->members[rank][peer].socket);
-        free(world->arenas[rank]);
+        __real_munmap(world->arenas[rank], ARENA_BYTES);
     }
     pthread_barrier_destroy(&world->barrier);
     free(world->table);

@@ -17,6 +17,7 @@ static const struct plugshm_signature signature = {{0}};
 
 struct world {
     int size;
+    bool maps_apart; /* Whether ranks see an arena at addresses of their own, as processes do. */
     void *table;
     size_t table_bytes;
     struct plugshm_member members[MOST_RANKS][MOST_RANKS];

@@ -31,7 +31,8 @@ static void abort_ends_a_wait(struct rank *self) {
         result = await_collective(self, plugshm_collective(self->group, &request, PLUGSHM_START));
         free(data);
     }
-    CHECK(failure_of(self).cause == PLUGSHM_ABORTED);
+    int cause = failure_of(self).cause; /* The peer's abort may come first. */
+    CHECK(cause == PLUGSHM_ABORTED || (cause == PLUGSHM_PEER_GONE && failure_of(self).peer == !self->rank));
     pthread_join(thread, NULL);
 }
 
@@ -76,15 +77,18 @@ static void any_rank_means_one_that_is_left(void) {
     world_destroy(world);
 }
 
+enum { MARGIN = 100 };
+
 /* Rank 0 gives up when it has done all that it can. Rank 1 has made `steps` short advances by then. */
 static bool late_rank_fails(int kind, size_t count, int steps) {
     struct world *world = world_create(2);
     struct rank ranks[] = {world_join(world, 0, false), world_join(world, 1, false)};
     int64_t tickets[2];
+    world->maps_apart = true;
     for (int rank = 0; rank < 2; rank++) {
-        char *data = memset(world->arenas[rank], 1, count);
+        char *data = (char *)memset(world->arenas[rank], 1, count + 2 * MARGIN) + MARGIN;
         struct plugshm_request request = {
-            {.count = count, .kind = (uint8_t)kind, .dtype = PLUGSHM_UINT8}, data, data, 0};
+            {.count = count, .kind = (uint8_t)kind, .dtype = PLUGSHM_UINT8}, data, data, MARGIN};
         group_lock(ranks[rank].group);
         ranks[rank].group->attendants++; /* So that its own thread does nothing. */
         group_unlock(ranks[rank].group);
@@ -96,10 +100,15 @@ static bool late_rank_fails(int kind, size_t count, int steps) {
     }
     plugshm_abort(ranks[0].group);
     bool gave_up = await_collective(&ranks[0], tickets[0]) == PLUGSHM_FAILED;
-    memset(world->arenas[0], 7, count);
+    char *data = world->arenas[0] + MARGIN;
+    CHECK(data[-1] == 1 && data[count] == 1 && (steps || !count || data[count / 2] == 1));
+    memset(data, 7, count);
+    /* As a peer would that was paused in the middle of its share. */
+    if (gave_up && steps && ranks[1].group->peers[0].window.base && kind == PLUGSHM_ALL_REDUCE)
+        ranks[1].group->peers[0].window.base[MARGIN + count * 3 / 4] = 9;
     hang_up(&ranks[0]);
     CHECK(keep_waiting(&ranks[1], plugshm_wait_collective, tickets[1]) == (gave_up ? PLUGSHM_FAILED : PLUGSHM_DONE));
-    for (size_t index = 0; index < count; index++) CHECK(world->arenas[0][index] == 7);
+    for (size_t index = 0; index < count; index++) CHECK(data[index] == 7);
     CHECK(plugshm_send(ranks[1].group, "", 1, 0, 0, &signature, PLUGSHM_START) == PLUGSHM_FAILED);
     for (int rank = 0; rank < 2; rank++) plugshm_close(ranks[rank].group);
     world_destroy(world);
@@ -143,7 +152,6 @@ static void bad_slot(uint64_t fused, int64_t lent) {
     slot->calls[0] = request.call;
     slot->fused = fused;
     slot->lent = lent;
-    slot->reduced = UINT64_MAX;
     slot->round = 1;
     struct rank self = world_join(world, 0, false);
     expect_corrupt(&self, await_collective(&self, plugshm_collective(self.group, &request, PLUGSHM_START)));

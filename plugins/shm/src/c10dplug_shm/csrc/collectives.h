@@ -3,11 +3,15 @@
 
 #include "group.h"
 
+struct span {
+    size_t start, bytes;
+};
+
 enum stage {
     STAGING,   /* Its data goes through the slots. */
     LENDING,   /* It tells where its input lies, and learns whether all ranks do. */
-    IN_PLACE,  /* It reads the peers' inputs where they lie, with no meetings. */
-    RETURNING, /* It meets once more, so that no rank reuses an input that another is reading. */
+    IN_PLACE,  /* It works on the peers' inputs where they lie, with no meetings. */
+    RETURNING, /* It meets once more, so that no rank reuses an input that another is working on. */
 };
 
 struct collective {
@@ -23,9 +27,9 @@ struct collective {
     bool takes_one_round, in_shares;
 
     enum stage stage;
-    size_t done;              /* Bytes of each block. */
-    size_t reduced, gathered; /* Pieces of each share, in an all-reduce in place. */
-    size_t at;                /* Where its data starts in the slots of this round. */
+    size_t done;      /* Bytes of each block. */
+    struct span body; /* Of an all-reduce in place: what lies in whole pages on every rank. */
+    size_t at;        /* Where its data starts in the slots of this round. */
     uint64_t lengths[];
 };
 
@@ -34,10 +38,6 @@ struct collective *collective_create(struct plugshm *group, const struct plugshm
 void collective_write(struct plugshm *group, const struct collective *collective);
 /* Returns whether the collective has ended. */
 bool collective_read(struct plugshm *group, struct collective *collective);
-
-struct span {
-    size_t start, bytes;
-};
 
 /* One rank's share of some bytes, cut between cache lines. */
 static inline struct span share_of(const struct plugshm *group, struct span whole, int rank) {

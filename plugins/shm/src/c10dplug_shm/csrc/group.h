@@ -12,7 +12,7 @@ enum { TAG_BUCKETS = 256, NOBODY = -1 };
  * it did anything, and 0 if it can do nothing until a peer does. */
 enum { SOME_WORK = 256 };
 
-/* The part of a peer's arena that is mapped here, for reading only. */
+/* The part of a peer's arena that is mapped here. */
 struct window {
     char *base;
     size_t start, bytes;
@@ -56,6 +56,10 @@ struct plugshm {
     size_t fused, fused_bytes; /* What this rank has put up in the round. 0 between rounds. */
     const void **operands;     /* Room for one of each rank. */
 
+    /* in_place.c */
+    size_t page_bytes;
+    char *edges; /* Room for two pages. */
+
     /* messages.c */
     size_t pending_messages;
     struct link expected[TAG_BUCKETS], unexpected[TAG_BUCKETS], offered[TAG_BUCKETS], ended;
@@ -64,17 +68,11 @@ struct plugshm {
 
 static inline bool has_failed(const struct plugshm *group) { return group->failure.cause != PLUGSHM_HEALTHY; }
 
-/* After this the program may write to the inputs that it has lent. */
+/* Tells the peers that this rank finishes no further collective. */
 static inline void give_up(struct plugshm *group) { atomic_store(&group->bell->gave_up_at, group->finished + 1); }
 
-/* Keeps the first failure, and wakes those who wait. */
-static inline void fail(struct plugshm *group, struct plugshm_failure failure) {
-    if (!has_failed(group)) {
-        group->failure = failure;
-        give_up(group);
-    }
-    bell_ring(group->bell, QUIETLY);
-}
+/* Keeps the first failure, puts this rank's tensors out of its peers' reach, and wakes those who wait. */
+void fail(struct plugshm *group, struct plugshm_failure failure);
 
 static inline void fail_for(struct plugshm *group, enum plugshm_cause cause, int peer) {
     fail(group, (struct plugshm_failure){.cause = (int32_t)cause, .peer = peer});
@@ -82,9 +80,4 @@ static inline void fail_for(struct plugshm *group, enum plugshm_cause cause, int
 
 static inline void fail_with_error(struct plugshm *group, int number) {
     fail(group, (struct plugshm_failure){.cause = PLUGSHM_SYSTEM, .error_number = number});
-}
-
-static inline void ring_peers(struct plugshm *group) {
-    for (int rank = 0; rank < group->size; rank++)
-        if (rank != group->rank) bell_ring(bell_of(&group->table, rank), ROUNDS);
 }

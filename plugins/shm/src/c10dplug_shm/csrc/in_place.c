@@ -1,6 +1,8 @@
 #include "in_place.h"
 
+#include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "reduce.h"
 #include "windows.h"
@@ -29,12 +31,17 @@ int count_lenders(const struct plugshm *group) {
     return count;
 }
 
-void borrow_inputs(struct plugshm *group, const struct collective *collective) {
+void borrow_inputs(struct plugshm *group, struct collective *self) {
+    size_t head = 0, tail = 0;
     for (int rank = 0; rank < group->size; rank++) {
-        int64_t start = lent_by(group, rank);
-        if (start < 0 || (size_t)start % width_of(collective->call.dtype)) fail_for(group, PLUGSHM_CORRUPT, rank);
-        group->peers[rank].lent = (size_t)start;
+        int64_t lent = lent_by(group, rank);
+        if (lent < 0 || (size_t)lent % width_of(self->call.dtype)) fail_for(group, PLUGSHM_CORRUPT, rank);
+        size_t start = group->peers[rank].lent = (size_t)lent;
+        head = most(head, round_up(start, group->page_bytes) - start);
+        tail = most(tail, (start + self->bytes) % group->page_bytes);
     }
+    head = least(head, self->bytes);
+    self->body = (struct span){head, self->bytes - least(self->bytes, head + tail)};
 }
 
 /* Returns NULL if that failed the group. */
@@ -51,45 +58,31 @@ static void reduce_inputs(struct plugshm *group, const struct collective *self, 
 }
 
 static void copy_input(struct plugshm *group, const struct collective *self, char *target, int rank, struct span span) {
-    const char *source = span.bytes ? input_of(group, self, rank, span) : NULL;
+    const char *source = input_of(group, self, rank, span);
     if (source && source != target) memcpy(target, source, span.bytes);
 }
 
-/* The last shares may be shorter than the first, and their last pieces empty. */
-static struct span piece_of(const struct plugshm *group, const struct collective *self, int rank, size_t number) {
-    struct span share = share_of(group, (struct span){0, self->bytes}, rank);
-    size_t start = least(number * PIECE_BYTES, share.bytes);
-    return (struct span){share.start + start, least(PIECE_BYTES, share.bytes - start)};
+static struct span tail_of(const struct collective *self) {
+    size_t start = self->body.start + self->body.bytes;
+    return (struct span){start, self->bytes - start};
 }
 
-bool awaits_piece_of(const struct plugshm *group, const struct collective *self, int rank) {
-    return self->call.kind == PLUGSHM_ALL_REDUCE &&
-           atomic_load(&slot_of(&group->table, group->round, rank)->reduced) <= self->gathered;
-}
-
-static bool can_gather(const struct plugshm *group, const struct collective *self) {
-    for (int rank = 0; rank < group->size; rank++)
-        if (awaits_piece_of(group, self, rank)) return false;
-    return true;
-}
-
-/* Only a share's own rank reads it in the others' tensors. So once a piece is ready, they may overwrite theirs. */
+/* Only this rank touches its share of any input, so it can write the result to all. */
 static size_t all_reduce(struct plugshm *group, struct collective *self) {
-    if (can_gather(group, self)) {
-        for (int rank = 0; rank < group->size; rank++) {
-            struct span piece = piece_of(group, self, rank, self->gathered);
-            copy_input(group, self, self->output + piece.start, rank, piece);
-        }
-        if (!piece_of(group, self, 0, ++self->gathered).bytes) self->stage = RETURNING;
-        return PIECE_BYTES;
-    }
-    if (!piece_of(group, self, 0, self->reduced).bytes) return 0;
-    struct span piece = piece_of(group, self, group->rank, self->reduced);
+    struct span share = share_of(group, self->body, group->rank);
+    struct span piece = {share.start + self->done, least(PIECE_BYTES, share.bytes - self->done)};
     reduce_inputs(group, self, self->output + piece.start, piece);
-    if (has_failed(group)) return 0;
-    atomic_store(&slot_of(&group->table, group->round, group->rank)->reduced, ++self->reduced);
-    ring_peers(group);
-    return PIECE_BYTES;
+    for (int rank = 0; rank < group->size && piece.bytes && !has_failed(group); rank++) {
+        if (rank == group->rank) continue;
+        char *theirs = window_on(group, rank, group->peers[rank].lent + piece.start, piece.bytes);
+        if (theirs) memcpy(theirs, self->output + piece.start, piece.bytes);
+    }
+    if ((self->done += piece.bytes) == share.bytes) {
+        reduce_inputs(group, self, group->edges, (struct span){0, self->body.start});
+        reduce_inputs(group, self, group->edges + group->page_bytes, tail_of(self));
+        self->stage = RETURNING;
+    }
+    return SOME_WORK + piece.bytes;
 }
 
 size_t work_in_place(struct plugshm *group, struct collective *self) {
@@ -110,4 +103,23 @@ size_t work_in_place(struct plugshm *group, struct collective *self) {
     }
     if ((self->done += piece.bytes) == self->bytes) self->stage = RETURNING;
     return SOME_WORK + piece.bytes;
+}
+
+void finish_in_place(const struct plugshm *group, const struct collective *self) {
+    if (self->call.kind != PLUGSHM_ALL_REDUCE) return;
+    memcpy(self->output, group->edges, self->body.start);
+    memcpy(self->output + tail_of(self).start, group->edges + group->page_bytes, tail_of(self).bytes);
+}
+
+void take_back(const struct plugshm *group, const struct collective *self) {
+    if (self->call.kind != PLUGSHM_ALL_REDUCE) return;
+    size_t start = round_up((uintptr_t)self->output, group->page_bytes);
+    size_t stop = ((uintptr_t)self->output + self->bytes) / group->page_bytes * group->page_bytes;
+    if (stop <= start) return;
+    int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    madvise((void *)start, stop - start, MADV_REMOVE);
+    if (mmap((void *)start, stop - start, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) {
+        perror("plug-shm cannot take a tensor back from its peers");
+        abort();
+    }
 }

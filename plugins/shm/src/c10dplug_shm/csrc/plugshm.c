@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "messages.h"
 #include "progress.h"
@@ -28,6 +29,7 @@ static void discard(struct plugshm *group) {
     free(group->signatures);
     free(group->sockets);
     free(group->operands);
+    free(group->edges);
     free(group);
 }
 
@@ -37,6 +39,7 @@ int plugshm_open(struct plugshm **opened, int rank, int size, void *table, size_
     pthread_once(&counting_forks, count_forks);
     struct plugshm *group = malloc(sizeof *group);
     if (!group) return ENOMEM;
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
     *group = (struct plugshm){
         .rank = rank,
         .size = size,
@@ -45,12 +48,14 @@ int plugshm_open(struct plugshm **opened, int rank, int size, void *table, size_
         .signatures = calloc((size_t)size, sizeof *group->signatures),
         .sockets = calloc((size_t)size, sizeof *group->sockets),
         .operands = calloc((size_t)size, sizeof *group->operands),
+        .page_bytes = page_bytes,
+        .edges = malloc(2 * page_bytes),
         .forks = forks,
         .spins = spins,
     };
     pthread_mutex_init(&group->turnstile, NULL);
     pthread_mutex_init(&group->lock, NULL);
-    if (!group->peers || !group->signatures || !group->sockets || !group->operands) {
+    if (!group->peers || !group->signatures || !group->sockets || !group->operands || !group->edges) {
         discard(group);
         return ENOMEM;
     }

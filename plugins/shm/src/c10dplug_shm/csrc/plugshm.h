@@ -5,7 +5,7 @@
  * except that plugshm_close comes last.
  *
  * The first failure fails the whole group. Once a call has reported it, this process touches no buffer again.
- * No rank ever writes to another's buffers, and a collective that one rank has given up fails on those that come late.
+ * Nor can a peer, however late, and a collective that one rank has given up fails on those that come late.
  */
 #pragma once
 

@@ -39,20 +39,40 @@ static bool all_have_arrived(const struct plugshm *group) {
 }
 
 int round_misses(const struct plugshm *group) {
-    const struct collective *first = list_first(&group->collectives);
-    for (int rank = 0; rank < group->size; rank++) {
-        if (!group->peers[rank].is_gone) continue;
-        if (first && first->stage == IN_PLACE ? awaits_piece_of(group, first, rank) : !has_arrived(group, rank))
-            return rank;
-    }
+    for (int rank = 0; rank < group->size; rank++)
+        if (group->peers[rank].is_gone && !has_arrived(group, rank)) return rank;
     return NOBODY;
+}
+
+static int64_t gave_up_at(const struct plugshm *group, int rank) {
+    return atomic_load(&bell_of(&group->table, rank)->gave_up_at);
+}
+
+/* Asked after giving up. A peer starts on the inputs only when it has seen that all have arrived, that they agree, and
+ * then that none has given up. So when a rank is merely late, the others keep their values. */
+static bool peers_may_write(const struct plugshm *group, const struct collective *first) {
+    if (!first || first->stage == STAGING || group->failure.cause == PLUGSHM_CALLS_DIFFER) return false;
+    if (first->stage == LENDING && !(group->fused && all_have_arrived(group))) return false;
+    bool is_any_active = false;
+    for (int rank = 0; rank < group->size; rank++) is_any_active |= !gave_up_at(group, rank);
+    return is_any_active;
+}
+
+void fail(struct plugshm *group, struct plugshm_failure failure) {
+    if (!has_failed(group)) {
+        group->failure = failure;
+        give_up(group);
+        const struct collective *first = list_first(&group->collectives);
+        if (peers_may_write(group, first)) take_back(group, first);
+    }
+    bell_ring(group->bell, QUIETLY);
 }
 
 /* A rank gives up before its program gets its tensors back. So if none has, all that was read until now is good: the
  * reads of a lent input come before the store with which this rank arrived at the last meeting. */
 static bool all_take_part(struct plugshm *group) {
     for (int rank = 0; rank < group->size; rank++) {
-        int64_t ticket = atomic_load(&bell_of(&group->table, rank)->gave_up_at);
+        int64_t ticket = gave_up_at(group, rank);
         if (ticket && ticket <= group->finished + 1) fail_for(group, PLUGSHM_PEER_GONE, rank);
     }
     return !has_failed(group);
@@ -88,13 +108,14 @@ static size_t put_up(struct plugshm *group, struct collective *first) {
             group->fused_bytes += each->footprint;
         }
     } while (can_share_a_round(group, first) && can_join(group, each = after(group, each)));
-    atomic_store_explicit(&mine->reduced, 0, memory_order_relaxed);
     atomic_store_explicit(&mine->fused, group->fused, memory_order_relaxed);
     atomic_store_explicit(&mine->lent, first->stage == LENDING ? first->lent : PLUGSHM_NOT_LENT, memory_order_relaxed);
 
     /* The store and the loads are sequentially consistent, so at least one rank sees that all have arrived. */
     atomic_store(&mine->round, group->round);
-    if (all_have_arrived(group)) ring_peers(group);
+    if (all_have_arrived(group))
+        for (int rank = 0; rank < group->size; rank++)
+            if (rank != group->rank) bell_ring(bell_of(&group->table, rank), ROUNDS);
     return SOME_WORK + group->fused_bytes;
 }
 
@@ -110,8 +131,12 @@ static bool calls_agree(struct plugshm *group, size_t index, const struct plugsh
 
 /* Returns whether the collective has ended. */
 static bool take(struct plugshm *group, struct collective *collective) {
-    if (collective->stage == RETURNING) return true;
+    if (collective->stage == RETURNING) {
+        finish_in_place(group, collective);
+        return true;
+    }
     if (!collective->done && can_run_in_place(group, collective)) {
+        if (!all_take_part(group)) return false;
         int lenders = count_lenders(group);
         if (lenders == group->size) borrow_inputs(group, collective);
         if (lenders) { /* A lender has put up no data, so if only some are, all begin again. */
@@ -124,7 +149,6 @@ static bool take(struct plugshm *group, struct collective *collective) {
 
 static size_t take_down(struct plugshm *group) {
     size_t common = group->fused;
-    group->fused = 0;
     for (int rank = 0; rank < group->size; rank++) {
         common = least(common, atomic_load_explicit(&slot(group, rank)->fused, memory_order_relaxed));
         if (!common) fail_for(group, PLUGSHM_CORRUPT, rank);
@@ -134,6 +158,7 @@ static size_t take_down(struct plugshm *group) {
         if (!calls_agree(group, index, &collective->call) || !take(group, collective) || !all_take_part(group)) break;
         finish(group, collective);
     }
+    group->fused = 0;
     return SOME_WORK + group->fused_bytes;
 }
 

@@ -16,5 +16,5 @@ bool rounds_queue(struct plugshm *group, const struct plugshm_request *request);
 size_t rounds_advance(struct plugshm *group);
 /* False if the peers have all that they need from this rank, and what is left takes a caller no time. */
 bool rounds_are_urgent(const struct plugshm *group);
-/* Returns a rank that is gone and that the first collective waits for, or NOBODY. */
+/* Returns a rank that is gone and has not come to the meeting, or NOBODY. */
 int round_misses(const struct plugshm *group);

@@ -19,7 +19,6 @@ struct slot {
     _Atomic uint64_t round;
     _Atomic uint64_t fused; /* How many collectives it has put up. */
     _Atomic int64_t lent;
-    _Atomic uint64_t reduced; /* How many pieces of its share of an all-reduce in place are ready. */
     struct plugshm_call calls[MOST_FUSED];
     _Atomic uint64_t lengths[]; /* As in the request of an all-to-all. */
 };

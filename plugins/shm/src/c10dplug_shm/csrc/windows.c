@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum { SHARE_OF_ADDRESSES = 16 }; /* Under ulimit -v, the rest is for the program. */
 
@@ -14,7 +13,7 @@ static void shut(struct window *window) {
 }
 
 static bool map(struct peer *peer, size_t start, size_t bytes) {
-    void *base = mmap(NULL, bytes, PROT_READ, MAP_SHARED, peer->descriptors.arena, (off_t)start);
+    void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, peer->descriptors.arena, (off_t)start);
     if (base == MAP_FAILED) return false;
     madvise(base, bytes, MADV_DONTDUMP); /* A core dump would fill the arena's holes. */
     peer->window = (struct window){base, start, bytes};
@@ -35,14 +34,14 @@ static void move(struct plugshm *group, int rank, size_t start, size_t bytes) {
         fail_with_error(group, errno);
         return;
     }
-    size_t whole = (size_t)status.st_size, slack = start % (size_t)sysconf(_SC_PAGESIZE);
+    size_t whole = (size_t)status.st_size, slack = start % group->page_bytes;
     if (start > whole || bytes > whole - start)
         fail_for(group, PLUGSHM_CORRUPT, rank);
     else if (!(can_spare(group, whole) && map(peer, 0, whole)) && !map(peer, start - slack, bytes + slack))
         fail_with_error(group, errno);
 }
 
-const char *window_on(struct plugshm *group, int rank, size_t start, size_t bytes) {
+char *window_on(struct plugshm *group, int rank, size_t start, size_t bytes) {
     const struct window *window = &group->peers[rank].window;
     if (start < window->start || bytes > window->bytes || start - window->start > window->bytes - bytes)
         move(group, rank, start, bytes);
