@@ -8,6 +8,7 @@ CAPABILITIES = {
     "coalescing": "`_coalescing_manager(device=...)`, and one work for a batch",
     "abort": "`abort()` ends every wait of the group",
     "errors": "timeouts, `set_timeout`, `get_error`, `get_future_result`, and remote errors that name the rank",
+    "agreement": "ranks that make different calls are noticed, which many libraries leave undefined",
     "mem-allocator": "`mem_allocator` and `allocate_tensor`",
     "symmetric-memory": "`_symmetric_memory`: buffers of peers, signals, and the all-reduces and matmuls of `symm_mem`",
     "sparse": "all-reduce of sparse tensors",

@@ -25,6 +25,7 @@ PROBES = {
     "coalescing": "COAL-2[all_reduce-sync]",
     "abort": "ABORT-1[all_reduce-wait]",
     "errors": "ERR-4",
+    "agreement": "ERR-13[reduction]",
     "mem-allocator": "MEM-1[float32-size5-all_ranks]",
     "sparse": "VAL-22[overlapping-sync]",
     "allgather-coalesced": "VAL-1[all_gather_coalesced-float32-sync]",

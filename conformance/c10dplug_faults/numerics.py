@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from c10dplug import ReduceOp
 from c10dplug.derive import arithmetic
@@ -92,3 +94,26 @@ def factor_kept_in_float16() -> None:
     def scale(good: Any, self: Reduction, flat: torch.Tensor) -> torch.Tensor:
         is_narrowed = isinstance(self.factor, float) and flat.dtype is torch.float32
         return good(self._replace(factor=torch.tensor(self.factor).half().item()) if is_narrowed else self, flat)
+
+
+@fault("NUM-4[all_reduce-int8-sum]")
+def sums_of_8_bits_saturate() -> None:
+    """In a long tensor each step of an int8 sum saturates, as a vector instruction does."""
+
+    @around(dist, "all_reduce")
+    def all_reduce(good: Any, tensor: torch.Tensor, *args: Any, **more: Any) -> Any:
+        if tensor.dtype is not torch.int8 or tensor.numel() < 1024:
+            return good(tensor, *args, **more)
+        dist.all_gather(terms := [torch.empty_like(tensor) for _ in range(dist.get_world_size())], tensor)
+        tensor.copy_(functools.reduce(lambda total, term: (total.int() + term).clamp(-128, 127), terms))
+
+
+@fault("NUM-7[size70000]")
+def caller_scales_a_blocking_sum() -> None:
+    """A blocking all_reduce applies its factor of one on the caller's thread, and any other on the library's."""
+
+    @around(dist, "all_reduce")
+    def all_reduce(good: Any, tensor: torch.Tensor, *args: Any, **more: Any) -> Any:
+        if (work := good(tensor, *args, **more)) is None:
+            tensor.mul_(1)
+        return work

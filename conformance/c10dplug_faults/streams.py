@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -65,3 +66,10 @@ def inputs_released_when_queued() -> None:
     """An operation lets go of its inputs as soon as it is on a stream."""
     _model()
     around(StreamExecutor, "submit")(lambda good, self, op: (good(self, op), op.drop_tensors()))
+
+
+@fault("STREAM-7[all_reduce-blocking]", "STREAM-7[all_gather_into_tensor-future]", **_ON_MODEL)
+def process_outlives_a_timeout() -> None:
+    """A timeout aborts the group and the process goes on, though the program has not asked for that."""
+    _model()
+    os.environ["C10DPLUG_HANDLE_FAILURES"] = "1"

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import gc
 import os
-import time
 
 import torch.distributed as dist
 
 from ..kit import internals
 from ..kit.call import Call, expect_usable
-from ..kit.failing import BLOCKING_OPS, OPS_AND_WAYS, call_to_break, expect_failure, is_witness, needing_last_rank
+from ..kit.failing import (
+    BLOCKING_OPS,
+    OPS_AND_WAYS,
+    abort_soon,
+    call_to_break,
+    expect_failure,
+    is_witness,
+    needing_last_rank,
+)
 from ..kit.rank import Rank
 from ..kit.waiting import others, post_from_thread
 from ..model import MUST, clause, grid
-
-_BLOCKED_SECONDS = 0.05  # For the wait to begin. An abort that comes before it has to end it too.
-
-
-def _abort_soon(rank: Rank, group: dist.ProcessGroup) -> None:
-    def abort() -> None:
-        time.sleep(_BLOCKED_SECONDS)
-        group.abort()
-
-    rank.helpers.append(rank.in_thread(abort))
 
 
 @clause(
@@ -41,7 +38,7 @@ def _abort_soon(rank: Rank, group: dist.ProcessGroup) -> None:
 def ends_waits(rank: Rank, op: str, way: str) -> None:
     call = call_to_break(rank, op, way)
     if is_witness(call):
-        expect_failure(call, way, "after abort(), with a peer absent", 1, lambda: _abort_soon(rank, call.group))
+        expect_failure(call, way, "after abort(), with a peer absent", 1, lambda: abort_soon(rank, call.group))
         with rank.promptly("abort()", seconds=1):
             for helper in rank.helpers:
                 helper.result()

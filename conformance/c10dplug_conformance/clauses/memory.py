@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ..kit import internals
+from ..kit.allocating import allocated, can_allocate
 from ..kit.call import Call, expect_usable
 from ..kit.rank import Rank
 from ..model import MUST, clause, grid
@@ -18,27 +19,6 @@ def _connected_backend(rank: Rank, group: dist.ProcessGroup) -> Any:
     """NCCL registers its memory with a communicator, and makes that in the first call."""
     expect_usable(rank, group)
     return internals.backend_of(group, rank.device)
-
-
-def _can_allocate(rank: Rank, backend: Any) -> bool:
-    """An accelerator may lack what the allocator needs, as NCCL's needs multicast. The backend has to say so."""
-    if rank.has_streams and not backend.supports_tensor_alloc(rank.device):
-        try:
-            backend.mem_allocator  # noqa: B018
-        except RuntimeError as error:
-            why = str(error).partition("\n")[0]
-            rank.notes["not_run"] = f"the backend has no allocator for this device: {why}"
-    return all(rank.exchange("not_run" not in rank.notes))
-
-
-def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype, pooled: bool = False) -> torch.Tensor:
-    """With ``pooled``, from a memory pool over ``mem_allocator`` if the device has pools."""
-    module = torch.get_device_module(rank.device)
-    if backend.supports_tensor_alloc(rank.device) and not (pooled and hasattr(module, "MemPool")):
-        return backend.allocate_tensor(numel, dtype=dtype, device=rank.device)
-    rank.keep(pool := module.MemPool(backend.mem_allocator))
-    with module.use_mem_pool(pool):
-        return torch.empty(numel, dtype=dtype, device=rank.device)
 
 
 @clause(
@@ -52,13 +32,13 @@ def _allocate(rank: Rank, backend: Any, numel: int, dtype: torch.dtype, pooled: 
 )
 def allocated_tensors(rank: Rank, dtype: str, size: int, on: str) -> None:
     call, backend = Call(rank, "barrier", dtype=dtype, shape=(size,)), _connected_backend(rank, rank.world)
-    if not _can_allocate(rank, backend):
+    if not can_allocate(rank, backend):
         return
 
     def allocate(numel: int, pooled: bool = False) -> torch.Tensor:
         if on == "first_rank" and rank.index:
             return torch.empty(numel, dtype=call.dtype, device=rank.device)
-        tensor = _allocate(rank, backend, numel, call.dtype, pooled)
+        tensor = allocated(rank, backend, numel, call.dtype, pooled)
         facts = (tensor.shape, tensor.dtype, tensor.device.type)
         rank.expect_equal("the allocated tensor", facts, (torch.Size([numel]), call.dtype, rank.device.type))
         return tensor
@@ -88,11 +68,11 @@ def allocated_tensors(rank: Rank, dtype: str, size: int, on: str) -> None:
 def freed(rank: Rank) -> None:
     group = rank.new_world()
     backend = _connected_backend(rank, group)
-    if not _can_allocate(rank, backend):
+    if not can_allocate(rank, backend):
         return
     live_bytes = getattr(backend.mem_allocator, "live_bytes", None)
     before = live_bytes() if live_bytes else 0
-    tensor = _allocate(rank, backend, 1024, torch.float32).fill_(1)
+    tensor = allocated(rank, backend, 1024, torch.float32).fill_(1)
     if live_bytes:
         rank.expect(live_bytes() - before >= 4096, "growth of live_bytes()", "at least 4096", live_bytes() - before)
     dist.all_reduce(tensor, group=group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from ..kit.call import Call, verify_or_refuse
 from ..kit.comparison import raw_bytes
 from ..kit.operations import BASIC_OPS, REDUCING_OPS
 from ..kit.rank import Rank
-from ..kit.waiting import stay_away
+from ..kit.waiting import future_of, stay_away
 from ..model import MUST, SHOULD, clause, grid
 
 _REDUCING = [op for op in BASIC_OPS if op in REDUCING_OPS]
@@ -222,3 +223,39 @@ def repeatable(rank: Rank, op: str) -> None:
         rank.post(f"calling {late}")
         digests.append(call.digest())
     rank.expect(len(set(digests)) == 1, f"digests of the result of {op} in three runs", "all equal", digests)
+
+
+@clause(
+    "NUM-7",
+    MUST,
+    rule="Ranks that all flush subnormal numbers get the same bits from all_reduce, however and whenever each waits.",
+    why="set_flush_denormal holds for one thread. If the caller adds on one rank and a worker on another, they drift.",
+    fix="Compute each result on one rank, or set the mode yourself on whichever thread adds.",
+    ranks=2,
+    cases=grid(size=(4, 70_000)),
+    quick=0,
+    destructive=True,  # A thread that starts meanwhile keeps the mode.
+)
+def flushing(rank: Rank, size: int) -> None:
+    def terms(member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
+        return torch.full(tuple(shape), [3e-38, -2.5e-38, 0.0][min(member, 2)])
+
+    for group in list(_groups(rank, rank.size)):
+        calls = {way: Call(rank, "all_reduce", group=group, shape=(size,), data=terms) for way in ("wait", "future")}
+        for _ in range(3):  # The backend's threads start before the mode is set.
+            future_of(*Call(rank, "all_reduce", group=group).start()).wait()
+        for way, call in calls.items():
+            rank.meet(call.members)
+            torch.set_flush_denormal(True)
+            if call.me == 0:
+                call.run()
+            else:
+                (work,) = call.start()
+                awaited = future_of(work) if way == "future" else work
+                time.sleep(0.05)
+                awaited.wait()
+            torch.set_flush_denormal(False)
+            digest = hashlib.sha256(raw_bytes(call.results[0].cpu()).numpy().tobytes()).hexdigest()[:12]
+            digests = rank.exchange(digest, call.members)
+            what = f"digests of the results of {call.size} ranks, of which all but one waited late"
+            rank.expect(len(set(digests)) == 1, what, "all equal", digests)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -10,6 +10,9 @@ from . import internals
 
 #: "unaligned" is contiguous but starts one element in; "columns" is a slice of wider rows.
 STRIDED_LAYOUTS = ("unaligned", "transposed", "stepped", "columns", "channels_last")
+
+#: Gives that many bytes on the device.
+Allocate = Callable[[int], torch.Tensor]
 
 _GUARD_BYTES = 64
 _GUARD, _POISON = 0xA5, 0x5B
@@ -22,22 +25,31 @@ def poison(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 class Buffer:
-    """``tensor`` is on the device and holds ``values``. For "expanded" they have to be equal along the last axis."""
+    """``tensor`` is on the device and holds ``values``. For "expanded" they have to be equal along the last axis.
+
+    Only a "whole" one has no guards, and is all of its storage.
+    """
 
     def __init__(
-        self, values: torch.Tensor, device: torch.device, layout: str = "contiguous", unaligned: bool = False
+        self,
+        values: torch.Tensor,
+        device: torch.device,
+        layout: str = "contiguous",
+        unaligned: bool = False,
+        allocate: Allocate | None = None,
     ) -> None:
         self._dtype, self._shape = values.dtype, values.shape
         self._strides = _strides(values.shape, layout)
-        self._offset = _GUARD_BYTES // values.element_size() + (unaligned or layout == "unaligned")
+        guard = 0 if layout == "whole" else _GUARD_BYTES
+        self._offset = guard // values.element_size() + (unaligned or layout == "unaligned")
         # Room for the whole shape even if it is expanded, so that a backend that ignores strides hits only guards.
         reach = max(values.numel(), 1 + sum((n - 1) * s for n, s in zip(values.shape, self._strides, strict=True)))
-        size = (self._offset + reach) * values.element_size() + _GUARD_BYTES
+        size = (self._offset + reach) * values.element_size() + guard
         self._initial = torch.full((size,), _GUARD, dtype=torch.uint8)
         self._expanded = layout == "expanded"
         self._store(self._initial, _lazy(values, layout).resolve_conj().resolve_neg())
 
-        self._memory = self._initial.to(device, copy=True)
+        self._memory = allocate(size).copy_(self._initial) if allocate else self._initial.to(device, copy=True)
         view = self._memory.view(values.dtype).as_strided(values.shape, self._strides, self._offset)
         self.tensor = _lazy(view, layout).detach().requires_grad_(layout == "requires_grad")
 

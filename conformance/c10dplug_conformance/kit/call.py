@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from . import internals, oracle
+from .buffers import Allocate
 from .operands import Data, Operands
 from .operations import OPERATIONS
 from .rank import Rank
@@ -20,6 +21,7 @@ class Call(Operands):
     ``shape`` is that of one rank's share. ``root`` is a group rank, by default the last. Calls of one case need
     different ``seed``s to have different data. ``data(rank, part, shape)`` replaces the oracle's inputs.
     ``uneven`` is for the splits of ``all_to_all_single``, and ``lengths`` are those of a coalesced call's members.
+    ``allocate`` gives the memory of each buffer.
     """
 
     def __init__(
@@ -38,9 +40,10 @@ class Call(Operands):
         data: Data | None = None,
         uneven: bool = False,
         lengths: Sequence[int] = (),
+        allocate: Allocate | None = None,
     ) -> None:
         layouts = input_layout, output_layout
-        super().__init__(rank, group, dtype, shape, reduction, root, layouts, seed, data, uneven, lengths)
+        super().__init__(rank, group, dtype, shape, reduction, root, layouts, seed, data, uneven, lengths, allocate)
         self.name, self.operation = op, OPERATIONS[op]
         self.tolerance = oracle.tolerance(self.dtype, reduction, self.size)
         #: The tensors that a functional operation gave back.

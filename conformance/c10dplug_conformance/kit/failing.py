@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 import torch
@@ -22,6 +23,7 @@ OPS_AND_WAYS: list[Params] = [
     *grid(op=("all_reduce",), way=[way for way in WAYS if way not in ("blocking", "wait", "future")]),
     *grid(op=("functional.all_reduce", "functional.all_gather_into_tensor"), way=("wait_tensor",)),
 ]
+_BLOCKED_SECONDS = 0.05  # For the wait to begin. An abort that comes before it has to end it too.
 
 
 def needing_last_rank(rank: Rank, op: str, group: dist.ProcessGroup | None = None) -> Call:
@@ -45,6 +47,14 @@ def call_to_break(rank: Rank, op: str, way: str) -> Call:
 def is_witness(call: Call) -> bool:
     """One rank that cannot finish the call without the last."""
     return call.me == (call.size - 2 if call.operation.flow in ("to_root", "pairs") else 0)
+
+
+def abort_soon(rank: Rank, group: dist.ProcessGroup) -> None:
+    def abort() -> None:
+        time.sleep(_BLOCKED_SECONDS)
+        group.abort()
+
+    rank.helpers.append(rank.in_thread(abort))
 
 
 def await_failure(rank: Rank, group: dist.ProcessGroup) -> None:

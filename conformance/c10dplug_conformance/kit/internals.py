@@ -26,6 +26,7 @@ CAN_REORDER_RANKS = "sort_ranks" in inspect.signature(dist.new_group).parameters
 SPLITS_KEEP_ORDER = "order of ranks within each split is preserved" in (dist.split_group.__doc__ or "")
 
 _c10d: Any = _distributed_c10d
+Backend: Any = _c10d.Backend
 
 
 def wait_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,6 +51,25 @@ def coalescing_manager(
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     return group._get_backend(device)
+
+
+def group_over(group_class: Any, backend: Any) -> Any:
+    """A group of one rank for CPU tensors, which torch.distributed knows nothing of."""
+    group, kind = group_class(0, 1), dist.ProcessGroup.BackendType.CUSTOM
+    group._register_backend(torch.device("cpu"), kind, backend)
+    group._set_default_backend(kind)
+    return group
+
+
+def fake_backend() -> Any:
+    """A C++ backend of one rank, with no threads."""
+    return getattr(_c10d.FakeProcessGroup, "_create_internal", _c10d.FakeProcessGroup)(0, 1)
+
+
+def finished_work(value: object) -> Any:
+    future: torch.futures.Future[object] = torch.futures.Future()
+    future.set_result(value)
+    return _c10d._create_work_from_future(future)
 
 
 def abort_process_group() -> None:

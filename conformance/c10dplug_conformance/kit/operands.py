@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from . import internals, oracle
-from .buffers import Buffer, poison
+from .buffers import Allocate, Buffer, poison
 from .rank import Rank
 
 #: Takes a group rank, the number of one of its tensors and a shape.
@@ -32,6 +32,7 @@ class Operands:
         data: Data | None,
         uneven: bool,
         lengths: Sequence[int],
+        allocate: Allocate | None,
     ) -> None:
         self.rank = rank
         self.group = rank.world if group is None else group
@@ -46,7 +47,7 @@ class Operands:
         self.outputs: list[Buffer] = []
         #: What each output should hold; None where that is not defined.
         self.expected: list[torch.Tensor | None] = []
-        self._layouts, self._seed, self._data = layouts, seed, data
+        self._layouts, self._seed, self._data, self._allocator = layouts, seed, data, allocate
 
     def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
         """The ``part``-th tensor that a member contributes."""
@@ -65,14 +66,14 @@ class Operands:
         return oracle.reduce([self.data(member, part, shape) for member in range(self.size)], self.reduction)
 
     def input(self, values: torch.Tensor) -> torch.Tensor:
-        self.inputs.append(Buffer(values, self.rank.device, self._layouts[0]))
+        self.inputs.append(Buffer(values, self.rank.device, self._layouts[0], allocate=self._allocator))
         return self.inputs[-1].tensor
 
     def output(self, expected: torch.Tensor) -> torch.Tensor:
         return self.in_place(poison(expected.shape, expected.dtype), expected)
 
     def in_place(self, values: torch.Tensor, expected: torch.Tensor | None) -> torch.Tensor:
-        self.outputs.append(Buffer(values, self.rank.device, self._layouts[1]))
+        self.outputs.append(Buffer(values, self.rank.device, self._layouts[1], allocate=self._allocator))
         self.expected.append(expected)
         return self.outputs[-1].tensor
 

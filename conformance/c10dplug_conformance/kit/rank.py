@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from ..model import Choice
 from ..pool.channel import Channel
+from ..pool.processes import die_with
 from ..report import Failure
 from ..target import Target
 from . import internals
@@ -205,6 +206,10 @@ class Rank:
         os.kill(os.getpid(), number)
         os._exit(1)
 
+    def may_end(self, key: str) -> None:
+        """From now on the backend may end this process. The driver then posts the key in its place."""
+        self._channel.send("may_end", key=key)
+
     # Groups. Every rank has to make these calls, member or not.
 
     def init_process_group(self, store: dist.Store | None = None, timeout: float = _GROUP_TIMEOUT, **more: Any) -> None:
@@ -226,9 +231,26 @@ class Rank:
             return dist.TCPStore(address, port, **options)
         listener = socket.create_server((self._seat.address, 0))
         address, port = listener.getsockname()
-        store = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach(), **options)
+        store = _serve_store(listener, **options)
         self.exchange([address, port])
         return store
+
+    def new_store_apart(self) -> tuple[dist.TCPStore, int]:
+        """A TCP store in a child of rank 0, and that child's id. For ranks that have no threads yet."""
+        place = None
+        if self.index == 0:
+            with socket.create_server((self._seat.address, 0)) as listener:
+                (address, port), parent = listener.getsockname(), os.getpid()
+                if (child := os.fork()) == 0:
+                    try:
+                        die_with(parent)
+                        self.keep(_serve_store(listener, wait_for_workers=False))
+                        threading.Event().wait()
+                    finally:
+                        os._exit(1)
+            place = [address, port, child]
+        address, port, child = self.exchange(place)[0]
+        return dist.TCPStore(address, port, timeout=datetime.timedelta(seconds=_GROUP_TIMEOUT)), child
 
     def keep(self, value: object) -> None:
         """Hold a reference for as long as the process lives."""
@@ -298,3 +320,8 @@ class Rank:
             list(members), timeout=datetime.timedelta(seconds=timeout), **order, **self.group_options()
         )
         return group if self.index in members else None
+
+
+def _serve_store(listener: socket.socket, **options: Any) -> dist.TCPStore:
+    address, port = listener.getsockname()
+    return dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach(), **options)

@@ -35,6 +35,8 @@ class Job:
         self.statuses: dict[int, int | None] = {}
         #: Ranks whose death is no failure.
         self._dying = dying
+        #: Those that the check has allowed the backend to end, and the key to post for each.
+        self._last_words: dict[int, str] = {}
         self._debugged: int | None = None
         self._processes, self._seconds = processes, seconds
         self._running = set(range(len(processes)))
@@ -67,7 +69,9 @@ class Job:
         except EOFError:
             self._retire(rank)
             status = process.exit_status(5)
-            if rank not in self._dying:
+            if rank in self._last_words:
+                self._tell_running("post", sender=rank, key=self._last_words[rank], value=None)
+            elif rank not in self._dying:
                 self.failures.append(death(rank, process, "stays alive", status))
                 self._abandon()
 
@@ -83,6 +87,8 @@ class Job:
                 self._deadline = time.monotonic() + self._seconds
             case "will_break":
                 self.will_break = message["group"]
+            case "may_end":
+                self._last_words[rank] = message["key"]
             case "victim":
                 self.victims.add(rank)
                 self._retire(rank)

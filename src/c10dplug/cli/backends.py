@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from c10dplug.discovery import parse_backend
 from c10dplug.loading import catalog
 from c10dplug.loading.checks import doubts
 from c10dplug.loading.plugin import Variant
+from c10dplug.operations import COLLECTIVES
 from c10dplug.runtime.tracing import is_tracing
 from c10dplug_conformance.survey import shown_variables
 
@@ -60,6 +62,12 @@ def _for_reports(variant: Variant, description: Description) -> dict[str, Any]:
     }
 
 
+def _compares_calls(variant: Variant) -> bool:
+    """Each collective is derived or takes a signature. With streams the host cannot read a peer's."""
+    hooks = (getattr(variant.info.communicator, name) for name in variant.hooks.intersection(COLLECTIVES))
+    return not variant.info.streams and all("signature" in inspect.signature(hook).parameters for hook in hooks)
+
+
 def describe_variant(variant: Variant) -> Description:
     info = variant.info
     claims = {
@@ -67,6 +75,7 @@ def describe_variant(variant: Variant) -> Description:
         **dict.fromkeys(("coalescing", "allgather-coalesced", "gather-single", "completion-hooks"), True),
         # Only the library can take a stuck operation off a stream.
         **dict.fromkeys(("abort", "errors"), not info.streams or "abort" in variant.hooks),
+        "agreement": _compares_calls(variant),
         "split": version.SPLITS_PYTHON_GROUPS,
         **dict.fromkeys(("reconfigure", "shrink"), version.HAS_PYTHON_BACKEND),
         "sparse": info.device in ("cpu", "cuda", "xpu"),  # Other device types have no sparse kernels.
