@@ -122,7 +122,8 @@ class BackendInfo:
     interruptible: bool = False
     """Whether ``abort`` promptly ends every collective that is in progress, and from version 2 every send and receive
     that names its peer. The thread that waits for an operation then runs it itself. The framework calls ``abort`` on a
-    timeout too."""
+    timeout too, and lets no call raise before those calls have ended. Without it, and without streams, hooks get a
+    storage that the program can do without: a copy, unless the tensor is all of a CPU storage that torch allocated."""
 
     collectives_in_flight: int = 1
     """How many collectives may be unfinished at once. Their hooks are still called in the order issued, and never with
@@ -505,8 +506,9 @@ class GroupHooks:
     def abort(self) -> None:
         """Make the calls and handles in progress raise, as far as the library can. Called at most once.
 
-        It follows the user's abort, a timeout, or an error on any rank. The user's waits raise whether or not it
-        succeeds, and the buffers of a call that stays stuck are kept alive.
+        It follows the user's abort, a timeout, or an error on any rank; with ``streams``, only if the program handles
+        failures. The user's waits raise whether or not it succeeds, and the buffers of a call that stays stuck are kept
+        alive.
         """
 
     @hookspec(firstresult=True)

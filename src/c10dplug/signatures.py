@@ -82,4 +82,5 @@ def _describe(signature: bytes) -> str:
         root >= 0 and f"root {root}",
         digest and f"in parts with the checksum {digest:08x}",
     )
-    return f"called {kind}({', '.join(each for each in details if isinstance(each, str))}) as collective {sequence}"
+    text = f"called {kind}({', '.join(each for each in details if isinstance(each, str))})"
+    return f"{text} as collective {sequence}" if sequence else text

@@ -68,6 +68,8 @@ class Work(dist.Work):
         if self.registered:
             self._unregister()
         if self.operation.failed:
+            if self.operation.fence is not None:  # A library without abort may yet write.
+                self.operation.fence.order_current_stream()
             raise self.group.health.error_for(self.operation)
         return True
 

@@ -29,14 +29,13 @@ class Collectives:
             self._native -= {(dtype, ReduceOp.AVG) for dtype in info.dtypes if not dtype.is_floating_point}
         self._try_hook, self._then, self._then_call = library.try_hook, library.then, library.then_call
         self._has_hook, self._over_p2p = library.has, None if wire is None else OverP2P(wire)
-        sign = None if info.streams else library.signature_to_compare
-        self._derived = self._over_p2p or OverAllGather(self, sign=sign, global_ranks=context.global_ranks)
+        self._derived = self._over_p2p or OverAllGather(self, library=library)
         self._streams = info.streams
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
         if not tensor.numel():
-            return self._take_turn()
+            return self._take_turn("all_reduce")
         if (tensor.dtype, op) in self._native and self._try_hook("all_reduce", tensor, op):
             return
         if recoding := recode(tensor.dtype, op, self.size):
@@ -47,7 +46,7 @@ class Collectives:
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
         if not tensor.numel():
-            return self._take_turn()
+            return self._take_turn("reduce")
         if (tensor.dtype, op) in self._native and self._try_hook("reduce", tensor, op, root):
             return
         if recoding := recode(tensor.dtype, op, self.size):
@@ -58,7 +57,7 @@ class Collectives:
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
         if not output.numel():
-            return self._take_turn()
+            return self._take_turn("reduce_scatter")
         if (input.dtype, op) in self._native and self._try_hook("reduce_scatter", output, input, op):
             return
         if recoding := recode(input.dtype, op, self.size):
@@ -77,7 +76,7 @@ class Collectives:
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         if not tensor.numel():
-            return self._take_turn()
+            return self._take_turn("broadcast")
         data = self._movable(tensor)
         if not self._try_hook("broadcast", data, root):
             self._then_call(lambda: self._derived.broadcast(data, root))
@@ -85,7 +84,7 @@ class Collectives:
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
         if not input.numel():
-            return self._take_turn()
+            return self._take_turn("all_gather")
         target, source = self._movable(output), self._movable(input)
         if not self._try_hook("all_gather", target, source):
             self._then_call(lambda: self._derived.all_gather(target, source))
@@ -104,7 +103,7 @@ class Collectives:
     @hookimpl
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
         if not input.numel():
-            return self._take_turn()
+            return self._take_turn("gather")
         target, source = None if output is None else self._movable(output), self._movable(input)
         if not self._try_hook("gather", target, source, root):
             self._then_call(lambda: self._derived.gather(target, source, root))
@@ -112,7 +111,7 @@ class Collectives:
     @hookimpl
     def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int) -> None:
         if not output.numel():
-            return self._take_turn()
+            return self._take_turn("scatter")
         target, source = self._movable(output), None if input is None else self._movable(input)
         if not self._try_hook("scatter", target, source, root):
             self._then_call(lambda: self._derived.scatter(target, source, root))
@@ -120,12 +119,19 @@ class Collectives:
     @hookimpl
     def barrier(self) -> None:
         if not self._try_hook("barrier"):
-            self._then_call(lambda: self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device)))
+            self._then_call(self._derived_barrier)
 
-    def _take_turn(self) -> None:
+    def _take_turn(self, hook: str) -> None:
         """Hooks get no empty tensor. Were the call skipped, a peer's that is not empty would meet the next one."""
-        if not self._streams and self.size > 1:
+        if self.size == 1:
+            return
+        if not self._streams:
             self.barrier()
+        elif not self._has_hook(hook):  # A library with streams skips it itself, as NCCL does.
+            self._then_call(self._derived_barrier)
+
+    def _derived_barrier(self) -> None:
+        self._derived.barrier(torch.zeros(1, dtype=torch.uint8, device=self._device))
 
     # These have to be called from `then_call`. If they return False, the caller goes root by root.
 

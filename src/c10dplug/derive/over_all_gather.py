@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
 
 from c10dplug.derive.arithmetic import COMBINE_ALIKE
-from c10dplug.derive.wire import as_bytes
+from c10dplug.derive.wire import Library, as_bytes
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import ReduceOp
-from c10dplug.signatures import SIGNATURE_BYTES, Disagreement
+from c10dplug.signatures import SIGNATURE_BYTES
 
 SCRATCH_BYTES = 8 * 1024 * 1024
 
@@ -28,14 +28,8 @@ class Basis(Protocol):
 
 
 class OverAllGather:
-    def __init__(
-        self,
-        basis: Basis,
-        scratch_bytes: int = SCRATCH_BYTES,
-        sign: Callable[[], bytes | None] | None = None,
-        global_ranks: Sequence[int] = (),
-    ) -> None:
-        self._sign, self._global_ranks = sign, global_ranks
+    def __init__(self, basis: Basis, scratch_bytes: int = SCRATCH_BYTES, library: Library | None = None) -> None:
+        self._library = library
         self._basis, self._rank, self._size = basis, basis.rank, basis.size
         self._scratch_bytes = scratch_bytes
 
@@ -102,12 +96,13 @@ class OverAllGather:
 
     def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a row from each rank. The call's signature travels in front of its first."""
-        if self._sign is None or (mine := self._sign()) is None:
+        if self._library is None or (signature := self._library.signature_to_send(tensor.device)) is None:
             return self._rows(tensor)
-        signature = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
-        rows = self._rows(torch.cat([signature.to(tensor.device), as_bytes(tensor)]).view(tensor.dtype))
-        if not ((signatures := rows.view(torch.uint8)[:, :SIGNATURE_BYTES].cpu()) == signature).all():
-            raise Disagreement(dict(zip(self._global_ranks, map(bytes, signatures.tolist()), strict=True)))
+        signed = signature.new_empty(SIGNATURE_BYTES + tensor.nbytes)
+        signed[:SIGNATURE_BYTES].copy_(signature)
+        signed[SIGNATURE_BYTES:].copy_(as_bytes(tensor))
+        rows = self._rows(signed.view(tensor.dtype))
+        self._library.compare(rows.view(torch.uint8)[:, :SIGNATURE_BYTES])
         return rows[:, SIGNATURE_BYTES // tensor.itemsize :]
 
     def _rows(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -45,8 +45,11 @@ class Library(Protocol):
     def try_hook(self, name: str, *args: Any) -> bool:
         """Call a collective hook. Return False if it is missing or declines."""
 
-    def signature_to_compare(self) -> bytes | None:
-        """Return the signature of the user's call, but only once."""
+    def signature_to_send(self, device: torch.device) -> torch.Tensor | None:
+        """Return the signature of the user's call as bytes, but only once."""
+
+    def compare(self, signatures: torch.Tensor) -> None:
+        """Fail unless the rows, one from each rank, are all this rank's signature."""
 
     def then(self, step: Callable[[], object]) -> None:
         """Run a local step when the hooks called so far have finished, which may be at once."""

@@ -19,6 +19,7 @@ from c10dplug.errors import PluginError
 from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext, GroupHooks
 from c10dplug.loading.plugin import Manager
 from c10dplug.operations import OPERATIONS
+from c10dplug.runtime.comparing import Comparison
 from c10dplug.runtime.fitting import Fitter
 from c10dplug.runtime.health import Health, Stopped
 from c10dplug.runtime.interception import intercept
@@ -70,7 +71,7 @@ class Link:
             intercept(self.manager, communicator, partial(trace, f"{health.backend} {health.where}"))
         if owner:
             intercept(self.manager, communicator, partial(owner.relay, health, bool(self._hook.poll.get_hookimpls())))
-        self.fitter = Fitter(info)
+        self.fitter, self.comparison = Fitter(info), Comparison(info.streams, context.rank, context.global_ranks)
         self.coalesces = bool(self._hook.supports_coalescing())
         self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self._blocking = info.blocking
@@ -129,12 +130,15 @@ class Link:
         if self._health.failure is not None:
             raise Stopped
 
-    def signature_to_compare(self) -> bytes | None:
+    def signature_to_send(self, device: torch.device) -> torch.Tensor | None:
         operation = current.operation
         if operation.compared is not None:
             return None
         operation.compared = set()
-        return signature_of(operation.call, operation.sequence)
+        return self.comparison.own(operation, device)
+
+    def compare(self, signatures: torch.Tensor) -> None:
+        self.comparison.compare(current.operation, signatures, range(self.size))
 
     def then(self, step: Step) -> None:
         operation = current.operation
@@ -310,7 +314,7 @@ class Link:
 class DerivedWire:
     """Carries derived operations apart from the user's messages: on a reserved tag, or on a link of their own.
 
-    In each collective, the first message to or from a peer is an envelope. With streams the host could not read it.
+    In each collective, the first message to or from a peer has the call's signature.
     """
 
     def __init__(self, link: Link, tag: int, dtypes: Collection[torch.dtype]) -> None:
@@ -327,13 +331,27 @@ class DerivedWire:
             for tensor, peer in transfers
         ]
         if self._envelopes is None:
-            self._finish(operation, self._post(operation, [each for each in messages if each.tensor.numel()]))
+            self._exchange_on_stream(operation, messages)
         elif link.needs_order:
             for message in link.in_order(messages):
                 self._compare_and_exchange(operation, [message], self._envelopes)
         else:
             self._compare_and_exchange(operation, messages, self._envelopes)
         operation.source = source
+
+    def _exchange_on_stream(self, operation: Operation, messages: Sequence[Staged]) -> None:
+        """The host could not read an envelope in time, so signatures travel beside the payloads."""
+        comparison, compared = self._link.comparison, operation.compared or set()
+        operation.compared, signed = compared, []
+        if firsts := [message for message in messages if (message.outgoing, message.peer) not in compared]:
+            compared.update((message.outgoing, message.peer) for message in firsts)
+            mine = comparison.own(operation, firsts[0].tensor.device)
+            senders = [message.peer for message in firsts if not message.outgoing and message.peer is not None]
+            rows = iter(theirs := mine.new_empty(len(senders), len(mine)))
+            signed = [message._replace(tensor=mine if message.outgoing else next(rows)) for message in firsts]
+        self._finish(operation, self._post(operation, signed + [each for each in messages if each.tensor.numel()]))
+        if firsts and senders:
+            comparison.compare(operation, theirs, senders)
 
     def _compare_and_exchange(self, operation: Operation, messages: Sequence[Staged], envelopes: Envelopes) -> None:
         """Only the receive of a payload waits for its envelope. No send waits for an answer."""
@@ -344,7 +362,6 @@ class DerivedWire:
         unverified: list[Staged] = []
         for message in messages:
             outgoing, tensor, peer, tag, signature = message
-            assert peer is not None
             is_first = (outgoing, peer) not in compared
             if is_first:
                 compared.add((outgoing, peer))

@@ -14,7 +14,7 @@ import torch
 from c10dplug.operations import OPERATIONS
 from c10dplug.runtime.health import Health, Stopped
 from c10dplug.runtime.interception import WAIT
-from c10dplug.runtime.threads import HELPER, has_ended
+from c10dplug.runtime.threads import has_ended, start_helper
 
 T = TypeVar("T")
 
@@ -30,8 +30,9 @@ class Owner:
     def __init__(self) -> None:
         self._inbox = queue.SimpleQueue[Callable[[], None] | None]()
         self._users = [None]  # Appending and popping need no lock.
-        self._thread = threading.Thread(target=self._serve, name=HELPER, daemon=True)
-        self._thread.start()
+        self._thread: int | None = None
+        self._has_ended, self._process = False, os.getpid()
+        start_helper(self._serve)
 
     @classmethod
     def for_communicator(cls, plugin: str, scope: str) -> Owner:
@@ -56,13 +57,15 @@ class Owner:
             raise
 
     def _serve(self) -> None:
+        self._thread = threading.get_ident()
         while job := self._inbox.get():
             job()
             del job  # It holds tensors.
+        self._thread, self._has_ended = None, True
 
     def call(self, function: Callable[[], T], gives_up: Callable[[], bool] = bool) -> T:
         """Raises `Stopped` if `gives_up` says so while the thread is busy with another call."""
-        if threading.current_thread() is self._thread:
+        if threading.get_ident() == self._thread:
             return function()
         future: Future[T] = Future()
         inference = torch.is_inference_mode_enabled()
@@ -77,7 +80,7 @@ class Owner:
 
         self._inbox.put(job)
         while not has_ended(future, _LOOK_SECONDS):
-            if (gives_up() or not self._thread.is_alive()) and future.cancel():
+            if (gives_up() or self._has_ended or os.getpid() != self._process) and future.cancel():
                 raise Stopped
         return future.result()
 

@@ -218,6 +218,9 @@ class Runner:
 
     def end(self, operation: Operation) -> None:
         """End an operation, on success and on every error. This waits for no handle."""
+        if operation.checks:
+            checks, operation.checks = operation.checks, ()
+            self.attempt(operation, lambda _: [check() for check in checks])
         now, kind = time.monotonic(), operation.is_collective
         pause, self._last_ends[kind] = now - self._last_ends[kind], now
         if pause > min(self._ledger.timeout / 2, _LONG_PAUSE_SECONDS) and self._health.failure is None:
