@@ -3,12 +3,11 @@
 import gc
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -196,16 +195,15 @@ def test_a_poll_is_one_fresh_request_and_a_hung_store_is_waited_for_once():
     run_ranks(_polls, size=1, backend=None)
 
 
-SERVER = """
-import sys, torch.distributed as dist
-store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-print(store.port, flush=True)
-sys.stdin.read()
-"""
-
-
-def _without_a_store(rank, port, pid, ending):
-    store, side = dist.TCPStore("127.0.0.1", port, timeout=timedelta(hours=1)), side_store()
+def _without_a_store(rank, ending):
+    """The last process hosts the store and is no member."""
+    side = side_store()
+    if rank == 2:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        side.multi_set(["port", "pid"], [str(store.port), str(os.getpid())])
+        side.wait(["ready/0", "ready/1"])
+        return os.kill(os.getpid(), ending)
+    store, pid = dist.TCPStore("127.0.0.1", int(side.get("port")), timeout=timedelta(hours=1)), int(side.get("pid"))
     more = {"enable_reconfigure": True} if HAS_PYTHON_BACKEND else {}
     dist.init_process_group("plug-gloo", store=store, rank=rank, world_size=2, timeout=TIMEOUT, **more)
     uuids = iter(range(100))
@@ -219,10 +217,7 @@ def _without_a_store(rank, port, pid, ending):
         calls.append(lambda: dist._reconfigure(next(uuids), members, timeout=SHORT).wait())
         calls.append(lambda: backend_of().set_timeout(SHORT) or dist.shrink_group([1 - rank]))
     meet(side, "ready", rank)
-    if rank == 0:
-        os.kill(pid, ending)
-        eventually(lambda: _state(f"/proc/{pid}/stat") in "TZ")
-    meet(side, "ended", rank)
+    eventually(lambda: _is_dead_or_stopped(pid))
     gc.disable()
 
     def try_all():
@@ -236,21 +231,20 @@ def _without_a_store(rank, port, pid, ending):
     try_all()
     eventually(lambda: pool.dismiss_idle() or (threading.active_count() <= threads and descriptors() <= open_files))
     meet(side, "done", rank)
-    os.kill(pid, signal.SIGCONT)
+    if (rank, ending) == (0, signal.SIGSTOP):
+        os.kill(pid, signal.SIGCONT)
 
 
-def _state(path):
-    with open(path) as file:
-        return file.read().rpartition(") ")[2][0]
+def _is_dead_or_stopped(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] in "TZ"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP])
-def test_making_a_group_keeps_its_timeout_without_a_store(ending):
-    with subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        try:
-            run_ranks(_without_a_store, int(process.stdout.readline()), process.pid, ending, backend=None)
-        finally:
-            process.kill()
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGSTOP, 0)])
+def test_making_a_group_keeps_its_timeout_without_a_store(ending, status):
+    run_ranks(_without_a_store, ending, size=3, backend=None, exit_codes={2: status} if status else {})
 
 
 class Refusing(recording.Sockets):
