@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug.bridge import creation, patches
 from c10dplug.bridge.autoload import blaming_torch
 from c10dplug.bridge.leases import Lease
-from c10dplug.bridge.patching import When
+from c10dplug.bridge.patching import When, is_ours
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading import catalog
@@ -90,7 +90,7 @@ def _register(group: Any) -> str:
 
 
 def _is_unlisted(group: Any) -> bool:
-    return group in _plugins and group not in _python._world.pg_map
+    return is_ours(group) and group in _plugins and group not in _python._world.pg_map
 
 
 def get_global_rank(stock: Any, group: Any, group_rank: int) -> int:
