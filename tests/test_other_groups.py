@@ -168,6 +168,28 @@ def test_every_method_of_other_groups_is_the_same_before_while_and_after():
     run_ranks(_before_while_and_after, size=1, backend=None)
 
 
+def _descendants(rank):
+    use(child := dist.group.WORLD.split_group([0, 1]))
+    use(child.split_group([0, 1]))
+    dist.barrier()
+    if rank == 0:
+        use(dist.shrink_group([1]))
+
+
+def _reconfigured(rank):
+    dist.init_process_group("plug-gloo", store=dist.HashStore(), rank=0, world_size=1, enable_reconfigure=True)
+    dist._reconfigure(1, [dist._get_reconfigure_handle()]).wait()
+    use(None)
+    dist.all_to_all_single(output := torch.zeros(1), torch.ones(1))
+    assert output.item() == 1
+
+
+@pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="a plugin's group has a class of its own")
+def test_groups_that_come_from_ours_have_our_methods():
+    run_ranks(_descendants)
+    run_ranks(_reconfigured, size=1, backend=None)
+
+
 def _python_that_runs(rank):
     def note(frame, event, argument):
         if event == "call" and frame.f_globals.get("__name__", "").startswith("c10dplug."):

@@ -108,6 +108,5 @@ def test_no_member_recurses_crashes_or_refuses_what_gloo_takes(class_name):
 
 @pytest.mark.parametrize("name", ["suspend", "shrink", "merge", "_add_ephemeral_timeout", "register_abort_hook"])
 def test_a_plugins_export_is_not_hidden_by_the_frameworks_method(name):
-    backend = with_exports(Common, (name,))()
-    backend._group = SimpleNamespace(link=SimpleNamespace(communicator=SimpleNamespace(**{name: "the plugin's"})))
-    assert getattr(backend, name) == "the plugin's"
+    group = SimpleNamespace(link=SimpleNamespace(communicator=SimpleNamespace(**{name: "the plugin's"})))
+    assert getattr(with_exports(Common, (name,))(group, None), name) == "the plugin's"
