@@ -103,12 +103,12 @@ def test_it_starts_without_tmpfile_and_boot_id():
 
 
 SANDBOXED = """
-import os, sys, torch, torch.distributed as dist, c10dplug
+import datetime, os, torch, torch.distributed as dist, c10dplug
 import torch.distributed._symmetric_memory as symm
 from c10dplug.bridge.version import HAS_SYMMETRIC_MEMORY
 
 rank = int(os.fork() == 0)
-dist.init_process_group("plug-shm", "file:///dev/shm/store", world_size=2, rank=rank)
+dist.init_process_group("plug-shm", "file:///dev/shm/store", datetime.timedelta(seconds=60), 2, rank)
 for allocate in torch.empty, c10dplug.backend_of().allocate_tensor, c10dplug.backend_of().allocate_tensor:
     dist.all_reduce(tensor := allocate(1 << 18, dtype=torch.float32).fill_(rank + 1))
     assert tensor.eq(3).all()
