@@ -32,7 +32,7 @@ def find(path: str) -> Any:
 def exists(path: str) -> bool:
     try:
         find(path)
-    except (AttributeError, ImportError):
+    except Exception:  # A module of torch that has failed to import fails differently the second time.
         return False
     return True
 
