@@ -30,6 +30,7 @@ from c10dplug.runtime.threads import naps, pool
 
 _ABORT_SECONDS = 1.0
 _RETIRING_SECONDS = 1.0
+_IDLE_LAG_SECONDS = 0.2
 _LEAST_GRACE_SECONDS = 0.2  # To see the messages end that have arrived, when other groups have used up the grace.
 _LONGEST_NAP_SECONDS = 0.02
 # After an error, NCCL's watchdog imports much of torch to print a stack, and aborts the process if Python ends first.
@@ -60,7 +61,7 @@ class Closing:
         self._info, self._connection, self._executor, self._runner = info, connection, executor, runner
         self._ledger, self._health, self._gate, self._inspection = ledger, health, gate, inspection
         self._aborted, self._closed = threading.Event(), threading.Event()
-        self._post_mortem, self._results_in_doubt = post_mortem, False
+        self._post_mortem, self._results_in_doubt, self._is_retired = post_mortem, False, False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
         self._streams = executor if isinstance(executor, StreamExecutor) else None
         self._fail_stop = self._streams and FailStop(
@@ -112,9 +113,8 @@ class Closing:
             self._fail_stop.decide()
         if failure.kind is not Kind.REMOTE_ERROR:  # First, so that peers who see their connections close can tell why.
             self._connection.seat.publish(failure)
-        if self._may_have_kernels() and self._connection.context.size > 1:
-            # The abort lets the peers' kernels end with garbage, so they have to know first.
-            time.sleep(NOTICE_SECONDS)
+        if self._info.streams and self._connection.context.size > 1:
+            time.sleep(self._pause_before_abort(failure))
         self._connection.leave_store()
         # Side by side, since a device's library may wait for the kernels that the other communicator has stuck.
         first, *others = self._connection.links
@@ -126,6 +126,13 @@ class Closing:
         self._aborted.set()
         self._runner.library_aborted()
         self._close_when_empty()
+
+    def _pause_before_abort(self, failure: Failure) -> float:
+        if self._may_have_kernels():  # The abort lets the peers' kernels end with garbage, so they have to know first.
+            return NOTICE_SECONDS
+        if self._is_retired or (failure.kind is Kind.REMOTE_ERROR and failure.reason.endswith(_WHILE_IDLE)):
+            return 0.0
+        return NOTICE_SECONDS + _IDLE_LAG_SECONDS  # Or the library of a peer that is pausing sees a network error.
 
     # Freeing
 
@@ -158,10 +165,10 @@ class Closing:
         if self._info.streams:
             health.settle()  # If the process is to end, the program must not end first, with a status of its own.
         self._close_when_empty()
-        start = time.monotonic()
+        start, after_failure = time.monotonic(), _ABORT_SECONDS + (NOTICE_SECONDS if self._info.streams else 0)
         # After a failure the plugin may be stuck for good, and it is closed whenever its last call returns.
         while not self._closed.wait(0.05):
-            if time.monotonic() - start > (seconds if health.failure is None else _ABORT_SECONDS):
+            if time.monotonic() - start > (seconds if health.failure is None else after_failure):
                 _log.warning("%s: the communicator %s has not closed; leaving it behind", health.backend, health.where)
                 break
         self._post_mortem.let_peers_dump()
@@ -195,7 +202,7 @@ class Closing:
             return
         health, ledger = self._health, self._ledger
         deadline, pauses = time.monotonic() + _RETIRING_SECONDS, naps(_LONGEST_NAP_SECONDS)
-        health.why_closed = reason
+        health.why_closed, self._is_retired = reason, True
         if self._fail_stop is not None:
             self._fail_stop.spare()
         ledger.stop_admitting()
