@@ -7,7 +7,7 @@ from typing import Any
 
 from c10dplug.bridge.common import Common
 from c10dplug.bridge.work import Work
-from c10dplug.runtime.board import Board
+from c10dplug.runtime.board import Seat
 from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase
@@ -131,7 +131,7 @@ def get_error_always_success() -> None:
 @fault("ERR-5")
 def failure_not_published() -> None:
     """A rank that fails tells nobody."""
-    around(Board, "publish")(lambda good, self, token, failure: failure)
+    around(Seat, "publish")(lambda good, self, failure: failure)
 
 
 @fault("ERR-6[killed-all_reduce]", "ERR-7")

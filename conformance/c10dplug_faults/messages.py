@@ -70,7 +70,7 @@ def messages_take_turns() -> None:
 @fault("P2P-7[send-all_reduce]")
 def collectives_share_the_users_tag() -> None:
     """Collectives that are built from messages use tag 0."""
-    around(DerivedWire, "__init__")(lambda good, self, link, tag: good(self, link, 0))
+    around(DerivedWire, "__init__")(lambda good, self, link, tag, *more: good(self, link, 0, *more))
 
 
 @fault("P2P-8")
