@@ -64,9 +64,10 @@ class Closing:
         self._post_mortem, self._results_in_doubt, self._is_retired = post_mortem, False, False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
         self._streams = executor if isinstance(executor, StreamExecutor) else None
-        self._fail_stop = self._streams and FailStop(
-            info.device, connection.seat, ledger, health, post_mortem, self._streams.device_finishes
-        )
+        self._fail_stop: FailStop | None = None
+        if self._streams is not None:
+            finishes = self._streams.device_finishes
+            self._fail_stop = FailStop(info.device, connection.seat, ledger, health, post_mortem, finishes)
         watchdog.watch(self)
         health.listen(self._on_failure)
 
