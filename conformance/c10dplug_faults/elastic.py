@@ -8,7 +8,7 @@ from typing import Any
 from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.membership import Membership
-from c10dplug_faults.model import around, disable, fault
+from c10dplug_faults.model import around, fault
 
 _SINCE = 2, 14
 
@@ -35,7 +35,7 @@ def closing_waits_for_the_dead() -> None:
 @fault("ELASTIC-3", since=_SINCE)
 def uuid_can_be_reused() -> None:
     """Any uuid is accepted."""
-    disable(Membership, "_claim")
+    around(Membership, "_claim")(lambda good, self, *args: self._context.store.clone())
 
 
 @fault("ELASTIC-6[reconfigure]", since=_SINCE)

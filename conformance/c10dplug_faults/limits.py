@@ -70,7 +70,7 @@ def group_id_of_6_bits() -> None:
     """The 65th group of a process has the first one's channel, and its sums go wrong."""
     numbers, confused = itertools.count(), set[Collectives]()
     around(Collectives, "__init__")(
-        lambda good, self, *args: good(self, *args) or next(numbers) < 64 or confused.add(self)
+        lambda good, self, *args: good(self, *args) or (confused.add(self) if next(numbers) >= 64 else None)
     )
     spoil_last_element("all_reduce", lambda self, output: self in confused)
 

@@ -72,7 +72,7 @@ def worker_writes_outside_inference_mode() -> None:
 @fault("PROC-4")
 def name_drawn_from_the_programs_generator() -> None:
     """Making a group draws a number from Python's shared generator."""
-    around(connection, "agree_on_token")(lambda good, *args: f"{good(*args)}{random.random() * 0}")
+    around(connection, "agree_on_token")(lambda good, *args, **more: f"{good(*args, **more)}{random.random() * 0}")
 
 
 @fault("PROC-5[new]")
