@@ -58,13 +58,18 @@ def blocks_held(nbytes):
 def _before_any_group(rank):
     before = set(sys.modules)
     tensor = symm.empty(4).fill_(rank + 1)
-    assert not {"c10dplug_gloo", "c10dplug_mpi", "c10dplug_nccl", "c10dplug_xccl"} & (set(sys.modules) - before)
+    assert not [name for name in set(sys.modules) - before if name.startswith("c10dplug_")]
+    view, known_to_numpy = tensor[:2], symm.empty(4)
+    known_to_numpy.numpy()
     assert symm.is_symm_mem_tensor(tensor) and not symm.is_symm_mem_tensor(torch.ones(1))
     dist.init_process_group("plug-shm", init_method(), world_size=2, rank=rank)
     handle = symm.rendezvous(tensor, dist.group.WORLD)
     assert handle is symm.rendezvous(tensor[1:], dist.group.WORLD.group_name)
     assert ops.one_shot_all_reduce(tensor, "sum", dist.group.WORLD.group_name).tolist() == [3] * 4
     assert [each[0] for each in ops.get_remote_tensors(tensor[2:], dist.group.WORLD.group_name)] == [1, 2]
+    assert view.data_ptr() == handle.buffer_ptrs[rank]
+    with pytest.raises(RuntimeError, match="Make the group first"):
+        symm.rendezvous(known_to_numpy, dist.group.WORLD)
     for backend in "plug-gloo", "gloo":
         with pytest.raises(UnsupportedError, match=r"does not support symmetric memory on cpu.*such as plug-shm"):
             symm.rendezvous(tensor, other := dist.new_group(backend=backend))

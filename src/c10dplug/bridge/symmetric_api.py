@@ -32,11 +32,15 @@ hide_methods(SymmetricMemory)
 def serve(variant: Variant) -> None:
     """Patch torch for a plugin that has the hooks, unless torch has an allocator of its own for the device."""
     if _latest.get(device := variant.info.device) is not variant and _torch.get_backend(torch.device(device)) is None:
-        with blaming_torch(variant.plugin.name):
-            patches.apply(When.FIRST_SYMMETRIC, device)
-            if not dist.is_nccl_available():
-                patches.apply(When.FIRST_SYMMETRIC_WITHOUT_NCCL)
+        _patch_for(device, variant.plugin.name)
         _latest[device] = variant
+
+
+def _patch_for(device_type: str, plugin: str) -> None:
+    with blaming_torch(plugin):
+        patches.apply(When.FIRST_SYMMETRIC, device_type)
+        if not dist.is_nccl_available():
+            patches.apply(When.FIRST_SYMMETRIC_WITHOUT_NCCL)
 
 
 @hide
@@ -44,9 +48,12 @@ def empty_strided_p2p(
     stock: Any, size: Any, stride: Any, dtype: Any, device: Any, group_name: Any = None, alloc_id: Any = None
 ) -> torch.Tensor:
     device = torch.device(device)
-    if (variant := _provider(device, group_name)) is None:
+    if (variant := _provider(device, group_name)) is not None:
+        serve(variant)
+    elif device.type == "cpu":
+        _patch_for("cpu", "c10dplug")
+    else:
         return stock(size, stride, dtype, device, group_name, alloc_id)
-    serve(variant)
     return allocations.empty(variant, size, stride, dtype, device, group_name, alloc_id)
 
 
@@ -56,8 +63,8 @@ def _provider(device: torch.device, group_name: str | None) -> Variant | None:
     for backend in backends_in(group, device):
         if backend._group.info.symmetric_memory is not None:
             return backend._group.variant
-    if device.type in _latest:
-        return _latest[device.type]
+    if device.type in _latest or device.type == "cpu":  # There the choice can wait for the first rendezvous.
+        return _latest.get(device.type)
     found = []
     for name in _candidates(device):
         with contextlib.suppress(PluginError):  # It is broken, or serves other devices.
@@ -72,15 +79,13 @@ def _provider(device: torch.device, group_name: str | None) -> Variant | None:
 
 def _candidates(device: torch.device) -> list[str]:
     """The device's default backend, and the plugins that are loaded already. No other is imported to ask it."""
-    default = "plug-shm" if device.type == "cpu" else catalog.default_for(device.type)
-    return [name for name in catalog.names() if name == default or name in catalog._loaded]
+    default = catalog.default_for(device.type)
+    return [name for name in catalog.names() if name == default or catalog.is_loaded(name)]
 
 
 def rendezvous(stock: Any, tensor: torch.Tensor, group_name: str | None = None) -> Any:
-    if tensor.device.type not in _latest:
-        return stock(tensor, group_name)
     if (allocation := allocations.find(tensor)) is None:
-        return None
+        return None if tensor.device.type in _latest else stock(tensor, group_name)
     if (name := allocation.group_name if group_name is None else group_name) is None:
         raise RuntimeError("rendezvous needs a group, since none was named when the tensor was allocated")
     return handle_for(meeting_of("rendezvous", tensor, name), tensor, name)
@@ -117,7 +122,9 @@ def meeting_of(what: str, tensor: torch.Tensor, group_name: str) -> Meeting:
     group = group_named(what, group_name, tensor.device)
     if (allocation := allocations.find(tensor)) is None:
         raise RuntimeError(f"{group.name}: {what}: the input must be allocated with empty() or empty_strided_p2p()")
-    if allocation.variant is not group.variant:
+    if allocation.variant is None:
+        allocation.move_to(group.variant, tensor.untyped_storage())
+    elif allocation.variant is not group.variant:
         raise RuntimeError(
             f"{group.name}: {what}: the tensor has the memory of {allocation.variant.plugin.name}. "
             "Name the group in empty_strided_p2p"

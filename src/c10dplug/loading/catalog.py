@@ -54,6 +54,10 @@ def add(name: str, holder: object) -> None:
     _loaded[name] = Plugin(name, holder)
 
 
+def is_loaded(name: str) -> bool:
+    return name in _loaded
+
+
 def load(name: str) -> Plugin:
     if name not in _loaded:
         entry = _only(BACKENDS, name, f"the backend name {name!r}")

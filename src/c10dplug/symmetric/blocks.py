@@ -28,6 +28,10 @@ def allocate(variant: Variant, nbytes: int, device: torch.device) -> tuple[Stora
             )
 
 
+def ordinary(nbytes: int) -> Storage:
+    return _fixed(Storage(max(nbytes, 1), device="cpu"))
+
+
 def attach(variant: Variant, token: bytes, nbytes: int, device: torch.device) -> Storage:
     nbytes = max(nbytes, 1)
     tensor = _hooks(variant.info.symmetric_memory).map_symmetric(token=token, nbytes=nbytes, device=device)
