@@ -17,7 +17,9 @@ _python: Any = dist.distributed_c10d
 # A new mesh equals an old one of the same shape, so these would answer with this process's old coordinates.
 _DTENSOR = "torch.distributed.tensor"
 _CACHES = (
-    f"{_DTENSOR}.debug._clear_sharding_prop_cache",
+    # Not through the module `debug`: importing that collides with the imports of NCCL's watchdog after an error.
+    f"{_DTENSOR}.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear",
+    "torch._C._clear_DTensor_sharding_propagator_cache",
     f"{_DTENSOR}._redistribute.clear_redistribute_planner_cache",
     f"{_DTENSOR}._redistribute._gen_transform_infos.cache_clear",
 )
