@@ -163,8 +163,7 @@ class Closing:
             # The last operation may have failed since the last look, or have been released by a peer's abort.
             self._connection.seat.board.poll(STORE_SECONDS)
             self._inspection.ask_library()
-        if self._info.streams:
-            health.settle()  # If the process is to end, the program must not end first, with a status of its own.
+        health.settle()  # If the process is to end, the program must not end first, with a status of its own.
         self._close_when_empty()
         start, after_failure = time.monotonic(), _ABORT_SECONDS + (NOTICE_SECONDS if self._info.streams else 0)
         # After a failure the plugin may be stuck for good, and it is closed whenever its last call returns.

@@ -63,6 +63,7 @@ class Health:
         self.first_of: Callable[[Failure], Failure] = lambda failure: failure
         self.before_errors: Callable[[], None] = lambda: None  # Returns when the program may learn of the failure.
         self.await_abort: Callable[[], None] = lambda: None  # Returns when the program has its memory back.
+        self.excused = 0  # The thread that runs the abort hooks, for which the rest is waiting.
         self._cause: BaseException | None = None
         self._listeners: list[Callable[[Failure], None]] = []
         self._lock = threading.RLock()
@@ -114,7 +115,7 @@ class Health:
 
     def settle(self) -> None:
         """Call it, with no lock held, before the program can learn of a failure in any way."""
-        if self.failure is not None:
+        if self.failure is not None and threading.get_ident() != self.excused:
             self.before_errors()
             self.await_abort()
 

@@ -41,7 +41,7 @@ class PostMortem:
         cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self._path = Path(os.path.expanduser(f"{prefix or f'{cache}/torch/comm_lib_trace_rank_'}{health.rank}"))
         self._peers_have_dumped = 0.0
-        self._over, self._thread = threading.Event(), 0
+        self._over = threading.Event()
 
     def attend(self, seat: Seat) -> None:
         """Call it before anything else listens, so that the calls in progress are still on their stacks."""
@@ -63,7 +63,7 @@ class PostMortem:
             self._over.set()
 
     def _await_end(self) -> None:
-        if threading.get_ident() != self._thread and not self._over.wait(_PATIENCE_SECONDS):
+        if not self._over.wait(_PATIENCE_SECONDS):
             self._over.set()
 
     def let_peers_dump(self) -> None:
@@ -71,11 +71,12 @@ class PostMortem:
         time.sleep(max(0.0, self._peers_have_dumped - time.monotonic()))
 
     def _run(self, dumps: bool) -> None:
-        self._thread = threading.get_ident()
         if dumps:
             self._dump()
+        self._health.excused = threading.get_ident()
         for hook in list(self.abort_hooks.values()):
             run_logged(hook)
+        self._health.excused = 0
 
     def _dump(self) -> None:
         path = self._path
