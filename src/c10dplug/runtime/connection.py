@@ -21,7 +21,7 @@ from c10dplug.operations import COLLECTIVES
 from c10dplug.runtime import leftovers
 from c10dplug.runtime.board import POLL_SECONDS, Board, Seat
 from c10dplug.runtime.health import Failure, Health, Kind, summary
-from c10dplug.runtime.link import DerivedWire, Link, derived_tag
+from c10dplug.runtime.link import Link
 from c10dplug.runtime.observers import Observed
 from c10dplug.runtime.owner import Owner
 from c10dplug.runtime.rendezvous import agree_on_token
@@ -29,6 +29,7 @@ from c10dplug.runtime.signals import lending_main_thread, user_insists
 from c10dplug.runtime.stores import Attempt, for_connecting
 from c10dplug.runtime.threads import has_ended, pool
 from c10dplug.runtime.tracing import is_tracing, trace
+from c10dplug.runtime.wire import DerivedWire, derived_tag
 
 T = TypeVar("T")
 Create = Callable[[GroupContext], object]

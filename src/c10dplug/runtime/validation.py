@@ -10,7 +10,7 @@ from c10dplug.derive.arithmetic import refusal
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import ReduceOp
 from c10dplug.loading.plugin import Variant
-from c10dplug.runtime.link import derived_tag
+from c10dplug.runtime.wire import derived_tag
 
 
 class Validator:
