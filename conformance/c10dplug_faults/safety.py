@@ -8,17 +8,21 @@ from typing import Any
 
 import torch.distributed as dist
 
+import c10dplug_gloo
 from c10dplug.runtime import link
 from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.reclaiming import Reclaimer
 from c10dplug.signatures import SIGNATURE_BYTES
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_gloo.communicator import GlooCommunicator
 
 
-@fault("ERR-11[send_recv-view-large-timeout]", "ERR-11[send_recv-whole-small-abort]")
+@fault("ERR-11[send_recv-whole-small-abort]")
 def failed_receive_stays_posted() -> None:
     """A failure ends the waits, and leaves their calls with the library."""
+    around(c10dplug_gloo, "BackendInfo")(lambda good, **fields: good(**fields | {"interruptible": False}))
+    disable(Reclaimer, "reclaim")
     disable(GlooCommunicator, "abort")
 
 
