@@ -223,7 +223,7 @@ class Runner:
             self.attempt(operation, lambda _: [check() for check in checks])
         now, kind = time.monotonic(), operation.is_collective
         pause, self._last_ends[kind] = now - self._last_ends[kind], now
-        if pause > min(self._ledger.timeout / 2, _LONG_PAUSE_SECONDS) and self._health.failure is None:
+        if (pause > self._ledger.timeout / 2 or pause > _LONG_PAUSE_SECONDS) and self._health.failure is None:
             self._ask_peers()  # They may have given up on this rank, and a library can finish the call all the same.
         if self._health.failure is None or (
             self._reclaimer.is_aborted and not operation.handles and not operation.registered
