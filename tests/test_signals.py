@@ -286,6 +286,25 @@ def test_no_instant_of_an_interrupt_strands_an_operation(backend):
     run_ranks(_at_random, backend, size=1, backend=None)
 
 
+def _interrupted_while_a_peer_is_late(rank, name):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    tensor = torch.full((4,), rank + 1.0)
+    if rank == 1:
+        await_post("pressed")
+        time.sleep(1.2)
+        return CALLS[name](rank, tensor)
+    main = threading.get_ident()
+    threading.Timer(0.3, lambda: (signal.pthread_kill(main, signal.SIGINT), post("pressed"))).start()
+    with pytest.raises(KeyboardInterrupt):
+        CALLS[name](rank, tensor)
+    assert tensor.ne(1).all()
+
+
+@pytest.mark.parametrize(("backend", "name"), [("plug-shm", "blocking"), ("plug-shm", "recv"), ("polled", "recv")])
+def test_a_blocking_call_has_ended_when_ctrl_c_comes_out(backend, name):
+    run_ranks(_interrupted_while_a_peer_is_late, name, backend=backend, timeout=LONG)
+
+
 def _stuck(rank, name, presses):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if rank == 0:
@@ -309,8 +328,8 @@ def _stuck(rank, name, presses):
         ("blocking", "wait", 1),
         ("polled", "wait", 1),
         ("plug-shm", "wait", 1),
-        ("plug-shm", "blocking", 1),
-        ("plug-shm", "recv", 1),
+        ("plug-shm", "blocking", 2),
+        ("plug-shm", "recv", 2),
         ("blocking-interruptible", "blocking", 2),
     ],
 )

@@ -31,3 +31,9 @@ def inside_send_or_recv() -> bool:
     while frame is not None and frame.f_globals.get("__package__") in _OUR_PACKAGES:
         frame = frame.f_back
     return frame is not None and frame.f_back is not None and frame.f_back.f_code in _SEND_AND_RECV
+
+
+def waits_inside_send_or_recv() -> bool:
+    """Say whether it was torch's `send` or `recv` that called the caller."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and frame.f_code in _SEND_AND_RECV

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import WorkResult
 
 from c10dplug.bridge import registry
+from c10dplug.bridge.callers import waits_inside_send_or_recv
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.runtime.callbacks import running
 from c10dplug.runtime.group import Group
@@ -58,7 +59,9 @@ class Work(dist.Work):
         if self.refusal is not None:
             raise RuntimeError(f"{self} {self.refusal}")
         seconds = timeout.total_seconds() if timeout and timeout > _ZERO else None
-        if not self._await(seconds):
+        if not self.operation.is_collective and waits_inside_send_or_recv():
+            self._await_as_a_blocking_call()
+        elif not self._await(seconds):
             words = f"Operation timed out! {in_gloos_words(self.operation, seconds or 0)}"
             raise dist.DistBackendError(f"{self}: wait timed out after {seconds:g} s; it is still running. {words}")
         self._seen_to_end = True
@@ -75,6 +78,12 @@ class Work(dist.Work):
 
     def _await(self, seconds: float | None) -> bool:
         return self.operation.state is ENDED or self.group.wait(self.operation, seconds)
+
+    @held
+    def _await_as_a_blocking_call(self) -> None:
+        """Were a handler to raise out of it, the program would have no work to tell when the tensor is free."""
+        self.operation.is_async = False
+        self._await(None)
 
     @held
     def _unregister(self) -> None:

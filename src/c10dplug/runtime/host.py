@@ -14,7 +14,7 @@ from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.link import LONGEST_NAP_SECONDS, SLICE_SECONDS
 from c10dplug.runtime.operation import ENDED, RUNNING, Operation
 from c10dplug.runtime.runner import Runner
-from c10dplug.runtime.signals import give_way_to_ctrl_c, held
+from c10dplug.runtime.signals import held
 from c10dplug.runtime.threads import Job, NoThread, naps, pool
 from c10dplug.runtime.unattended import Poller, Sweepers
 
@@ -43,7 +43,6 @@ class HostExecutor:
     # The program's threads
 
     def submit(self, operation: Operation) -> None:
-        # A patient poll lets the caller wait between calls of the plugin, which is where Ctrl-C can get it out.
         to_the_end = operation.waited_at_once or not (operation.is_async or self._patient)
         here = self._can_get_out(operation) and (to_the_end or not self._hook_may_wait(operation))
         with self._lock:
@@ -125,8 +124,6 @@ class HostExecutor:
                 return True
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            if not operation.is_async:
-                give_way_to_ctrl_c()
 
     def has_finished(self, operation: Operation) -> bool:
         self._look(operation, 0.0)

@@ -29,7 +29,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 Handler = Callable[[int, FrameType | None], object]
 
 INSIST_SECONDS = 2.0
-_GIVE_WAY_SECONDS = 1.0
 _RETRY_SECONDS = 0.001
 _SIGACTION_BYTES = 512  # More than a struct sigaction takes on any system.
 _OURS = "c10dplug.bridge.", "c10dplug.runtime."
@@ -104,18 +103,6 @@ def lending_main_thread() -> Iterator[None]:
 def user_insists() -> bool:
     """Say whether Ctrl-C was pressed again, seconds after one that is still put off."""
     return _insisting
-
-
-def give_way_to_ctrl_c() -> None:
-    """Raise KeyboardInterrupt if that is all that a Ctrl-C would do, and it has been put off for a second.
-
-    Call it where an operation can go on without its caller. The second lets a call end whose peer is only late.
-    """
-    if get_ident() != _main or (arrival := _arrived.get(signal.SIGINT)) is None or in_backward_pass():
-        return
-    if arrival[0] is signal.default_int_handler and time.monotonic() - arrival[2] > _GIVE_WAY_SECONDS:
-        del _arrived[signal.SIGINT]
-        raise KeyboardInterrupt
 
 
 def in_backward_pass() -> bool:
