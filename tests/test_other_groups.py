@@ -325,3 +325,15 @@ def _compiled_batch(rank):
 @pytest.mark.skipif(not hasattr(torch.ops._c10d_functional, "batch_p2p_ops"), reason="dynamo compiles no messages")
 def test_dynamo_still_knows_a_function_that_we_have_replaced():
     run_ranks(_compiled_batch)
+
+
+def _scripted(rank):
+    def wait(tensor):
+        return torch.ops._c10d_functional.wait_tensor(tensor)
+
+    assert torch.jit.script(wait)(torch.ones(1)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+def test_torchscript_still_takes_an_operator_that_we_have_replaced():
+    run_ranks(_scripted, size=1)

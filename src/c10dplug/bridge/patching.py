@@ -191,6 +191,10 @@ class _Call(functools.partial[Any]):
     def __hash__(self) -> int:
         return hash(self.args[0])
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.args[0])  # It raises, and TorchScript counts on that.
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.args[0], name)
 

@@ -85,14 +85,17 @@ class Closing:
     def abort(self) -> None:
         if os.getpid() != self._process:
             return
-        if self._fail_stop is not None:
-            self._fail_stop.spare()
+        self.spare_the_process()
         self._health.told = True
         self._give_up_on_purpose("the group was aborted")
         if self._health.failure is not None:
             deadline = time.monotonic() + _ABORT_SECONDS
             self._health.settle()
             self._aborted.wait(deadline - time.monotonic())
+
+    def spare_the_process(self) -> None:
+        if self._fail_stop is not None:
+            self._fail_stop.spare()
 
     def _give_up_on_purpose(self, reason: str) -> None:
         if self._streams is not None:
@@ -203,8 +206,7 @@ class Closing:
         health, ledger = self._health, self._ledger
         deadline, pauses = time.monotonic() + _RETIRING_SECONDS, naps(_LONGEST_NAP_SECONDS)
         health.why_closed, self._is_retired = reason, True
-        if self._fail_stop is not None:
-            self._fail_stop.spare()
+        self.spare_the_process()
         ledger.stop_admitting()
         while ledger.pending and health.failure is None and time.monotonic() < deadline:
             self._executor.check()
@@ -263,8 +265,10 @@ class Closing:
     def close_at_exit(self, grace_seconds: float) -> bool:
         health, deadline, pauses = self._health, time.monotonic() + grace_seconds, naps(_LONGEST_NAP_SECONDS)
         self._ledger.stop_admitting()
+        # With streams the program has seen its last call return, so a late peer gets the timeout.
+        is_patient = self._info.streams and not watchdog.has_crashed()
         while self._ledger.pending and health.phase is Phase.DRAINING:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and not is_patient:
                 health.give_up("the process exited with work pending", deliberate=not watchdog.has_crashed())
             else:
                 self._executor.check()
