@@ -108,17 +108,30 @@ def test_with_streams_the_group_fails_once_the_call_has_run(hooks):
 
 
 def _unequal_splits(rank):
+    size = dist.get_world_size()
     for sent, expected in (2, 3), (0, 1), (1, 0), (LARGE, LARGE - 1):
-        group, arriving, leaving = dist.new_group(), [expected if rank else 1, 1], [1, 1 if rank else sent]
-        with pytest.raises(
-            dist.DistBackendError, match=f"sends {4 * sent} bytes to rank 1, which expects {4 * expected}"
-        ):
+        group, arriving, leaving = dist.new_group(), [1] * size, [1] * size
+        arriving[0], leaving[1] = expected if rank == 1 else 1, sent if rank == 0 else 1
+        with pytest.raises(dist.DistBackendError, match=f"{4 * sent} bytes to rank 1, which expects {4 * expected}"):
             dist.all_to_all_single(torch.ones(sum(arriving)), torch.ones(sum(leaving)), arriving, leaving, group)
             dist.barrier(group)
 
 
-def test_unequal_splits():
-    run_ranks(_unequal_splits)
+@pytest.mark.parametrize("size", [2, 5])
+def test_unequal_splits(size):
+    run_ranks(_unequal_splits, size=size)
+
+
+def _idle_rank(rank, dtype):
+    splits = [0, 0, 0] if rank == 2 else [1, 1, 0]
+    tensor = torch.empty(0, dtype=dtype) if rank == 2 else torch.full((2,), rank)
+    dist.all_to_all_single(output := torch.empty_like(tensor), tensor, splits, splits)
+    assert output.tolist() == ([] if rank == 2 else [0, 1])
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("plug-gloo", torch.float32), ("plug-shm", torch.int64)])
+def test_a_rank_may_have_nothing_to_exchange(backend, dtype):
+    run_ranks(_idle_rank, dtype, size=3, backend=backend)
 
 
 def _to_itself(rank):

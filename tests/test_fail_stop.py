@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from c10dplug import backend_of, create_group, hookimpl
 from c10dplug.bridge.version import RELEASE
-from c10dplug.runtime import closing
+from c10dplug.runtime import closing, watchdog
 from ranks import await_post, init_method, post, run_ranks
 from recording import eventually
 from simulated import needs_stand_in, run_simulated
@@ -282,3 +282,73 @@ def _idle_abort(rank):
 @needs_model
 def test_a_peer_that_aborts_an_idle_group_spoils_nothing():
     run_ranks(_idle_abort, backend="stream-model")
+
+
+def _disagrees(rank):
+    tensor = torch.ones(2, device="cuda", dtype=torch.int32)
+    dist.all_reduce(tensor, dist.ReduceOp.BOR if rank else dist.ReduceOp.BAND)  # NCCL has neither, so it is derived.
+    time.sleep(30)
+    print("the program went on", flush=True)
+
+
+@needs_stand_in
+def test_a_disagreement_that_shows_after_the_wait_ends_the_process(capsys):
+    run_simulated(_disagrees, exit_codes={0: 1, 1: 1})
+    output = capsys.readouterr().out
+    assert ENDING in output and "rank 0 called all_reduce(2 x int32, BAND)" in output and "went on" not in output
+
+
+def _compares_quietly(rank):
+    import cuda_stand_in
+
+    tensor = torch.full((2,), 1 << rank, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    dist.all_reduce(tensor, dist.ReduceOp.BOR)
+    eventually(backend_of()._group.ledger.is_empty)
+    torch.cuda.set_sync_debug_mode("default")
+    assert backend_of().get_error().name == "SUCCESS" and tensor.tolist() == [3, 3]
+    assert cuda_stand_in.open_contexts() == [rank]
+
+
+@needs_stand_in
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_comparing_waits_for_no_stream_and_opens_no_other_device():
+    run_simulated(_compares_quietly)
+
+
+def _aborts_all(rank):
+    groups = [dist.new_group() for _ in range(3)]
+    for group in groups:
+        total("sim", group)
+        eventually(backend_of(group)._group.ledger.is_empty)
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        post("idle")
+        await_post("aborted")
+        os._exit(0)
+    await_post("idle")
+    for group in groups:
+        backend_of(group).set_timeout(timedelta(seconds=1))  # It passes while the first groups are being aborted.
+        dist.all_reduce(torch.ones(1, device="sim"), group=group, async_op=True)
+    dist.distributed_c10d._abort_process_group()
+    store.set("aborted", "")
+
+
+@needs_model
+def test_aborting_every_group_spares_the_process():
+    run_ranks(_aborts_all, backend="stream-model", exit_codes={1: 0})
+
+
+def _exits_before_its_peer_comes(rank):
+    watchdog.GRACE_SECONDS = 0.5
+    total()
+    time.sleep(2 * rank)
+    dist.broadcast(tensor := torch.full((1,), rank + 1.0, device="cuda"), 0)
+    if rank == 0:
+        watchdog.close_all()
+    assert tensor.item() == 1
+
+
+@needs_stand_in
+def test_at_exit_a_late_peer_gets_the_timeout():
+    run_simulated(_exits_before_its_peer_comes)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
+from typing import ClassVar
 
 import numpy
 import pytest
@@ -14,7 +15,8 @@ import torch.distributed as dist
 
 import engine
 import models
-from c10dplug import backend_of
+import recording
+from c10dplug import backend_of, hookimpl
 from ranks import await_post, post, run_ranks
 
 COUNT = 100_000
@@ -108,6 +110,72 @@ def engine_of(group):
 
 def test_the_library_goes_on_reading_the_old_values():
     run_ranks(_input_reused, backend="polled")
+
+
+def _workers_of_gloo(rank):
+    tensor = torch.empty(1 << 22, dtype=torch.float16)
+    for _ in range(12):
+        group = dist.new_group()
+        with pytest.raises(dist.DistBackendError, match="disagree"):
+            dist.all_reduce(tensor.fill_(1), (dist.ReduceOp.SUM, dist.ReduceOp.PRODUCT)[rank], group)
+        bits = tensor.view(torch.int64).fill_(7)
+        time.sleep(0.03)
+        assert bits.eq(7).all()
+
+
+def test_gloos_worker_has_stopped_adding():
+    run_ranks(_workers_of_gloo)
+
+
+class GivesUp:
+    """A library whose own timeout raises, and leaves the receive posted."""
+
+    posted: ClassVar[list] = []
+
+    def __init__(self, context):
+        pass
+
+    @hookimpl
+    def send(self, tensor, peer):
+        return self
+
+    @hookimpl
+    def recv(self, tensor, peer):
+        self.posted.append(tensor)
+        return self
+
+    def wait(self):
+        raise TimeoutError
+
+
+def _library_gives_up(rank):
+    recording.register("gives-up", GivesUp, blocking=False)
+    group, tensor = dist.new_group(backend="gives-up"), torch.zeros(4)
+    if rank == 0:
+        work = dist.irecv(tensor, 1, group)
+        work.get_future_result()
+        recording.eventually(lambda: backend_of(group)._group.ledger.is_empty())
+        with pytest.raises(dist.DistBackendError, match="TimeoutError"):
+            work.wait()
+        GivesUp.posted[0].fill_(1)
+        assert tensor.eq(0).all()
+
+
+def test_a_handle_that_has_raised_keeps_only_the_old_block():
+    run_ranks(_library_gives_up)
+
+
+def _short_message(rank):
+    for tensor in torch.full((8,), 5.0)[:4], torch.full((8,), 5.0)[::2]:
+        if rank == 0:
+            dist.recv(tensor)
+            assert tensor.tolist() == [1, 1, 5, 5]
+        else:
+            dist.send(torch.ones(2), 0)
+
+
+def test_a_copy_brings_no_stale_memory_with_a_short_message():
+    run_ranks(_short_message)
 
 
 def _hung_store(rank, port, server):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from c10dplug import backend_of, register_plugin
 from c10dplug.bridge.version import SPLITS_PYTHON_GROUPS
 from c10dplug.kits import LibraryCommunicator
+from c10dplug.runtime.link import Link
 from ranks import await_post, init_method, post
 from simulated import needs_stand_in, run_simulated
 
@@ -159,7 +160,12 @@ def _late_peer(rank):
         part = dist.split_group(split_ranks=[[0, 1]])
         assert (total(device, part), len(nccl.calls("ncclCommSplit"))) == (2, 1)
         dist.destroy_process_group(part)
+    if rank == 1:  # It hears of the failure by itself, and its abort would end the call of rank 0 too soon.
+        abort = Link.abort
+        Link.abort = lambda link: (await_post("aborted"), abort(link))
+        post("ready")
     if rank == 0:
+        await_post("ready")
         abort_during(nccl, "ncclAllReduce", device)
         (stuck,) = nccl.calls("ncclAllReduce")
         assert stuck.comm not in [call.comm for call in nccl.calls("ncclCommAbort")]

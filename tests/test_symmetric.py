@@ -92,7 +92,7 @@ def _torchs_own_device(rank):
     symmetric_api.serve(SimpleNamespace(info=SimpleNamespace(device="cuda")))
     assert torch._C._dispatch_dump("symm_mem::one_shot_all_reduce") == kernels
     assert autoload.empty_strided_p2p(stock, (1,), (1,), torch.float32, "cuda:0") == "torch's"
-    assert symmetric_api.rendezvous(stock, SimpleNamespace(device=torch.device("cuda"))) == "torch's"
+    assert symmetric_api.rendezvous(stock, torch.empty(1, device="meta")) == "torch's"
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="it needs a build of torch with CUDA")
@@ -139,9 +139,9 @@ class Plugin:
 
 def _second_plugin(rank):
     c10dplug.register_plugin("moody", Plugin())
-    with pytest.raises(PluginError, match="moody and plug-shm offer symmetric memory on cpu"):
-        symm.empty(4)
+    early = symm.empty(4).fill_(rank + 1)
     dist.init_process_group("moody", init_method(), world_size=2, rank=rank)
+    assert symm.rendezvous(early, dist.group.WORLD).get_buffer(1 - rank, (4,), early.dtype).eq(2 - rank).all()
     for Moody.mood in "no token", "short":
         with pytest.raises(PluginError, match=r"'moody'.*hook allocate_symmetric returned"):
             symm.empty(4)

@@ -32,7 +32,7 @@ parameters.
 **Signatures.** ``signature`` is ``c10dplug.SIGNATURE_BYTES`` bytes that stand for the user's call: its kind, sequence
 number, count, root, dtype and op, or a message's count and dtype. Ranks that agree have the same. A library that can
 carry it to the peers should compare it, and raise ``c10dplug.Disagreement({global_rank: signature, ...})``. Derived
-collectives do that themselves. Without streams, a collective of empty tensors calls ``barrier`` with its signature.
+collectives do that themselves. A collective of empty tensors becomes a ``barrier`` with its own signature.
 
 **Versions.** A plugin states the version that it was written for, and then runs unchanged on every later c10dplug. It
 gets neither the hooks nor the duties of later versions: a method that has the name of a later hook is the plugin's own,

@@ -39,6 +39,12 @@ def sequence_of(signature: bytes) -> int:
     return _LAYOUT.unpack(signature)[0]
 
 
+def may_agree(first: bytes, second: bytes) -> bool:
+    """In an all-to-all, two ranks that exchange no elements need not have one dtype."""
+    ours, theirs = _LAYOUT.unpack(first), _LAYOUT.unpack(second)
+    return ours == theirs or (ours[5] == theirs[5] == _KIND_CODES["all_to_all"] and ours[0] == theirs[0])
+
+
 def uneven(kind: str, counts: Sequence[int], dtype: torch.dtype, op: str | None = None) -> Call:
     return kind, sum(counts), dtype, op, None, zlib.crc32(struct.pack(f"<{len(counts)}Q", *counts))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,15 +22,25 @@ def flushes_denormals() -> bool:
     return not _DENORMAL * 1.0
 
 
+@contextlib.contextmanager
+def keeping_denormals() -> Iterator[None]:
+    flushed = flushes_denormals() and torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        if flushed:
+            torch.set_flush_denormal(True)
+
+
 def _on_this_thread(function: Combine) -> Combine:
     """For what several ranks each compute. torch's worker threads may flush denormals, and cannot be told not to."""
 
     def combine(first: torch.Tensor, second: Any, *, out: torch.Tensor) -> torch.Tensor:
         if out.numel() <= _SERIAL_ELEMENTS or not out.is_cpu or torch.get_num_threads() == 1:
             return function(first, second, out=out)
-        for start in range(0, out.numel(), _SERIAL_ELEMENTS):
-            piece = slice(start, start + _SERIAL_ELEMENTS)
-            function(first[piece], second[piece] if isinstance(second, torch.Tensor) else second, out=out[piece])
+        half = len(out) // 2
+        for piece in (slice(half), slice(half, None)) if half else (0,):
+            combine(first[piece], second[piece] if isinstance(second, torch.Tensor) else second, out=out[piece])
         return out
 
     return combine

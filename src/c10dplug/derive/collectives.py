@@ -30,7 +30,7 @@ class Collectives:
         self._try_hook, self._then, self._then_call = library.try_hook, library.then, library.then_call
         self._has_hook, self._over_p2p = library.has, None if wire is None else OverP2P(wire)
         self._derived = self._over_p2p or OverAllGather(self, library=library)
-        self._streams = info.streams
+        self._streams, self._takes_signature = info.streams, library.takes_signature
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
@@ -123,11 +123,11 @@ class Collectives:
 
     def _take_turn(self, hook: str) -> None:
         """Hooks get no empty tensor. Were the call skipped, a peer's that is not empty would meet the next one."""
-        if self.size == 1:
+        if self.size == 1 or (self._streams and self._has_hook(hook)):  # Such a library skips it itself, as NCCL does.
             return
-        if not self._streams:
+        if self._over_p2p is None or self._takes_signature("barrier"):
             self.barrier()
-        elif not self._has_hook(hook):  # A library with streams skips it itself, as NCCL does.
+        else:
             self._then_call(self._derived_barrier)
 
     def _derived_barrier(self) -> None:

@@ -11,7 +11,7 @@ import struct
 
 import torch
 
-from c10dplug.signatures import SIGNATURE_BYTES, Disagreement
+from c10dplug.signatures import SIGNATURE_BYTES, Disagreement, may_agree
 
 _HEADER = struct.Struct(f"<{SIGNATURE_BYTES}sQ")  # And the payload's bytes, which in all_to_all only the pair knows.
 _PADDED_BYTES = 512
@@ -42,7 +42,7 @@ class Envelopes:
         """Fill `payload` if the envelope holds it. The ranks are global."""
         on_host = envelope.cpu()
         theirs, nbytes = _HEADER.unpack(ctypes.string_at(on_host.data_ptr(), _HEADER.size))
-        if theirs != signature:
+        if theirs != signature and (nbytes or payload.nbytes or not may_agree(theirs, signature)):
             raise Disagreement({sender: theirs, receiver: signature})
         if nbytes != payload.nbytes:
             sizes = f"rank {sender} sends {nbytes} bytes to rank {receiver}, which expects {payload.nbytes}"

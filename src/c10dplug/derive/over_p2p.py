@@ -91,10 +91,8 @@ class OverP2P:
         # No rank knows the others' sizes, so none can choose a logarithmic route for everyone.
         incoming, outgoing = output.split_with_sizes(output_splits), input.split_with_sizes(input_splits)
         incoming[self._rank].copy_(outgoing[self._rank])
-        for shifts in self._shifts():
-            targets = [(self._rank + shift) % self._size for shift in shifts]
-            sources = [(self._rank - shift) % self._size for shift in shifts]
-            self._exchange([(outgoing[r], r) for r in targets], [(incoming[r], r) for r in sources])
+        targets = [(self._rank + shift) % self._size for shift in range(1, self._size)]
+        self._exchange([(outgoing[r], r) for r in targets], [(incoming[r], r) for r in reversed(targets)])
 
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
         if input.nbytes * self._size > self._small_bytes or self._few:

@@ -42,6 +42,9 @@ class Library(Protocol):
     def has(self, hook: str) -> bool:
         """Say whether the plugin implements a hook."""
 
+    def takes_signature(self, hook: str) -> bool:
+        """Say whether a hook compares the ranks' calls itself."""
+
     def try_hook(self, name: str, *args: Any) -> bool:
         """Call a collective hook. Return False if it is missing or declines."""
 

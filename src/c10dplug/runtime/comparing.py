@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from c10dplug.devices import on_device
 from c10dplug.runtime.operation import Operation
 from c10dplug.signatures import SIGNATURE_BYTES, Disagreement, signature_of
 
@@ -32,14 +33,18 @@ class Comparison:
 
     def compare(self, operation: Operation, rows: torch.Tensor, peers: Sequence[int]) -> None:
         """`rows` has the signature of each of `peers`."""
-        if self._streams:
-            kept, mine = rows.new_empty(rows.shape).copy_(rows), self._signature(operation)
-            operation.checks = (*operation.checks, functools.partial(self._check_later, kept, peers, mine))
-        else:
-            self._check(rows, peers, self._signature(operation))
+        mine = self._signature(operation)
+        if not self._streams:
+            self._check(rows, peers, mine)
+        elif not rows.is_cuda:  # Other devices may lack pinned memory, without which a copy waits for the stream.
+            kept = rows.new_empty(rows.shape).copy_(rows)
+            operation.checks += (functools.partial(self._fetch_and_check, kept, peers, mine),)
+        elif not torch.cuda.is_current_stream_capturing():
+            pinned = torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=True)
+            operation.checks += (functools.partial(self._check, pinned.copy_(rows, non_blocking=True), peers, mine),)
 
-    def _check_later(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
-        with torch.get_device_module(rows.device).stream(_idle_stream(rows.device)):
+    def _fetch_and_check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
+        with on_device(rows.device), torch.get_device_module(rows.device).stream(_idle_stream(rows.device)):
             self._check(rows, peers, mine)
 
     def _check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:

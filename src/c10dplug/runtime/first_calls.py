@@ -47,14 +47,13 @@ class FirstCalls:
             kinds.append((device, message.outgoing, message.peer, operation.coalesced))
         if self._made.issuperset(kinds):
             return False
-        tensors = (*operation.inputs, *operation.outputs)
-        if operation.messages or not tensors or any(tensor.numel() for tensor in tensors):  # Or no hook is called.
+        if not _is_empty(operation):
             self._made.update(kinds)
         return True
 
     def make(self, operation: Operation, enqueue: Callable[[], object]) -> None:
         """Return when `enqueue` has, or the group has failed. Raises `NoThread`, and then `enqueue` never runs."""
-        meetings = self._meetings(operation)
+        meetings = {} if _is_empty(operation) else self._meetings(operation)
 
         def arrive_and_enqueue() -> None:
             with contextlib.suppress(Exception):  # Peers that are on time need no store.
@@ -120,3 +119,9 @@ class FirstCalls:
         if store.check(list(keys)):
             return []
         return sorted({rank for key, rank in keys.items() if not store.check([key])})
+
+
+def _is_empty(operation: Operation) -> bool:
+    """Such a collective may call no hook, so any number of them can be the first."""
+    tensors = (*operation.inputs, *operation.outputs)
+    return bool(tensors) and not operation.messages and not any(tensor.numel() for tensor in tensors)

@@ -53,7 +53,8 @@ class Fitter:
                 continue
             lends, most = self._lends_message(peer), self._max_count
             for piece in tensor.split(most) if most and tensor.numel() > most else [tensor]:
-                given = self._fitted(operation, piece, lends, filled=outgoing)
+                # The user's receive may be longer than its message.
+                given = self._fitted(operation, piece, lends, filled=outgoing or bool(operation.messages))
                 fitted.append(Staged(outgoing, given, peer, tag, signature))
                 if not outgoing and not _is_same(given, piece):
                     steps.append(partial(piece.copy_, given))

@@ -270,6 +270,9 @@ class Link:
     def has(self, hook: str) -> bool:
         return hook in self._hooks if hook in OPERATIONS else bool(getattr(self._hook, hook).get_hookimpls())
 
+    def takes_signature(self, hook: str) -> bool:
+        return hook in self._told_of_signature
+
     def call(self, hook: str, **arguments: Any) -> Any:
         return getattr(self._hook, hook)(**arguments)
 

@@ -6,7 +6,7 @@ gets a copy, which every view follows. A healthy call copies nothing.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 
 import torch
 
@@ -54,7 +54,7 @@ class Loans:
         self._lent.add(storage)
         return _from_dlpack(_to_dlpack(tensor))
 
-    def reclaim(self, swapped: dict[torch.UntypedStorage, torch.UntypedStorage]) -> None:
+    def reclaim(self, swapped: MutableMapping[torch.UntypedStorage, torch.UntypedStorage]) -> None:
         """`swapped` has the old block of each storage that another operation has reclaimed, and gets those of this."""
         for storage in self._lent:
             if storage not in swapped:

@@ -10,7 +10,7 @@ from c10dplug.runtime.health import Health
 from c10dplug.runtime.ledger import Ledger
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.threads import Chore
-from c10dplug.signatures import OBSERVER, Disagreement, sequence_of, signature_of
+from c10dplug.signatures import OBSERVER, Disagreement, may_agree, sequence_of, signature_of
 
 _WAITING_SECONDS = 0.5
 _KEYS = 8  # Ranks that got through the call may be waiting in a later one.
@@ -54,5 +54,5 @@ class MismatchCheck:
                 peer, digits = posted.split()
                 if sequence_of(theirs := bytes.fromhex(digits)) >= operation.sequence:
                     break
-            if theirs != mine and sequence_of(theirs) == operation.sequence:
+            if not may_agree(theirs, mine) and sequence_of(theirs) == operation.sequence:
                 self._health.report(str(error := Disagreement({int(peer): theirs, rank: mine})), error)

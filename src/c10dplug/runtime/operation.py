@@ -92,7 +92,7 @@ class Operation:
     _kept: object = None
     #: Once a derivation compares its signature: the directions and peers with which that has been done.
     compared: set[tuple[bool, int | None]] | None = None
-    checks: Sequence[Step] = ()  # With streams, of what the host can read only when it has run.
+    checks: tuple[Step, ...] = ()  # With streams, of what the host can read only when it has run.
     progress = 0  # How many of its handles have ended.
     entries: list[Any]  # In the flight recorder, if that is on.
     fence: Any = None  # With streams, where it ends on its stream.

@@ -37,7 +37,7 @@ def _into_scratch(message: Message) -> Message:
     if message.outgoing:
         return message
     like = message.tensor
-    return message._replace(tensor=torch.empty(like.shape, dtype=like.dtype, device=like.device))
+    return message._replace(tensor=torch.zeros(like.shape, dtype=like.dtype, device=like.device))
 
 
 def _part(whole: Operation, messages: Sequence[Message], collectives: Sequence[Step] = ()) -> Operation:

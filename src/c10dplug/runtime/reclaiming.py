@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 
 import torch
 
@@ -28,8 +29,10 @@ class Reclaimer:
     """
 
     def __init__(self, info: BackendInfo, ledger: Ledger) -> None:
-        self._ends_calls, self._ledger = info.interruptible or info.streams, ledger
+        self._ends_calls, self._streams, self._ledger = info.interruptible, info.streams, ledger
         self.is_aborted = False
+        self._swapping = threading.Lock()
+        self._swapped = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
         self._lock, self._is_done, self._process = threading.RLock(), False, os.getpid()
 
     @held
@@ -40,11 +43,15 @@ class Reclaimer:
             start, pauses = time.monotonic(), naps(_LONGEST_NAP_SECONDS)
             while not self._is_done and time.monotonic() - start < max(map(self._patience, self._pending()), default=0):
                 time.sleep(next(pauses))
-            swapped: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-            for operation in () if self._is_done else self._pending():
-                if (loans := operation.loans) is not None:
-                    loans.reclaim(swapped)
+            for operation in self._pending():
+                self.take_back_loans(operation)
             self._is_done = True
+
+    def take_back_loans(self, operation: Operation) -> None:
+        """Also call it before a failed operation is released: a call that has raised may still have its buffers."""
+        if (loans := operation.loans) is not None:
+            with self._swapping:
+                loans.reclaim(self._swapped)
 
     def _pending(self) -> list[Operation]:
         with self._ledger.lock:
@@ -55,6 +62,6 @@ class Reclaimer:
         if operation.inside is FRAMEWORK and operation.driver != threading.get_ident():
             return _COPY_SECONDS
         if not self.is_aborted:
-            return _ABORT_SECONDS if self._ends_calls else _NOTICE_SECONDS
+            return _ABORT_SECONDS if self._ends_calls or self._streams else _NOTICE_SECONDS
         is_with_library = operation.inside is LIBRARY or operation.handles
         return _ABORT_SECONDS if is_with_library and self._ends_calls and operation.loans is None else 0

@@ -209,7 +209,7 @@ class Runner:
         signature = signature_of((MESSAGE, tensor.numel(), tensor.dtype, None, None, 0))
         if not tensor.numel():  # Still a message, since the receiver waits for it.
             return Staged(outgoing, torch.zeros(1, dtype=torch.uint8, device=tensor.device), peer, tag, signature)
-        flat = staging.read(tensor) if outgoing else staging.room([tensor])
+        flat = staging.read(tensor)  # A receive too, since its message may be shorter.
         if not outgoing:
             staging.deliver(flat, [tensor], operation.steps.append)
         return Staged(outgoing, movable(flat, self._info.dtypes), peer, tag, signature)
@@ -219,8 +219,7 @@ class Runner:
     def end(self, operation: Operation) -> None:
         """End an operation, on success and on every error. This waits for no handle."""
         if operation.checks:
-            checks, operation.checks = operation.checks, ()
-            self.attempt(operation, lambda _: [check() for check in checks])
+            self._check(operation)
         now, kind = time.monotonic(), operation.is_collective
         pause, self._last_ends[kind] = now - self._last_ends[kind], now
         if (pause > self._ledger.timeout / 2 or pause > _LONG_PAUSE_SECONDS) and self._health.failure is None:
@@ -236,6 +235,15 @@ class Runner:
             self._set_aside(operation)
         self.salvage()
 
+    def _check(self, operation: Operation) -> None:
+        """Its wait has returned, so unlike a hook's error this is one that no call is about to raise."""
+        checks, operation.checks = operation.checks, ()
+        try:
+            for check in checks if self._health.failure is None else ():
+                check()
+        except Exception as error:
+            self._health.report(f"{operation} raised {summary(error)}", error)
+
     def refuse(self, operation: Operation, error: BaseException) -> None:
         """End an operation whose submission has raised."""
         if operation.ticket:  # It has its place in the order, so the group cannot go on without it.
@@ -249,6 +257,8 @@ class Runner:
 
     def release(self, operation: Operation) -> None:
         """Let go of the tensors."""
+        if self._health.failure is not None:
+            self._reclaimer.take_back_loans(operation)
         if operation.registered:
             with self._ledger.lock:
                 owed, operation.registered = operation.registered, False

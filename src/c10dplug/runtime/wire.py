@@ -44,7 +44,7 @@ class DerivedWire:
             for tensor, peer in transfers
         ]
         if self._envelopes is None:
-            self._exchange_on_stream(operation, messages)
+            self._exchange_on_stream(operation, [message for message in messages if message.tensor.numel()])
         elif link.needs_order:
             for message in link.in_order(messages):
                 self._compare_and_exchange(operation, [message], self._envelopes)
@@ -62,7 +62,7 @@ class DerivedWire:
             senders = [message.peer for message in firsts if not message.outgoing and message.peer is not None]
             rows = iter(theirs := mine.new_empty(len(senders), len(mine)))
             signed = [message._replace(tensor=mine if message.outgoing else next(rows)) for message in firsts]
-        self._finish(operation, self._post(operation, signed + [each for each in messages if each.tensor.numel()]))
+        self._finish(operation, self._post(operation, [*signed, *messages]))
         if firsts and senders:
             comparison.compare(operation, theirs, senders)
 

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 
 import torch
 
+from c10dplug.derive.arithmetic import COMBINE_ALIKE, flushes_denormals, keeping_denormals
+from c10dplug.hookspec import ReduceOp
 from c10dplug.symmetric.meeting import Meeting
 
 _HALVES = torch.float16, torch.bfloat16
+_add = COMBINE_ALIKE[ReduceOp.SUM]
 
 
 class Exchange:
@@ -59,12 +62,16 @@ def add_up(parts: Sequence[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
     """
     if len(parts) == 1:
         return out.copy_(parts[0])
+    if flushes_denormals():
+        with keeping_denormals():
+            return add_up(parts, out)
     if len(parts) == 2:
-        return torch.add(parts[0], parts[1], out=out)
+        return _add(parts[0], parts[1], out=out)
     if out.dtype in _HALVES:
-        total = parts[0].float().add_(parts[1])
+        total = parts[0].float()
+        _add(total, parts[1], out=total)
     else:
-        total = torch.add(parts[0], parts[1], out=None if any(part is out for part in parts[2:]) else out)
+        total = _add(parts[0], parts[1], out=torch.empty_like(out) if any(part is out for part in parts[2:]) else out)
     for part in parts[2:-1]:
-        total.add_(part)
-    return torch.add(total, parts[-1], out=out)
+        _add(total, part, out=total)
+    return _add(total, parts[-1], out=out)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +17,6 @@ from c10dplug_gloo.waiting import Waits
 
 _SMALL_BYTES = 256 * 1024
 EAGER_BYTES = _SMALL_BYTES + 64  # With room for a signature.
-_FEW_RANKS = 4
 _SERIAL_ELEMENTS = 32768  # More would go to torch's worker threads, which may flush denormals on one rank only.
 
 
@@ -42,12 +40,13 @@ class GlooCommunicator(NativeCommunicator):
         self._waits = Waits(self.operation_timeout)
 
     def _handle(self, work: Any) -> Handle:
+        self._waits.collectives.add(work)
         return _Collective(work, self._waits)
 
     reduce = None  # type: ignore[assignment]  # Gloo leaves partial sums in the inputs of the other ranks.
     reduce_scatter = None  # type: ignore[assignment]  # Gloo all-reduces a copy of the whole input.
     all_gather = None  # type: ignore[assignment]  # Gloo gathers into a copy of the output.
-    broadcast = gather = scatter = barrier = None  # type: ignore[assignment]
+    broadcast = gather = scatter = all_to_all = barrier = None  # type: ignore[assignment]  # These compare nothing.
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes) -> Any:  # type: ignore[override]
@@ -56,21 +55,6 @@ class GlooCommunicator(NativeCommunicator):
         if self.context.size != 2:
             return NotImplemented
         return _PairReduction(_Exchange(self, signature, tensor), tensor, op, self.context.rank)
-
-    @hookimpl
-    def all_to_all(  # type: ignore[override]
-        self,
-        output: torch.Tensor,
-        input: torch.Tensor,
-        output_splits: Sequence[int],
-        input_splits: Sequence[int],
-        async_op: bool,
-        signature: bytes,
-    ) -> Any:
-        if self.context.size <= _FEW_RANKS:  # With more, the derived one takes several steps.
-            return NotImplemented
-        exchange = _Exchange(self, signature)
-        return _Compared(exchange, super().all_to_all(output, input, output_splits, input_splits, async_op))
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:

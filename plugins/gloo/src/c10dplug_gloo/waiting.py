@@ -6,8 +6,10 @@ until their own timeout, which is as good as for ever.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 
 _SLICE = timedelta(seconds=0.2)
+_WINDING_DOWN_SECONDS = 2.0
 _TRANSFERS = "N4c10d16ProcessGroupGloo8SendWork", "N4c10d16ProcessGroupGloo8RecvWork"  # As the linker spells them.
 _TABLE_HEADER = 2 * ctypes.sizeof(ctypes.c_void_p)
 
@@ -23,6 +26,7 @@ class Waits:
     def __init__(self, timeout: timedelta) -> None:
         self._timeout = timeout  # Without one, a wait would keep the timeout that the group was created with.
         self._waiting: set[Any] = set()
+        self.collectives: set[Any] = set()  # Those that Gloo's worker threads may still be running.
         self._aborted = False
 
     def for_transfer(self, work: Any) -> None:
@@ -40,19 +44,26 @@ class Waits:
         while True:
             try:
                 work.wait(_SLICE)  # The only call as a rule, since each may lose the GIL for milliseconds.
-                return
+                break
             except RuntimeError:
                 if self._aborted:
                     raise
             if work.is_completed():
                 work.wait()
-                return
+                break
+        self.collectives.discard(work)
 
     def abort(self) -> None:
         """Call it when the connections are closed."""
         self._aborted = True
         for work in self._waiting.copy():
             _end_wait(work)
+        # A worker goes on adding what has arrived. One that has not ended by then is stuck in a transfer for good.
+        deadline = time.monotonic() + _WINDING_DOWN_SECONDS
+        for work in self.collectives.copy():
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
+        self.collectives.clear()
 
 
 def _end_wait(work: Any) -> None:
