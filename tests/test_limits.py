@@ -1,7 +1,8 @@
 """Each limit that a plugin can declare is kept. Without the declaration, the same library fails the same cases."""
 
 import logging
-import threading
+import sys
+import traceback
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from c10dplug import BackendInfo
 from c10dplug.loading.checks import doubts
+from c10dplug.runtime.owner import Owner
 from judging import judge, outcomes
 from ranks import run_ranks
 from recording import eventually
@@ -56,7 +58,8 @@ def _threads_of_groups(rank):
     import limited
 
     def owners():
-        return {each for each in threading.enumerate() if getattr(each._target, "__qualname__", "") == "Owner._serve"}
+        stacks = {thread: traceback.walk_stack(frame) for thread, frame in sys._current_frames().items()}
+        return {thread for thread, stack in stacks.items() if any(f.f_code is Owner._serve.__code__ for f, _ in stack)}
 
     before = owners()
     dist.all_reduce(torch.ones(1), group=(group := dist.new_group()))
