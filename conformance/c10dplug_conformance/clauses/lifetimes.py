@@ -11,7 +11,7 @@ from ..kit import internals
 from ..kit.call import Call, expect_usable
 from ..kit.operations import BASIC_COLLECTIVES, DATA_OPS, EAGER_OPS, OPERATIONS
 from ..kit.rank import Rank
-from ..kit.waiting import can_wait, complete, is_complete, stay_away, warm_up
+from ..kit.waiting import can_wait, complete, is_complete, others, stay_away, warm_up
 from ..model import MUST, SHOULD, clause, grid
 
 _EAGER_DATA_OPS = [op for op in EAGER_OPS if op in DATA_OPS]
@@ -51,13 +51,18 @@ def dropped_tensors(rank: Rank, op: str, dropping: str) -> None:
     if dropping == "late_rank":  # The roles swap, so that a rank that only sends is the one that drops.
         late = not late
     if late:
-        stay_away(call, "dropped") if dropping == "early_ranks" else rank.fetch(call.awaited, "dropped")
+        if dropping == "late_rank":
+            rank.fetch(call.awaited, "dropped")
+        elif stay_away(call, "issued"):  # Collecting garbage can take any time.
+            for member in others(call):
+                rank.fetch(member, "dropped")
         call.verify()
         strangers = []
     else:
         sizes = [buffer.tensor.untyped_storage().nbytes() for buffer in call.inputs + call.outputs]
         outputs = [internals.watch_storage(buffer.tensor) for buffer in call.outputs if call.needs_awaited]
         call.start()
+        rank.post("issued")
         del call
         gc.collect()
         if not rank.has_streams:  # There record_stream may keep the memory from reuse while its storage goes.

@@ -86,10 +86,11 @@ def complete_with_late_peer(call: Call, way: str) -> list[torch.Tensor]:
     return complete(call, way)
 
 
-def stay_away(call: Call, key: str) -> None:
-    """Return a little after all other members have posted the key."""
-    call.rank.has_posted(others(call), key, _ISSUE_SECONDS)
+def stay_away(call: Call, key: str) -> bool:
+    """Return a little after all other members have posted the key, or False if they block instead."""
+    have_posted = call.rank.has_posted(others(call), key, _ISSUE_SECONDS)
     time.sleep(_DWELL_SECONDS)
+    return have_posted
 
 
 def post_from_thread(rank: Rank, key: str) -> None:
