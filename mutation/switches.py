@@ -20,7 +20,7 @@ CONFINED = " @ "
 EVERYWHERE = "everywhere"
 _MODULES = (
     *("c10dplug_gloo.communicator", "c10dplug.derive.collectives", "c10dplug.derive.over_p2p"),
-    *("c10dplug.derive.arithmetic", "c10dplug.runtime.staging", "mutation.raw_backend"),
+    *("c10dplug.derive.arithmetic", "c10dplug.runtime.plan.staging", "mutation.raw_backend"),
 )
 _SIZES = {"to 64 B": 64, "to 4 KiB": 4 << 10, "to 256 KiB": 256 << 10, "to 2 MiB": 2 << 20, "above 2 MiB": 1 << 62}
 
@@ -57,7 +57,7 @@ def scoped(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _scopes() -> tuple[str, ...]:
-    link = sys.modules.get("c10dplug.runtime.link")
+    link = sys.modules.get("c10dplug.runtime.link.link")
     if operation := link and getattr(link.current, "operation", None):
         form = "coalesced" if operation.coalesced else "asynchronous" if operation.is_async else "blocking"
         return _scopes_of(operation.name, operation.inputs or operation.outputs, form)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from c10dplug import backend_of, create_group, hookimpl
 from c10dplug.bridge.version import RELEASE
-from c10dplug.runtime import closing, watchdog
+from c10dplug.runtime.lifecycle import closing, watchdog
 from ranks import await_post, init_method, post, run_ranks
 from recording import eventually
 from simulated import needs_stand_in, run_simulated

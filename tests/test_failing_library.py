@@ -19,7 +19,8 @@ import models
 import recording
 from c10dplug import PluginError, backend_of, hookimpl
 from c10dplug.kits import NativeCommunicator
-from c10dplug.runtime import finalising, watchdog
+from c10dplug.runtime.lifecycle import watchdog
+from c10dplug.runtime.process import finalising
 from engine import violations
 from models import Fault
 from ranks import await_post, post, run_ranks

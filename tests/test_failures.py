@@ -16,8 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import recording
 from c10dplug import backend_of, hookimpl
-from c10dplug.runtime.board import POLL_SECONDS
-from c10dplug.runtime.rendezvous import agree_on_token
+from c10dplug.runtime.lifecycle.board import POLL_SECONDS
+from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
 from commands import ROOT, run
 from ranks import init_method, run_ranks
 from recording import Sockets, eventually, names, note
@@ -112,7 +112,7 @@ def test_expired_wait_can_be_repeated():
 
 
 def _polls(rank):
-    from c10dplug.runtime.board import Board
+    from c10dplug.runtime.lifecycle.board import Board
 
     conversations, talk = [], Board._talk
     Board._talk = lambda self, conversation: (conversations.append(time.monotonic()), talk(self, conversation))

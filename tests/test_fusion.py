@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 from c10dplug import ReduceOp, hookimpl
-from c10dplug.runtime import fusion, staging
+from c10dplug.runtime.plan import fusion, staging
 from ranks import run_ranks
 from recording import Interruptible, register
 

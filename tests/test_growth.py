@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import models
 import recording
 from c10dplug import backend_of, hookimpl
-from c10dplug.runtime.threads import pool
+from c10dplug.runtime.process.threads import pool
 from ranks import await_post, post, run_ranks
 from recording import eventually
 

@@ -17,8 +17,8 @@ import c10dplug
 import recording
 from c10dplug import backend_of
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
-from c10dplug.runtime.rendezvous import agree_on_token
-from c10dplug.runtime.threads import pool
+from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
+from c10dplug.runtime.process.threads import pool
 from ranks import init_method, run_ranks
 from recording import eventually
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from c10dplug import backend_of, register_plugin
 from c10dplug.bridge.version import SPLITS_PYTHON_GROUPS
 from c10dplug.kits import LibraryCommunicator
-from c10dplug.runtime.link import Link
+from c10dplug.runtime.link.link import Link
 from ranks import await_post, init_method, post
 from simulated import needs_stand_in, run_simulated
 

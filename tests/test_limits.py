@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from c10dplug import BackendInfo
 from c10dplug.loading.checks import doubts
-from c10dplug.runtime.owner import Owner
+from c10dplug.runtime.link.owner import Owner
 from judging import judge, outcomes
 from ranks import run_ranks
 from recording import eventually

@@ -21,7 +21,7 @@ import torch.distributed as dist
 import models
 import recording
 from c10dplug import backend_of
-from c10dplug.runtime.signals import INSIST_SECONDS
+from c10dplug.runtime.process.signals import INSIST_SECONDS
 from ranks import await_post, post, run_ranks
 from recording import Sockets, eventually
 

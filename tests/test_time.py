@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import models
 from c10dplug import backend_of
-from c10dplug.runtime import watchdog
+from c10dplug.runtime.lifecycle import watchdog
 from ranks import await_post, post, run_ranks
 from recording import eventually
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.bridge.common import Common
-from c10dplug.runtime import validation
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.requests import SUM, Requests
-from c10dplug.runtime.validation import Validator
+from c10dplug.runtime.plan import validation
+from c10dplug.runtime.plan.requests import SUM, Requests
+from c10dplug.runtime.plan.validation import Validator
 from c10dplug_faults.model import around, disable, fault
 
 

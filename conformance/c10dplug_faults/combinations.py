@@ -12,8 +12,8 @@ import torch.distributed as dist
 from c10dplug.bridge.calls import Calls
 from c10dplug.bridge.common import Common
 from c10dplug.derive.collectives import Collectives
-from c10dplug.runtime.fusion import Fusion
-from c10dplug.runtime.requests import SUM, Requests
+from c10dplug.runtime.plan.fusion import Fusion
+from c10dplug.runtime.plan.requests import SUM, Requests
 from c10dplug_faults.data import spoil_last_element
 from c10dplug_faults.model import around, fault
 

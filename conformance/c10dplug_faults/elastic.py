@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.membership import Membership
+from c10dplug.runtime.lifecycle.closing import Closing
+from c10dplug.runtime.lifecycle.membership import Membership
 from c10dplug_faults.model import around, fault
 
 _SINCE = 2, 14

@@ -7,13 +7,13 @@ from typing import Any
 
 from c10dplug.bridge.common import Common
 from c10dplug.bridge.work import Work
-from c10dplug.runtime.board import Seat
-from c10dplug.runtime.closing import Closing
+from c10dplug.runtime.engine.ledger import Ledger
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase
-from c10dplug.runtime.inspection import Inspection
-from c10dplug.runtime.ledger import Ledger
-from c10dplug.runtime.link import Link
+from c10dplug.runtime.lifecycle.board import Seat
+from c10dplug.runtime.lifecycle.closing import Closing
+from c10dplug.runtime.lifecycle.inspection import Inspection
+from c10dplug.runtime.link.link import Link
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_faults.works import hold_the_gil
 

@@ -10,9 +10,9 @@ import torch
 
 from c10dplug.derive import collectives
 from c10dplug.derive.collectives import Collectives
-from c10dplug.runtime.fusion import Fusion
-from c10dplug.runtime.ledger import Ledger
-from c10dplug.runtime.requests import Reduction, Requests
+from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.plan.fusion import Fusion
+from c10dplug.runtime.plan.requests import Reduction, Requests
 from c10dplug_faults.data import spoil_last_element
 from c10dplug_faults.model import around, fault
 

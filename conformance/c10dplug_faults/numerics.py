@@ -12,7 +12,7 @@ import torch.distributed as dist
 from c10dplug import ReduceOp
 from c10dplug.derive import arithmetic
 from c10dplug.derive.collectives import Collectives
-from c10dplug.runtime.requests import Reduction, Requests
+from c10dplug.runtime.plan.requests import Reduction, Requests
 from c10dplug_faults.model import around, fault
 
 

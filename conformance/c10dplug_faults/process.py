@@ -19,10 +19,10 @@ import torch
 from c10dplug.bridge.work import Work
 from c10dplug.derive.collectives import Collectives
 from c10dplug.derive.over_p2p import OverP2P
-from c10dplug.runtime import connection
-from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.requests import Requests
+from c10dplug.runtime.lifecycle import connection
+from c10dplug.runtime.lifecycle.closing import Closing
+from c10dplug.runtime.plan.requests import Requests
 from c10dplug_faults.data import spoil_last_element
 from c10dplug_faults.model import around, disable, fault
 

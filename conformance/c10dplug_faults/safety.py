@@ -9,10 +9,10 @@ from typing import Any
 import torch.distributed as dist
 
 import c10dplug_gloo
-from c10dplug.runtime import link
-from c10dplug.runtime.closing import Closing
+from c10dplug.runtime.engine.reclaiming import Reclaimer
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.reclaiming import Reclaimer
+from c10dplug.runtime.lifecycle.closing import Closing
+from c10dplug.runtime.link import link
 from c10dplug.signatures import SIGNATURE_BYTES
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_gloo.communicator import GlooCommunicator

@@ -1,7 +1,7 @@
 """Makes every plugin unable to create a group once the process has aborted one."""
 
-from c10dplug.runtime.closing import Closing
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.lifecycle.closing import Closing
 from c10dplug_faults.model import around
 
 _aborted = []

@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import models
 from c10dplug import backend_of
 from c10dplug.bridge.version import HOLDER_FORWARDS_ALL
-from c10dplug.runtime.ledger import Ledger
+from c10dplug.runtime.engine.ledger import Ledger
 from engine import violations
 from recording import eventually
 

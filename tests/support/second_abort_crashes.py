@@ -2,7 +2,7 @@
 
 import os
 
-from c10dplug.runtime.closing import Closing
+from c10dplug.runtime.lifecycle.closing import Closing
 from c10dplug_faults.model import around
 
 _aborted = set()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import cuda_stand_in as stand_in
 from c10dplug import UnsupportedError, backend_of
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
-from c10dplug.runtime import first_calls
+from c10dplug.runtime.engine import first_calls
 from ranks import await_post, init_method, post
 from recording import eventually
 from simulated import needs_stand_in, run_simulated

@@ -19,9 +19,9 @@ from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.overloads import by_position
 from c10dplug.bridge.work import Work
 from c10dplug.errors import UnsupportedError
-from c10dplug.runtime import membership
+from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.lifecycle import membership
 
 _python: Any = dist.distributed_c10d
 

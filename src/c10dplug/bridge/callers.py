@@ -9,9 +9,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from c10dplug.runtime.signals import held
-
-_OUR_PACKAGES = frozenset({__package__, held.__module__.rpartition(".")[0]})
+_OUR_PACKAGES = frozenset({__package__, "c10dplug.runtime", "c10dplug.runtime.process"})
 _SEND_AND_RECV = frozenset(inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
 
 

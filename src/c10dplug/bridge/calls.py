@@ -14,9 +14,9 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.bridge.registry import in_flight_context
 from c10dplug.hookspec import ReduceOp
+from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.requests import SUM, Reduction, coalesce
+from c10dplug.runtime.plan.requests import SUM, Reduction, coalesce
 
 Tensors = Sequence[torch.Tensor]
 

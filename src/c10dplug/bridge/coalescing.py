@@ -12,7 +12,7 @@ from c10dplug.bridge.access import backends_in, find_backend
 from c10dplug.bridge.common import Common
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.bridge.patching import is_ours
-from c10dplug.runtime.signals import flow, held
+from c10dplug.runtime.process.signals import flow, held
 
 _python: Any = dist.distributed_c10d
 _lock = threading.RLock()

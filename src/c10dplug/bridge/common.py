@@ -21,10 +21,10 @@ from c10dplug.bridge.profiler import issue_profiled
 from c10dplug.bridge.work import Work
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import Allocator
-from c10dplug.runtime.completions import Completions
+from c10dplug.runtime.engine.completions import Completions
+from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.signals import held
+from c10dplug.runtime.process.signals import held
 
 B = TypeVar("B", bound="Common")
 

@@ -21,7 +21,7 @@ from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.membership import Membership
+from c10dplug.runtime.lifecycle.membership import Membership
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 # A group keeps one backend of each type. torch casts none that has this type, so a second plugin can take it.

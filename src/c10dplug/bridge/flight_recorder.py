@@ -10,7 +10,7 @@ from typing import Any
 from c10dplug.bridge.access import backends_in
 from c10dplug.bridge.common import creating
 from c10dplug.bridge.patching import adopt
-from c10dplug.runtime import trace
+from c10dplug.runtime.recorder import trace
 
 
 def dump(stock: Any, *args: Any, **kwargs: Any) -> bytes:

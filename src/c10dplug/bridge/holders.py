@@ -6,7 +6,7 @@ from typing import Any
 
 from c10dplug.bridge import registry
 from c10dplug.bridge.backend import issued
-from c10dplug.runtime.signals import held
+from c10dplug.runtime.process.signals import held
 
 
 def unwrap(stock: Any, *args: Any, **kwargs: Any) -> Any:

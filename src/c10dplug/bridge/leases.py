@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from c10dplug.bridge import patches
 from c10dplug.bridge.patching import When
-from c10dplug.runtime import signals
+from c10dplug.runtime.process import signals
 
 _open: defaultdict[When, set[Lease]] = defaultdict(set)
 

@@ -280,7 +280,7 @@ class Patch(NamedTuple):
         if self.when in (When.IMPORT, When.INSTEAD, When.IMPORT_IF_ABLE):
             return replacement
         from c10dplug.bridge.dynamo import hide
-        from c10dplug.runtime import signals
+        from c10dplug.runtime.process import signals
 
         signals.passed_through.update((__name__, replacement.__module__))
         return hide(replacement)

@@ -24,8 +24,8 @@ from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.overloads import by_position
 from c10dplug.bridge.patching import adopt
 from c10dplug.bridge.work import Work
+from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.operation import Operation
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _count_modes, _is_included = torch._C._len_torch_dispatch_stack, torch._C._dispatch_tls_is_dispatch_key_included

@@ -11,10 +11,10 @@ import torch
 from torch._C import _autograd
 
 from c10dplug.bridge.leases import Lease
+from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.signals import held
-from c10dplug.runtime.threads import pool
+from c10dplug.runtime.process.signals import held
+from c10dplug.runtime.process.threads import pool
 
 # Completing one ends its event. Until then `stop` has to stay in place, although the group may have gone.
 _open: dict[torch.futures.Future[None], Lease] = {}

@@ -16,7 +16,7 @@ import torch
 from torch._C import _distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
 
-from c10dplug.runtime.signals import held
+from c10dplug.runtime.process.signals import held
 
 in_flight_context = c10d._allow_inflight_collective_as_graph_input
 

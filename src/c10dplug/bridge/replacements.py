@@ -13,8 +13,8 @@ from c10dplug.bridge import version
 from c10dplug.bridge.access import backends_in, find_backend
 from c10dplug.bridge.common import Common, creating, destroying
 from c10dplug.bridge.patching import adopt, is_ours
-from c10dplug.runtime.callbacks import running, waiting
-from c10dplug.runtime.signals import held
+from c10dplug.runtime.engine.callbacks import running, waiting
+from c10dplug.runtime.process.signals import held
 
 _python: Any = dist.distributed_c10d
 

@@ -18,8 +18,8 @@ from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Variant
-from c10dplug.runtime import membership
-from c10dplug.runtime.closing import Closing
+from c10dplug.runtime.lifecycle import membership
+from c10dplug.runtime.lifecycle.closing import Closing
 
 _python: Any = dist.distributed_c10d
 _groups = weakref.WeakSet[Any]()

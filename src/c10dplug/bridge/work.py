@@ -16,12 +16,12 @@ from torch._C._distributed_c10d import WorkResult
 from c10dplug.bridge import registry
 from c10dplug.bridge.callers import waits_inside_send_or_recv
 from c10dplug.bridge.dynamo import hide_methods
-from c10dplug.runtime.callbacks import running
+from c10dplug.runtime.engine.callbacks import running
+from c10dplug.runtime.engine.ledger import in_gloos_words
+from c10dplug.runtime.engine.operation import ENDED, Operation
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Kind
-from c10dplug.runtime.ledger import in_gloos_words
-from c10dplug.runtime.operation import ENDED, Operation
-from c10dplug.runtime.signals import held, in_backward_pass
+from c10dplug.runtime.process.signals import held, in_backward_pass
 
 _ZERO = timedelta(0)
 

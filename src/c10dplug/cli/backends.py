@@ -15,7 +15,7 @@ from c10dplug.loading import catalog
 from c10dplug.loading.checks import doubts
 from c10dplug.loading.plugin import Variant
 from c10dplug.operations import COLLECTIVES
-from c10dplug.runtime.tracing import is_tracing
+from c10dplug.runtime.link.tracing import is_tracing
 from c10dplug_conformance.survey import shown_variables
 
 

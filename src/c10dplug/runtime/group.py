@@ -8,29 +8,29 @@ from functools import partial
 
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
-from c10dplug.runtime.batch import Batches
-from c10dplug.runtime.board import STORE_SECONDS
-from c10dplug.runtime.callbacks import Callbacks, running, waiting
-from c10dplug.runtime.closing import Closing
-from c10dplug.runtime.completions import Completions
-from c10dplug.runtime.connection import Connection, Create
-from c10dplug.runtime.executor import Executor
-from c10dplug.runtime.fusion import Fusion
-from c10dplug.runtime.gate import Gate
+from c10dplug.runtime.engine.batch import Batches
+from c10dplug.runtime.engine.callbacks import Callbacks, running, waiting
+from c10dplug.runtime.engine.completions import Completions
+from c10dplug.runtime.engine.executor import Executor
+from c10dplug.runtime.engine.gate import Gate
+from c10dplug.runtime.engine.host import HostExecutor
+from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.operation import ENDED, Operation
+from c10dplug.runtime.engine.runner import Runner
+from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Health, Phase, Stopped
-from c10dplug.runtime.host import HostExecutor
-from c10dplug.runtime.inspection import Inspection
-from c10dplug.runtime.ledger import Ledger
-from c10dplug.runtime.operation import ENDED, Operation
-from c10dplug.runtime.post_mortem import PostMortem
-from c10dplug.runtime.recorder import open_log
-from c10dplug.runtime.requests import Requests
-from c10dplug.runtime.roll_call import RollCall
-from c10dplug.runtime.runner import Runner
-from c10dplug.runtime.signals import held
-from c10dplug.runtime.streams import StreamExecutor
-from c10dplug.runtime.threads import Job
-from c10dplug.runtime.validation import Validator
+from c10dplug.runtime.lifecycle.board import STORE_SECONDS
+from c10dplug.runtime.lifecycle.closing import Closing
+from c10dplug.runtime.lifecycle.connection import Connection, Create
+from c10dplug.runtime.lifecycle.inspection import Inspection
+from c10dplug.runtime.lifecycle.post_mortem import PostMortem
+from c10dplug.runtime.lifecycle.roll_call import RollCall
+from c10dplug.runtime.plan.fusion import Fusion
+from c10dplug.runtime.plan.requests import Requests
+from c10dplug.runtime.plan.validation import Validator
+from c10dplug.runtime.process.signals import held
+from c10dplug.runtime.process.threads import Job
+from c10dplug.runtime.recorder.recorder import open_log
 
 
 class Group:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from c10dplug.errors import PluginError
-from c10dplug.runtime.signals import held
+from c10dplug.runtime.process.signals import held
 
 _log = logging.getLogger("c10dplug")
 

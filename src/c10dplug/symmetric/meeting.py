@@ -11,7 +11,7 @@ import torch
 
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import summary
-from c10dplug.runtime.signals import held
+from c10dplug.runtime.process.signals import held
 from c10dplug.symmetric import blocks
 from c10dplug.symmetric.processes import Process
 from c10dplug.symmetric.signalling import HostSignals, Signals, StreamSignals

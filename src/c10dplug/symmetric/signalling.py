@@ -17,10 +17,10 @@ from typing import Any
 
 import torch
 
+from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase, summary
-from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.threads import naps
+from c10dplug.runtime.process.threads import naps
 from c10dplug.symmetric import blocks, ordering
 from c10dplug.symmetric.processes import Process
 

@@ -1,0 +1,1 @@
+"""The operations in flight, and the threads or streams that run them."""

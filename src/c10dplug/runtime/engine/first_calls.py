@@ -1,0 +1,127 @@
+"""The calls in which a library with streams may block the host to connect."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+
+import torch
+
+from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.health import Health
+from c10dplug.runtime.lifecycle.board import STORE_SECONDS
+from c10dplug.runtime.lifecycle.connection import Connection
+from c10dplug.runtime.lifecycle.fail_stop import variables_spare_the_process
+from c10dplug.runtime.link.fitting import Fitter
+from c10dplug.runtime.process.threads import has_ended, pool
+
+CONNECT_SECONDS = 600.0
+_LOOK_SECONDS = 0.02
+_MOST_STAGED_BYTES = 256 << 20
+
+
+class FirstCalls:
+    """Makes them on a helper, since a connection that is half made cannot be aborted, only left behind.
+
+    The timeout limits how late a peer may be. Once all have arrived, connecting has `CONNECT_SECONDS` of its own, as
+    on a large cluster it can take longer than any operation should.
+    """
+
+    def __init__(self, connection: Connection, ledger: Ledger, health: Health) -> None:
+        self._connection, self._ledger, self._health = connection, ledger, health
+        self._context = connection.context
+        self._may_outlive = variables_spare_the_process(self._context.device.type)
+        self._made: set[Hashable] = set()
+        self._met: Counter[str] = Counter()  # So that an earlier arrival does not count for a later call.
+
+    def is_first(self, operation: Operation, device: torch.device) -> bool:
+        """Say whether the operation needs a connection that none before it has."""
+        kinds: list[Hashable] = [(device, operation.name)] if operation.is_collective else []
+        for message in operation.messages:
+            kinds.append((device, message.outgoing, message.peer, operation.coalesced))
+        if self._made.issuperset(kinds):
+            return False
+        if not _is_empty(operation):
+            self._made.update(kinds)
+        return True
+
+    def make(self, operation: Operation, enqueue: Callable[[], object]) -> None:
+        """Return when `enqueue` has, or the group has failed. Raises `NoThread`, and then `enqueue` never runs."""
+        meetings = {} if _is_empty(operation) else self._meetings(operation)
+
+        def arrive_and_enqueue() -> None:
+            with contextlib.suppress(Exception):  # Peers that are on time need no store.
+                keys = [f"first-call/{name}/{self._context.rank}" for name in meetings]
+                self._connection.store.multi_set(keys, ["1"] * len(keys))
+            with self._on_copies(operation):
+                enqueue()
+
+        own_limit, operation.timeout = operation.timeout, math.inf
+        try:
+            self._await(pool.submit(arrive_and_enqueue), operation, meetings, own_limit or self._ledger.timeout)
+        finally:
+            with self._ledger.lock:  # The operation's own clock starts now.
+                operation.timeout, operation.progress = own_limit, operation.progress + 1
+
+    @contextlib.contextmanager
+    def _on_copies(self, operation: Operation) -> Iterator[None]:
+        """A call that is left behind launches its kernel whenever its peer comes, which may be after it has raised."""
+        size = sum(tensor.numel() * tensor.element_size() for tensor in (*operation.inputs, *operation.outputs))
+        stages = (self._may_outlive or self._health.is_handled) and size <= _MOST_STAGED_BYTES
+        usual = {link: link.fitter for link in self._connection.links if stages}
+        for link in usual:  # As for a library on the host that cannot end a call.
+            link.fitter = Fitter(dataclasses.replace(link.info, streams=False, interruptible=False))
+        try:
+            yield
+        finally:
+            for link, fitter in usual.items():
+                link.fitter = fitter
+
+    def _meetings(self, operation: Operation) -> dict[str, range]:
+        """Name each connection as its peers do, and give their ranks."""
+        me = self._context.rank
+        meetings = {operation.name: range(self._context.size)} if operation.is_collective else {}
+        for outgoing, _, peer, _ in operation.messages:
+            if peer is not None:
+                meetings[f"{me}-to-{peer}" if outgoing else f"{peer}-to-{me}"] = range(peer, peer + 1)
+        self._met.update(meetings.keys())
+        return {f"{name}/{self._met[name]}": peers for name, peers in meetings.items()}
+
+    def _await(self, call: Future[None], operation: Operation, meetings: dict[str, range], limit: float) -> None:
+        if self._is_over(call, limit):
+            return
+        asking = pool.submit(lambda: self._absent(meetings), surely=True)
+        # The library may be holding the store's client while it waits for a peer.
+        answered = has_ended(asking, 4 * STORE_SECONDS) and asking.exception() is None
+        if answered and not asking.result():
+            if not self._is_over(call, CONNECT_SECONDS):
+                self._health.time_out(f"{operation} timed out after {limit + CONNECT_SECONDS:g} s of connecting")
+        elif not call.done():
+            who = ", ".join(f"rank {rank}" for rank in asking.result()) if answered else "a peer"
+            self._health.time_out(f"{operation} timed out after {limit:g} s, waiting for {who} to connect")
+
+    def _is_over(self, call: Future[None], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not has_ended(call, _LOOK_SECONDS) and self._health.failure is None:
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _absent(self, meetings: dict[str, range]) -> list[int]:
+        store, ranks = self._connection.store, self._context.global_ranks
+        keys = {f"first-call/{name}/{peer}": ranks[peer] for name, peers in meetings.items() for peer in peers}
+        if store.check(list(keys)):
+            return []
+        return sorted({rank for key, rank in keys.items() if not store.check([key])})
+
+
+def _is_empty(operation: Operation) -> bool:
+    """Such a collective may call no hook, so any number of them can be the first."""
+    tensors = (*operation.inputs, *operation.outputs)
+    return bool(tensors) and not operation.messages and not any(tensor.numel() for tensor in tensors)

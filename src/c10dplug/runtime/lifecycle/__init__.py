@@ -1,0 +1,1 @@
+"""Connecting, failing, closing, and changing members."""

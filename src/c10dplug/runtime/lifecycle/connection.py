@@ -1,0 +1,151 @@
+"""A group's communicators, created within a deadline and in sight of the peers."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from c10dplug.derive.collectives import Collectives
+from c10dplug.derive.piecewise import Piecewise
+from c10dplug.devices import chosen_device, on_device
+from c10dplug.hookspec import GroupContext
+from c10dplug.loading.plugin import Manager, Variant
+from c10dplug.operations import COLLECTIVES
+from c10dplug.runtime.health import Failure, Health, Kind, summary
+from c10dplug.runtime.lifecycle import leftovers
+from c10dplug.runtime.lifecycle.board import POLL_SECONDS, Board, Seat
+from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
+from c10dplug.runtime.lifecycle.stores import Attempt, for_connecting
+from c10dplug.runtime.link.link import Link
+from c10dplug.runtime.link.observers import Observed
+from c10dplug.runtime.link.owner import Owner
+from c10dplug.runtime.link.tracing import is_tracing, trace
+from c10dplug.runtime.link.wire import DerivedWire, derived_tag
+from c10dplug.runtime.process.signals import lending_main_thread, user_insists
+from c10dplug.runtime.process.threads import has_ended, pool
+
+T = TypeVar("T")
+Create = Callable[[GroupContext], object]
+
+_MARGIN_SECONDS = 2.0  # A library that keeps the timeout itself has the better error, so it comes first.
+
+
+class Connection:
+    """Owns what a group has outside the process: its links, its part of the store, and its seat at the board.
+
+    The seat is taken before the plugin connects, so that no failure of a peer is missed.
+    """
+
+    def __init__(
+        self, variant: Variant, context: GroupContext, health: Health, parent: Connection | None, token: str | None
+    ) -> None:
+        self._variant, self._health = variant, health
+        self.context = dataclasses.replace(context, store=None)
+        if token is None:  # torch gives no two open groups one name, except when it splits.
+            token = agree_on_token(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent)
+        self.store: Any = dist.PrefixStore(token, context.store)
+        self.seat: Seat = Board.join(context, token, health, parent.seat if parent else None)
+        leftovers.sweep(context.store)
+        self.links: list[Link] = []
+        self._parent_owner = parent.links[0].owner if parent else None
+
+    def open(self, create: Create, observers: Mapping[str, Manager]) -> Any:
+        """Connect, and return the group's collectives."""
+        info, hooks = self._variant.info, self._variant.hooks
+        link, wire = self._add_link("main", create), None
+        if (tag := derived_tag(info)) is not None:
+            wire = DerivedWire(link, tag, info.dtypes)
+        elif "send" in hooks and not hooks.issuperset(COLLECTIVES):
+            wire = DerivedWire(self._add_link("derived", self._variant.create_communicator), 0, info.dtypes)
+        collectives = (Piecewise if info.max_count else Collectives)(info, self.context, link, wire)
+        return Observed(collectives, link, self._context_for("observers"), observers) if observers else collectives
+
+    def _context_for(self, prefix: str) -> GroupContext:
+        store, timeout = dist.PrefixStore(prefix, self.store), for_connecting(self.context.timeout)
+        return dataclasses.replace(self.context, store=store, timeout=timeout)
+
+    def _add_link(self, prefix: str, create: Create) -> Link:
+        context, variant = self._context_for(prefix), self._variant
+
+        scope, construct = variant.info.single_thread, partial(create, context)
+        if is_tracing():
+            who = f"{self._health.backend} {self._health.where}"
+            construct = partial(trace, who, "create_communicator", {"context": context}, construct)
+        # A communicator that its parent's hook has split off stays with the parent's thread.
+        inherited = self._parent_owner if create != variant.create_communicator else None
+        owner = scope and (inherited.share() if inherited else Owner.for_communicator(variant.plugin.name, scope))
+
+        def connect() -> Link:
+            return Link(variant.info, self.context, variant.checked(construct()), self._health, owner)
+
+        self.links.append(self.call_in_time(connect, Link.shut_down, owner))
+        return self.links[-1]
+
+    @lending_main_thread()
+    def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object], owner: Owner | None = None) -> T:
+        """Run `connect` on a helper. One that sticks is left behind, and calls `undo` if it ever returns."""
+        health, limit = self._health, self.context.timeout.total_seconds()
+        deadline = time.monotonic() + limit + _MARGIN_SECONDS
+        connect = _as_on_this_thread(connect, self.context.device)
+        call = Attempt(partial(owner.construct, connect) if owner else connect)
+        try:
+            while not has_ended(call.ended, POLL_SECONDS):
+                self.seat.board.poll()
+                if time.monotonic() > deadline:
+                    health.fail(
+                        Failure(Kind.TIMEOUT, health.rank, f"connecting timed out after {limit:g} s", True), None
+                    )
+                elif user_insists():
+                    health.fail(Failure(Kind.COMM_ERROR, health.rank, "the user pressed Ctrl-C again", True), None)
+                if health.failure is not None and (health.failure.while_connecting or time.monotonic() > deadline):
+                    raise health.error_for("connecting")
+        except BaseException:
+            call.abandon(lambda result: pool.run_surely(lambda: undo(result)))
+            raise
+        return call.result()
+
+    def give_up(self, error: BaseException) -> BaseException:
+        """Tell the peers that the group could not be made here. Return `error`, or the failure that it only echoes."""
+        health, is_ours = self._health, self._health.told
+        own = Failure(Kind.COMM_ERROR, health.rank, f"connecting raised {summary(error)}", True)
+        first = self.seat.publish(health.failure or own)
+        if first.kind is not Kind.REMOTE_ERROR and self.context.size > 1 and not self.seat.board.lost:
+            time.sleep(3 * POLL_SECONDS)  # This rank may host the store, which the others have yet to read.
+        self.leave_store()
+        for link in self.links:
+            has_ended(pool.submit(link.shut_down, surely=True), _MARGIN_SECONDS)
+        if is_ours or first.reason == own.reason or not isinstance(error, Exception):
+            return error
+        health.fail(first, error)
+        return health.error_for("connecting")
+
+    def leave_store(self) -> None:
+        if self._health.told and self._health.failure is None:  # Another group replaces this one.
+            self.seat.announce_retiring(self._health.why_closed)
+        self.seat.leave()
+        self.store = None
+
+
+def _as_on_this_thread(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """Libraries bind to the current device, which is a property of the thread."""
+    module: Any = getattr(torch, device.type, None)
+    has_current = device.type != "cpu" and hasattr(module, "set_device")
+    chosen = chosen_device(device.type) if has_current else None
+    variables = contextvars.copy_context()
+
+    def call() -> T:
+        if chosen is None:
+            return variables.run(function)
+        if not hasattr(module, "device"):
+            module.set_device(chosen.index)
+        with on_device(chosen):
+            return variables.run(function)
+
+    return call

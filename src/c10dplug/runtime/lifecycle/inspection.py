@@ -1,0 +1,109 @@
+"""What the watchdog does for one group."""
+
+from __future__ import annotations
+
+import threading
+
+from c10dplug.runtime.engine.callbacks import Callbacks
+from c10dplug.runtime.engine.executor import Executor
+from c10dplug.runtime.engine.gate import Gate
+from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.health import Failure, Health, Phase, summary
+from c10dplug.runtime.lifecycle.board import POLL_SECONDS, STORE_SECONDS
+from c10dplug.runtime.lifecycle.connection import Connection
+from c10dplug.runtime.lifecycle.mismatch import MismatchCheck
+from c10dplug.runtime.lifecycle.post_mortem import LOOK_SECONDS
+from c10dplug.runtime.process import signals
+from c10dplug.runtime.process.threads import Chore, pool
+
+
+class Inspection:
+    """Finds the failures that no call returns: timeouts, the library's background errors, and those of peers.
+
+    Every group shares the watchdog's thread, so whatever could block, logging included, is given to a helper.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        executor: Executor,
+        ledger: Ledger,
+        health: Health,
+        callbacks: Callbacks,
+        gate: Gate,
+        looks_when_idle: bool,
+    ) -> None:
+        self._board, self._executor, self._ledger, self._health = connection.seat.board, executor, ledger, health
+        self._callbacks, self._gate = callbacks, gate
+        self._links = [link for link in connection.links if link.has("get_error")]
+        self._asking = Chore(self._ask_library)
+        self._mismatch = MismatchCheck(connection, ledger, health)
+        self._oldest, self._oldest_since = 0, 0.0
+        self._next_idle_look = 0.0 if looks_when_idle else float("inf")
+
+    def has_callbacks_left(self) -> bool:
+        return not self._callbacks.is_idle()
+
+    def check(self, now: float) -> None:
+        ledger = self._ledger
+        if self.has_callbacks_left() or self._gate.held:
+            self._callbacks.advance()
+            if self._gate.held and self._callbacks.stalled_for(now) > ledger.timeout:
+                self._time_out(f"a future's callback in the backward pass timed out after {ledger.timeout:g} s")
+        if now >= self._next_idle_look and self._health.phase is Phase.OPEN:
+            self._next_idle_look = now + LOOK_SECONDS
+            self._board.poll()
+        if (oldest := ledger.oldest()) is None:
+            return
+        self._executor.check()
+        if self._health.failure is not None:
+            return
+        if self._links:
+            self._asking.start()
+        if (reason := ledger.overdue(now)) is not None:
+            self._time_out(reason)
+        self._mismatch.check(now)
+        if oldest.ticket != self._oldest:
+            self._oldest, self._oldest_since = oldest.ticket, now
+        elif now - self._oldest_since >= POLL_SECONDS:  # Only a group that is kept waiting costs the store anything.
+            self._board.poll()
+        if signals.user_insists() and self._keeps_main_thread():
+            pool.run_surely(lambda: self._health.give_up("the user pressed Ctrl-C again during a call"))
+
+    def _time_out(self, reason: str) -> None:
+        lost = f"; the store was lost too ({self._board.lost})" if self._board.lost else ""
+        pool.run_surely(lambda: self._health.time_out(reason + lost))
+
+    def _keeps_main_thread(self) -> bool:
+        main = threading.main_thread().ident
+        with self._ledger.lock:
+            is_inside = any(operation.driver == main or not operation.is_async for operation in self._ledger.pending)
+        return is_inside or self._health.phase is Phase.DRAINING
+
+    def failure(self) -> Failure | None:
+        """Look now, for the program's `get_error`."""
+        if self._health.phase is Phase.OPEN:
+            self._board.poll(STORE_SECONDS)
+            self.ask_library()
+        if (failure := self._health.failure) is not None:
+            self._health.tell()
+        return failure
+
+    def ask_library(self) -> None:
+        if self._links:
+            self._asking.start()
+            self._asking.wait(2 * STORE_SECONDS)
+
+    def stop(self) -> None:
+        """The library is about to be freed."""
+        self._links = []
+        self._asking.wait(STORE_SECONDS)
+
+    def _ask_library(self) -> None:
+        for link in self._links:
+            try:
+                reason = link.call("get_error")
+            except BaseException as error:
+                reason = f"hook get_error raised {summary(error)}"
+            if reason:
+                self._health.report(str(reason))

@@ -1,0 +1,137 @@
+"""Deletes from the store what ended groups have left there, the plugins' keys included.
+
+Every key of a group has the group's token in its name. They go when all members have closed the group, or when it
+has a notice, as then some may be dead. A process sees to that when it next makes a group, and not as it closes one:
+by then the rank that hosts the store may have exited.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import os
+import re
+import uuid
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+import torch.distributed as dist
+
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, peek, root_of
+from c10dplug.runtime.process.threads import has_ended, pool
+
+HEALTHY = "healthy"  # A group's state until a notice replaces it.
+BELL = "c10dplug/board/bell"  # It changes after any state has.
+
+_ARCHIVE = "c10dplug/board/archive"  # The latest notices of deleted groups, for ranks that have yet to read them.
+_ARCHIVED = 64
+_ENDED = "c10dplug/ended/"
+_DEBT = "c10dplug/debt"  # The members of the groups whose keys are yet to be listed.
+_LISTED_PER_MEMBER = 1000  # Only the whole store can be listed, so in a large one several groups share a listing.
+_TOKEN = re.compile("[0-9a-f]{32}")
+
+_closed: deque[tuple[Hashable, str, int]] = deque(maxlen=4096)  # The store's address, the token and the size.
+os.register_at_fork(after_in_child=_closed.clear)
+
+
+def new_token() -> str:
+    return uuid.uuid4().hex
+
+
+def key_of(token: str, name: str = "state") -> str:
+    """Name a group's key in the root store."""
+    return f"c10dplug/{token}/{name}"
+
+
+def ring(root: Any) -> None:
+    root.set(BELL, uuid.uuid4().hex)
+
+
+def archived(root: Any, token: str) -> str:
+    return str(_parsed(peek(root, _ARCHIVE)).get(token, ""))
+
+
+def address_of(store: Any) -> Hashable:
+    """Tell stores apart without keeping one alive."""
+    if isinstance(root := root_of(store), dist.TCPStore):
+        return root.host, root.port
+    return root.path if isinstance(root, dist.FileStore) else id(root)
+
+
+def note_closed(address: Hashable, token: str, size: int = 1) -> None:
+    """Note that one of `size` members has done with a group."""
+    _closed.append((address, token, size))
+
+
+def succeed(store: Any, token: str) -> None:
+    """Take over a prefix that serves one group at a time. The last one's processes may have ended with no word."""
+    if _can_list(root_of(store)):
+        if earlier := peek(store, "holder"):
+            note_closed(address_of(store), earlier)
+        store.multi_set([f"{token}/holder", "holder"], ["", token])
+
+
+def sweep(store: Any) -> None:
+    """A large job's sweep goes on in the background."""
+    address, groups = address_of(store), []
+    for entry in _closed.copy():
+        if entry[0] == address:
+            with contextlib.suppress(ValueError):  # Another thread has taken it.
+                _closed.remove(entry)
+                groups.append(entry[1:])
+    if groups:
+        has_ended(pool.submit(lambda: _sweep(root_of(store), groups)), STORE_SECONDS)
+
+
+def _sweep(root: Any, groups: list[tuple[str, int]]) -> None:
+    with contextlib.suppress(RuntimeError):  # The store is gone, or cannot delete.
+        ended = [(token, size) for token, size in groups if _end(root, token, size)]
+        if ended and _can_list(root):
+            root.multi_set([_ENDED + token for token, _ in ended], [""] * len(ended))
+            debt = root.add(_DEBT, sum(size for _, size in ended))
+            if debt * _LISTED_PER_MEMBER >= root.num_keys():
+                root.set(_DEBT, "0")
+                _delete_ended(root)
+
+
+def _end(root: Any, token: str, size: int) -> bool:
+    """Say whether it falls to this process to delete the group's keys."""
+    if not (state := peek(root, key_of(token))):
+        return False
+    if state != HEALTHY:
+        text = ""
+        while token not in (notices := _parsed(text)):
+            latest = dict([*notices.items(), (token, state)][-_ARCHIVED:])
+            text = root.compare_set(_ARCHIVE, text, json.dumps(latest)).decode()
+    elif size > 1 and root.add(key_of(token, "closed"), 1) < size:
+        return False
+    if not root.delete_key(key_of(token)):
+        return False
+    for name in "closed", "leavers":
+        root.delete_key(key_of(token, name))
+    return True
+
+
+def _delete_ended(root: Any) -> None:
+    keys = root.list_keys()
+    tokens = {key.removeprefix(_ENDED) for key in keys if key.startswith(_ENDED)}
+    for key in sorted(keys, key=lambda key: key.startswith(_ENDED)):  # The marks last, in case this process dies.
+        if token := next(filter(tokens.__contains__, _TOKEN.findall(key)), None):
+            if key.endswith("/holder") and peek(root, holder := key.replace(f"{token}/", "")) == token:
+                root.delete_key(holder)
+            root.delete_key(key)
+
+
+def _can_list(root: Any) -> bool:
+    """Older releases of torch cannot, nor can a store in Python that has no such method of its own."""
+    if isinstance(root, dist.TCPStore | dist.FileStore | dist.HashStore):
+        return hasattr(root, "list_keys")
+    return inspect.isfunction(getattr(type(root), "list_keys", None))
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError):  # Anyone can write to the store.
+        return dict(json.loads(text))
+    return {}

@@ -1,0 +1,137 @@
+"""The meeting of a new group's ranks in the store. A rank that waits for a late one blocks in a single request."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from c10dplug.runtime.lifecycle import leftovers
+from c10dplug.runtime.lifecycle.stores import for_connecting, in_time, root_of
+
+T = TypeVar("T")
+
+_VOID = b"void"
+_MARGIN_SECONDS = 1.0  # In which a store that works tells who is missing.
+_MARGIN_SECONDS_PER_RANK = 0.001
+
+
+class Agreement(NamedTuple):
+    #: A name for this life of the group, which no earlier group in the same store has had.
+    token: str
+    #: The highest number that a rank has offered.
+    highest: int
+
+
+def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta, *, is_exclusive: bool = False) -> str:
+    """With `is_exclusive`, no earlier group of this store's prefix is still in use."""
+    return in_time_to_meet(store, size, timeout, lambda: meet(store, rank, size, timeout, 0, is_exclusive)).token
+
+
+def in_time_to_meet(store: Any, size: int, timeout: timedelta, requests: Callable[[], T]) -> T:
+    margin = _MARGIN_SECONDS + size * _MARGIN_SECONDS_PER_RANK
+    return in_time(root_of(store), timeout.total_seconds(), requests, margin)
+
+
+def meet(store: Any, rank: int, size: int, timeout: timedelta, offer: int = 0, is_exclusive: bool = False) -> Agreement:
+    """Call it through `in_time_to_meet`.
+
+    torch reuses group names, and so store keys, when a job restarts or initialises again. So rank 0 opens the meeting
+    under a new token, waits until all are there, and gives the verdict. Any other rank joins the meeting that is open,
+    and moves on if that is declared void. One that succeeds leaves no key under the prefix.
+    """
+    meeting = _Meeting(dist.PrefixStore(f"c10dplug/{size}", store), size, for_connecting(timeout))
+    return meeting.lead(offer, is_exclusive) if rank == 0 else meeting.attend(rank, offer)
+
+
+class _Meeting:
+    def __init__(self, store: Any, size: int, timeout: timedelta) -> None:
+        self._store, self._size, self._timeout = store, size, timeout
+        self._deadline = time.monotonic() + timeout.total_seconds()
+
+    def lead(self, offer: int, is_exclusive: bool) -> Agreement:
+        store, token = self._store, leftovers.new_token()
+        root_of(store).set(leftovers.key_of(token), leftovers.HEALTHY)
+        try:
+            highest = self._gather(token, offer) if self._size > 1 else offer
+        except RuntimeError:
+            leftovers.note_closed(leftovers.address_of(store), token)
+            raise
+        if is_exclusive:
+            leftovers.succeed(store, token)
+        return Agreement(token, highest)
+
+    def _gather(self, token: str, offer: int) -> int:
+        store, verdict = self._store, f"{token}/verdict"
+        self._open(token)
+        present: dict[int | None, str] = {peer: f"{token}/here/{peer}" for peer in range(1, self._size)}
+        try:
+            self._await(present)
+            while not store.check(list(present.values())):  # One has given up meanwhile.
+                self._await(present)
+        except dist.DistStoreError:
+            self._delete("open")
+            store.set(verdict, _VOID)
+            raise
+        self._delete("open")
+        if store.check([f"{token}/highest"]):
+            offer = max(offer, int(store.get(f"{token}/highest")))
+            self._delete(f"{token}/highest")
+        store.set(verdict, str(offer))
+        self._await({None: f"{token}/all-informed"})  # This rank may host the store, so it leaves last.
+        self._delete(verdict, f"{token}/informed", f"{token}/all-informed")
+        return offer
+
+    def _open(self, token: str) -> None:
+        """Replace the meeting of a rank 0 that has died in it, or one that the store could not delete."""
+        store = self._store
+        earlier = store.get("open").decode() if store.check(["open"]) else None
+        store.set("open", token)
+        if earlier is not None:
+            if store.compare_set(f"{earlier}/verdict", "", _VOID) == _VOID:
+                leftovers.note_closed(leftovers.address_of(store), earlier)
+            store.set(f"{earlier}/replaced", "")
+
+    def attend(self, rank: int, offer: int) -> Agreement:
+        store, past = self._store, None
+        while True:
+            self._await({None if past else 0: "open"})
+            if (token := store.get("open").decode()) == past:
+                self._await({0: f"{token}/replaced"})
+            elif not store.check([f"{token}/verdict"]) and (verdict := self._join(token, rank, offer)) != _VOID:
+                break
+            past = token
+        if store.add(f"{token}/informed", 1) == self._size - 1:
+            store.set(f"{token}/all-informed", "")
+        return Agreement(token, int(verdict))
+
+    def _join(self, token: str, rank: int, offer: int) -> bytes:
+        store, here, highest = self._store, f"{token}/here/{rank}", ""
+        while int(highest or 0) < offer:
+            highest = store.compare_set(f"{token}/highest", highest, str(offer)).decode()
+        store.set(here, "")
+        try:
+            self._await({None: f"{token}/verdict"})
+        finally:
+            self._delete(here)
+        return store.get(f"{token}/verdict")
+
+    def _delete(self, *keys: str) -> None:
+        with contextlib.suppress(RuntimeError):  # Not every store can.
+            for key in keys:
+                self._store.delete_key(key)
+
+    def _await(self, keys: dict[int | None, str]) -> None:
+        """Wait for keys, given by the rank that sets each."""
+        try:
+            self._store.wait(list(keys.values()), timedelta(seconds=max(0.001, self._deadline - time.monotonic())))
+        except RuntimeError as error:
+            if time.monotonic() < self._deadline - 0.01:
+                raise
+            absent = [rank for rank, key in keys.items() if rank is not None and not self._store.check([key])]
+            who = f"ranks {absent}" if absent else "the other ranks"
+            raise dist.DistStoreError(f"timed out after {self._timeout} while waiting for {who} to join") from error

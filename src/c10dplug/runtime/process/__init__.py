@@ -1,0 +1,1 @@
+"""All global state: signals, helper threads and exit."""

@@ -1,0 +1,263 @@
+"""The framework's helper threads.
+
+They are daemons, unlike those of ``concurrent.futures``, so that a call stuck in a plugin cannot keep a process alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+
+from c10dplug.runtime.process.signals import held
+
+T = TypeVar("T")
+Job = Callable[[], object]
+Inbox = queue.SimpleQueue[Job | None]
+
+HELPER = "c10dplug-worker"
+_IDLE_SECONDS = 10.0
+_log = logging.getLogger("c10dplug")
+
+
+class NoThread(RuntimeError):
+    """The system refused another thread."""
+
+
+def start_helper(job: Job) -> None:
+    """Run the job on a new thread, or raise `NoThread`."""
+
+    def main() -> None:
+        # A thread inherits this mode, and so do a library's. Ranks must get the same bits whichever thread adds.
+        torch.set_flush_denormal(False)
+        job()
+
+    try:
+        threading.Thread(target=main, name=HELPER, daemon=True).start()
+    except (RuntimeError, MemoryError) as error:
+        if "at interpreter shutdown" not in str(error) or sys.is_finalizing() or not _start_from_c(main):
+            raise NoThread(f"a helper thread cannot start ({error})") from None
+
+
+_starting: dict[int, Job] = {}
+
+
+def _enter(key: int) -> None:
+    threading.current_thread().name = HELPER
+    _starting.pop(key)()
+
+
+_enter_from_c = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_enter)
+
+
+def _start_from_c(main: Job) -> bool:
+    """Python 3.12.0 to 3.12.2 refuse a thread once the main one has ended, although exit handlers have yet to run."""
+    start = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+    _starting[id(main)] = main
+    if start(("PyThread_start_new_thread", ctypes.pythonapi))(_enter_from_c, id(main)) != -1:
+        return True
+    del _starting[id(main)]
+    return False
+
+
+class Pool:
+    """Starts every job at once, on an idle thread or a new one."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.exiting = False
+        self._lock = threading.RLock()
+        self._idle: list[Inbox] = []
+        self._inboxes: set[Inbox] = set()  # One for each thread.
+        self._reserve: Inbox | None = None
+        self._reserve_thread: int | None = None
+
+    @held
+    def run(self, job: Job) -> None:
+        """Raises `NoThread`, and then the job never runs."""
+        with self._lock:
+            if self._idle:
+                self._idle.pop().put(job)
+                return
+        inbox = Inbox()
+        inbox.put(job)
+        self._start(self._serve, inbox)
+
+    def run_surely(self, job: Job) -> None:
+        """Fall back on the reserve thread. It is for what tells users of a failure, and for closing."""
+        try:
+            self.run(job)
+        except NoThread:
+            if threading.get_ident() == self._reserve_thread:  # It may be about to wait for the job.
+                return run_logged(job)
+            with self._lock:
+                if self._reserve is None:
+                    raise
+                self._reserve.put(job)
+
+    def submit(self, function: Callable[[], T], *, surely: bool = False) -> Future[T]:
+        """Make a call that might never return."""
+        future: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        (self.run_surely if surely else self.run)(call)
+        return future
+
+    def keep_reserve(self) -> None:
+        with self._lock:
+            if self._reserve is None:
+                self._start(self._serve_reserve, inbox := Inbox())
+                self._reserve = inbox
+
+    def dismiss_reserve(self) -> None:
+        with self._lock:
+            reserve, self._reserve = self._reserve, None
+            if reserve is not None:
+                reserve.put(None)
+
+    @held
+    def dismiss_idle(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().put(None)
+
+    def join(self, seconds: float) -> bool:
+        """Let the threads end before Python finalises, and return whether all have."""
+        self.exiting = True
+        deadline = time.monotonic() + seconds
+        while self._inboxes and time.monotonic() < deadline:
+            self.dismiss_idle()
+            time.sleep(0.002)
+        return not self._inboxes
+
+    def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> None:
+        def main() -> None:
+            serve(inbox)
+            self._inboxes.discard(inbox)
+
+        self._inboxes.add(inbox)  # Before it runs, so that `join` cannot miss it.
+        try:
+            start_helper(main)
+        except NoThread:
+            self._inboxes.discard(inbox)
+            raise
+
+    def _serve(self, inbox: Inbox) -> None:
+        while (job := self._next(inbox)) is not None:
+            run_logged(job)
+            del job  # An idle thread must not keep tensors alive.
+            with self._lock:
+                self._idle.append(inbox)
+
+    def _serve_reserve(self, inbox: Inbox) -> None:
+        self._reserve_thread = threading.get_ident()
+        for job in iter(inbox.get, None):
+            run_logged(job)
+            del job
+        if self._reserve_thread == threading.get_ident():  # A later thread may get this number.
+            self._reserve_thread = None
+
+    def _next(self, inbox: Inbox) -> Job | None:
+        try:
+            return inbox.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            with self._lock:
+                if inbox in self._idle:
+                    self._idle.remove(inbox)
+                    return None
+            return inbox.get()
+
+
+def run_logged(job: Job) -> None:
+    try:
+        job()
+    except BaseException:
+        _log.exception("a background job failed")
+
+
+pool = Pool()
+os.register_at_fork(after_in_child=pool.reset)
+
+
+class Crew:
+    """At most `size` threads, each of which calls `serve_next` until that says that nothing was left to do."""
+
+    def __init__(self, size: int, serve_next: Callable[[], bool]) -> None:
+        self._size, self._serve_next = size, serve_next
+        self._lock = threading.Lock()
+        self._busy = self._calls = 0
+
+    @held
+    def summon(self) -> None:
+        """Add a thread if there is room. If none can start, the work stays for the next summons."""
+        with self._lock, contextlib.suppress(NoThread):
+            self._calls += 1
+            if self._busy < self._size:
+                pool.run(self._serve)
+                self._busy += 1
+
+    def _serve(self) -> None:
+        while True:
+            calls = self._calls
+            run_logged(self._serve_all)
+            with self._lock:
+                if calls == self._calls:
+                    self._busy -= 1
+                    return
+
+    def _serve_all(self) -> None:
+        while self._serve_next():
+            pass
+
+
+class Chore:
+    """A recurring job that might block. It runs on a helper thread, and never twice at once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._lock = threading.Lock()
+        self._round: Future[Any] = Future()
+        self._round.set_result(None)
+
+    @held
+    def start(self) -> None:
+        with self._lock, contextlib.suppress(NoThread):
+            if self._round.done():
+                self._round = pool.submit(lambda: run_logged(self._job))
+
+    def wait(self, seconds: float) -> None:
+        has_ended(self._round, seconds)
+
+
+def has_ended(future: Future[Any], seconds: float) -> bool:
+    # Not the future's own wait: a signal's handler could run while that holds the future's lock.
+    if not future.done():
+        latch = threading.Lock()
+        latch.acquire()
+        future.add_done_callback(lambda _: latch.release())
+        latch.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+    return future.done()
+
+
+def naps(longest: float) -> Iterator[float]:
+    """Yield the pauses of a loop that polls: an eighth of the time spent so far, up to `longest`."""
+    start = time.monotonic()
+    while True:
+        yield min(longest, (time.monotonic() - start) / 8)
