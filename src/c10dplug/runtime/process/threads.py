@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import logging
+import math
 import os
 import queue
 import sys
@@ -27,11 +28,17 @@ Inbox = queue.SimpleQueue[Job | None]
 
 HELPER = "c10dplug-worker"
 _IDLE_SECONDS = 10.0
+_ASK_SECONDS = 0.05
+_LONGEST_NAP_SECONDS = 0.02
 _log = logging.getLogger("c10dplug")
 
 
 class NoThread(RuntimeError):
     """The system refused another thread."""
+
+
+class Late(Exception):
+    """A call has not returned in time, and goes on without its caller."""
 
 
 def start_helper(job: Job) -> None:
@@ -194,6 +201,66 @@ def run_logged(job: Job) -> None:
 
 pool = Pool()
 os.register_at_fork(after_in_child=pool.reset)
+
+
+def call_bounded(
+    function: Callable[[], T],
+    seconds: float,
+    *,
+    gives_up: Callable[[], object] = bool,
+    on_late: Callable[[T], object] | None = None,
+    surely: bool = False,
+) -> T:
+    """Make a call that may never return on a helper, and raise `Late` after `seconds` or once `gives_up` says so.
+
+    If it returns after all, `on_late` gets the result on a helper. Without `surely`, this may raise `NoThread`.
+    """
+    # No future: it would form a cycle with the error, and a signal's handler could run while it holds its lock.
+    results: list[T] = []
+    errors: list[BaseException] = []
+    ended, first_to_finish = threading.Lock(), threading.Lock()
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            errors.append(error)
+        if first_to_finish.acquire(blocking=False):
+            ended.release()
+        else:
+            discard()
+
+    def discard() -> None:
+        errors.clear()
+        if results and on_late is not None:
+            on_late(results.pop())
+
+    deadline = time.monotonic() + seconds
+    ended.acquire()
+    (pool.run_surely if surely else pool.run)(call)
+    try:
+        while not ended.acquire(timeout=min(max(deadline - time.monotonic(), 0), _ASK_SECONDS)):
+            if time.monotonic() >= deadline or gives_up():
+                raise Late(f"no answer within {seconds:g} s")
+    except BaseException as interruption:
+        if first_to_finish.acquire(blocking=False):
+            raise
+        if not isinstance(interruption, Late):  # The call has ended meanwhile, but nobody takes its result.
+            pool.run_surely(discard)
+            raise
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def wait_until(condition: Callable[[], object], seconds: float = math.inf) -> bool:
+    """Poll, and say whether the condition came true in time. A pause is an eighth of the time so far, up to 20 ms."""
+    start = time.monotonic()
+    while not condition():
+        if (spent := time.monotonic() - start) >= seconds:
+            return False
+        time.sleep(min(spent / 8, seconds - spent, _LONGEST_NAP_SECONDS))
+    return True
 
 
 class Crew:
