@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug import FINISHED, BackendInfo, GroupContext, Handle, hookimpl, register_plugin
+from c10dplug import BackendInfo, GroupContext, hookimpl, register_plugin
 from c10dplug.kits import NativeCommunicator
 from c10dplug_gloo.scheduling import threads_that_do_not_preempt
 
 
 class Plugin:
     def __init__(self, communicator: type, **declared: Any) -> None:
-        self._info = BackendInfo(device="cpu", communicator=communicator, **declared)
+        self._info = BackendInfo(spec_version=2, device="cpu", communicator=communicator, **declared)
 
     @hookimpl
     def describe_backend(self) -> BackendInfo:
@@ -28,69 +28,6 @@ class WrappedGloo(NativeCommunicator):
 
     def __init__(self, context: GroupContext) -> None:
         super().__init__(context, dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout))
-
-
-class IdleHandle:
-    def wait(self) -> None:
-        pass
-
-
-class Idle:
-    """Its hooks do nothing, so a call costs what the framework costs."""
-
-    outcome: Handle | None = None
-
-    def __init__(self, context: GroupContext) -> None:
-        pass
-
-    @hookimpl
-    def all_reduce(self, tensor: torch.Tensor, op: object) -> Handle | None:
-        return self.outcome
-
-    @hookimpl
-    def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> Handle | None:
-        return self.outcome
-
-    @hookimpl
-    def send(self, tensor: torch.Tensor, peer: int) -> Handle | None:
-        return self.outcome
-
-    @hookimpl
-    def recv(self, tensor: torch.Tensor, peer: int) -> Handle | None:
-        return self.outcome
-
-    @hookimpl
-    def abort(self) -> None:
-        pass
-
-
-class IdleWithHandles(Idle):
-    outcome = IdleHandle()
-
-
-class IdleAndFinished(Idle):
-    outcome = FINISHED
-
-
-class FinishedWork(dist.Work):
-    def wait(self, timeout: object = None) -> bool:
-        return True
-
-
-class HandWritten(torch._C._distributed_c10d.Backend):
-    """The least that a Python backend can be on torch 2.14."""
-
-    def getBackendName(self) -> str:
-        return "hand-written"
-
-    def allreduce(self, tensors: object, opts: object = None) -> dist.Work:
-        return FinishedWork()
-
-    def send(self, tensors: object, peer: int, tag: int) -> dist.Work:
-        return FinishedWork()
-
-    def barrier(self, opts: object = None) -> dist.Work:
-        return FinishedWork()
 
 
 def _calm_gloo(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
@@ -127,12 +64,6 @@ class Mpich:
 
 
 _LIKE_GLOO = {"blocking": False, "tags": True, "concurrent_p2p": True, "thread_safe": True}
-register_plugin("wrapped", Plugin(WrappedGloo, spec_version=1, **_LIKE_GLOO))
-register_plugin("wrapped-in-flight", Plugin(WrappedGloo, spec_version=2, collectives_in_flight=128, **_LIKE_GLOO))
-register_plugin("idle", Plugin(Idle, spec_version=1, blocking=True, interruptible=True))
-register_plugin("idle-handles", Plugin(IdleWithHandles, spec_version=2, blocking=False, interruptible=True))
-register_plugin("idle-finished", Plugin(IdleAndFinished, spec_version=2, blocking=False, interruptible=True))
-dist.Backend.register_backend(
-    "hand-written", lambda store, rank, size, timeout: HandWritten(rank, size), devices=["cpu"]
-)
+register_plugin("wrapped", Plugin(WrappedGloo, **_LIKE_GLOO))
+register_plugin("wrapped-in-flight", Plugin(WrappedGloo, collectives_in_flight=128, **_LIKE_GLOO))
 dist.Backend.register_backend("gloo-batch", _calm_gloo, devices=["cpu"])

@@ -21,21 +21,25 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests/support"))
 from hosts import Unavailable, torchrun_on, two_hosts  # noqa: E402
 
-__all__ = ["Unavailable", "bench", "in_ranks", "two_hosts", "under_mpiexec"]
+__all__ = ["Unavailable", "bench", "bench_under_mpiexec", "in_ranks", "two_hosts", "under_mpiexec"]
 
 _DEADLINE_SECONDS = 1800
 # MPICH opens its network module even when all ranks share memory.
 _MPICH_ON_LOOPBACK = {"UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
-def bench(*arguments: str, hosts: Any = None) -> dict[str, Any]:
+def bench(*arguments: str, hosts: Any = None, variables: dict[str, str] | None = None) -> dict[str, Any]:
     """Run ``c10dplug bench``, which fails on a wrong result."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
         command = ["-m", "c10dplug", "bench", *arguments, "--import=contestants", f"--json={results}"]
         if hosts is None:
             ended = subprocess.run(
-                [sys.executable, *command], stdout=subprocess.PIPE, text=True, timeout=_DEADLINE_SECONDS
+                [sys.executable, *command],
+                env=os.environ | (variables or {}),
+                stdout=subprocess.PIPE,
+                text=True,
+                timeout=_DEADLINE_SECONDS,
             )
             outcomes = [(ended.returncode, ended.stdout)]
         else:
@@ -53,11 +57,19 @@ def in_ranks(name: str, ranks: int, rounds: int) -> dict[str, Any]:
 
 def under_mpiexec(name: str, ranks: int, rounds: int) -> dict[str, Any]:
     """Run a measurement of ranks_side.py in ranks that can use MPICH."""
+    variables = _importing_from_here() | _MPICH_ON_LOOPBACK
+    return _measure(CommandLauncher(_mpiexec(), ranks, ranks, live=True, variables=variables), name, ranks, rounds)
+
+
+def bench_under_mpiexec(*arguments: str) -> dict[str, Any]:
+    return bench(*arguments, f"--launcher={_mpiexec()}", variables=_MPICH_ON_LOOPBACK)
+
+
+def _mpiexec() -> str:
     program = Path(sys.executable).with_name("mpiexec.gforker")  # The default one listens on every interface.
     if not program.exists():
-        raise SystemExit(f"{name} needs {program}: pip install mpich mpi4py")
-    command, variables = f"{shlex.quote(str(program))} -n {{n}}", _importing_from_here() | _MPICH_ON_LOOPBACK
-    return _measure(CommandLauncher(command, ranks, ranks, live=True, variables=variables), name, ranks, rounds)
+        raise SystemExit(f"{program} is missing: pip install mpich mpi4py")
+    return f"{shlex.quote(str(program))} -n {{n}}"
 
 
 def _importing_from_here() -> dict[str, str]:

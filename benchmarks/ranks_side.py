@@ -48,23 +48,6 @@ def training(peers: Peers, rounds: int) -> dict[str, Any]:
     return {"seconds": seconds, "extra_kib": extra}
 
 
-def overhead(peers: Peers, rounds: int) -> dict[str, Any]:
-    backends = contestants("hand-written", "idle", "idle-handles", "idle-finished")
-    tensor, peer = torch.ones(1), (peers.rank + 1) % peers.size
-    calls = {
-        "Blocking `all_reduce`": lambda group: dist.all_reduce(tensor, group=group),
-        "Asynchronous `all_reduce` and `wait`": lambda group: dist.all_reduce(
-            tensor, group=group, async_op=True
-        ).wait(),
-        "`send`": lambda group: dist.send(tensor, peer, group=group),
-    }
-    plan = Plan(warmup=300, rounds=rounds)
-    return {
-        name: interleave(plan, backends, [functools.partial(call, each.group) for each in backends], peers)
-        for name, call in calls.items()
-    }
-
-
 def mpich(peers: Peers, rounds: int) -> dict[str, Any]:
     rivals = [*contestants("gloo", "plug-shm", "plug-shm+allocator"), Mpich()]
     sizes = 4, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20
@@ -120,7 +103,7 @@ def extra_memory(call: Callable[[], object]) -> int:
 def main(rank: Rank, name: str, rounds: int) -> dict[str, Any]:
     rank.keep(store := rank.new_store())
     dist.init_process_group("gloo", store=store, rank=rank.index, world_size=rank.size, timeout=TIMEOUT)
-    measurement = {"training": training, "overhead": overhead, "mpich": mpich, "symmetric": symmetric}[name]
+    measurement = {"training": training, "mpich": mpich, "symmetric": symmetric}[name]
     found = measurement(Peers(store, rank.index, rank.size), rounds)
     dist.barrier()
     dist.destroy_process_group()

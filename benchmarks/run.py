@@ -1,7 +1,7 @@
 """Print the tables of docs/performance.md.
 
-It needs torch 2.14 or later, a quiet machine, the wheels mpich and mpi4py for the section mpich, and root for the run
-across two hosts.
+It needs torch 2.14 or later, a quiet machine, the wheels mpich and mpi4py for the sections mpich and mpi, and root
+for the run across two hosts.
 """
 
 from __future__ import annotations
@@ -21,10 +21,12 @@ from c10dplug.bench.results import environment
 ROUNDS = {
     "calls": {2: 11, 4: 5},
     "blocking": {2: 15, 4: 7},
-    "mpich": {2: 15, 4: 7},
-    "symmetric": {2: 15, 4: 7},
+    "mpich": {2: 15},
+    "mpi": {2: 9},
+    "symmetric": {2: 15},
     "training": {2: 9, 4: 5},
-    "overhead": {2: 21, 4: 11},
+    "overhead": {2: 25},
+    "importing": {2: 3},
 }
 
 
@@ -33,9 +35,11 @@ def main() -> None:
     parser.add_argument("plot", nargs="?", type=Path, help="draw the section blocking into this PNG, SVG or PDF")
     parser.add_argument("--only", action="append", choices=ROUNDS, help="a section to run (default: all)")
     parser.add_argument("--ranks", type=int, choices=(2, 4), help="only this many ranks (default: both)")
-    parser.add_argument("--rounds", type=int, metavar="N", help="turns of each backend (default: 5 to 21)")
+    parser.add_argument("--rounds", type=int, metavar="N", help="turns of each backend (default: 3 to 25)")
     options = parser.parse_args()
-    chosen = options.only or ROUNDS
+    chosen = [name for name in options.only or ROUNDS if options.ranks in (None, *ROUNDS[name])]
+    if not chosen:
+        parser.error(f"{', '.join(options.only)} runs only at 2 ranks")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):

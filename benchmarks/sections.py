@@ -9,13 +9,26 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from launching import Unavailable, bench, in_ranks, two_hosts, under_mpiexec
+from launching import Unavailable, bench, bench_under_mpiexec, in_ranks, two_hosts, under_mpiexec
+from tables import judged, table
 
 from c10dplug.bench.plan import format_size
 from c10dplug.bench.plot import plot
 from c10dplug.bench.results import CallRow, Ratio, Row, mean_ratio, worst_row
 
 Rounds = Mapping[int, int]
+
+#: The most that a backend may take of stock Gloo's time: over all the calls, and on its worst one.
+CALL_TARGETS = {
+    "plug-gloo": (0.8, 1.25),
+    "plug-shm": (0.25, 0.8),
+    "wrapped": (1.15, 1.4),
+    "wrapped-in-flight": (1.15, 1.4),
+}
+#: The most that plug-shm may take of MPICH's time.
+MPICH_TARGETS = {"All-reduce, 4 B": 6.5, "Round trip, 1 MiB": 1.2}
+LARGER_ALL_REDUCE_TARGET = 1.0
+BLOCKING_CELLS = "--collective=all_reduce,all_gather,reduce_scatter,broadcast,all_to_all", "--sizes=4,64K,1M,16M"
 
 
 def calls(rounds: Rounds) -> None:
@@ -25,35 +38,31 @@ def calls(rounds: Rounds) -> None:
         "wrapped": "Stock behind `NativeCommunicator`",
         "wrapped-in-flight": "The same, with `collectives_in_flight`",
     }
-    indices = range(1, 1 + len(backends))
+    targets = {index: CALL_TARGETS[name] for index, name in enumerate(backends, 1)}
     for ranks, count in rounds.items():
         found = bench("gloo", *backends, "--calls=all", "-w2", f"--world-size={ranks}", f"--rounds={count}")
         rows = [CallRow.from_json(row) for row in found["calls"]]
         if refused := [(row.call, timing) for row in rows for timing in row.timings if timing.unsupported]:
             raise SystemExit(f"not measured: {refused}")
-        cells = [
-            [f"`{row.call}`", microseconds(row.timings[0].rounds), *(spread(row.ratio(index)) for index in indices)]
-            for row in rows
+        cells = []
+        for row in rows:
+            ratios = (spread(row.ratio(index), most) for index, (_, most) in targets.items())
+            cells.append([f"`{row.call}`", microseconds(row.timings[0].rounds), *ratios])
+        means = (judged(mean_ratio(rows, index), most) for index, (most, _) in targets.items())
+        worst = (judged(worst_row(rows, index).ratio(index).median, most) for index, (_, most) in targets.items())
+        cells += [
+            ["Geometric mean", "", *means],
+            ["Worst", "", *worst],
+            ["Targets for those two", "", *(f"{mean} and {most}" for mean, most in targets.values())],
         ]
-        cells.append(["Geometric mean", "", *(f"{mean_ratio(rows, index):.2f}" for index in indices)])
-        worst = {index: worst_row(rows, index) for index in indices}
-        cells.append(["Worst", "", *(f"{row.ratio(index).median:.2f} (`{row.call}`)" for index, row in worst.items())])
         table(f"The calls that training makes, {ranks} ranks", ["Call", "Stock Gloo (µs)", *backends.values()], cells)
 
 
 def blocking(rounds: Rounds, picture: Path | None = None) -> None:
     names = "`plug-gloo`", "Stock with the thread policy", "`plug-shm`"
     runs = dict(_blocking_runs(rounds))
-    first, rows = next(iter(runs.items()))
-    cells = [
-        [row.collective, format_size(row.nominal_size), microseconds(row.timings[0].rounds)]
-        + [spread(row.ratio(index)) for index in (1, 2, 3)]
-        for row in rows
-    ]
-    table(f"Blocking collectives, {first}", ["Collective", "Size", "Stock Gloo (µs)", *names], cells)
     if picture:
-        panels = {row.collective: [each for each in rows if each.collective == row.collective] for row in rows}
-        picture.write_bytes(plot(panels, picture.suffix))
+        picture.write_bytes(plot(by_collective(next(iter(runs.values()))), picture.suffix))
 
     cells = []
     for where, found in runs.items():
@@ -63,13 +72,12 @@ def blocking(rounds: Rounds, picture: Path | None = None) -> None:
             means = (f"{mean_ratio(each, index):.2f}" for each in (found, scatters))
             cell = f"{worst.ratio(index).median:.2f} ({worst.collective}, {format_size(worst.nominal_size)})"
             cells.append([where, name, *means, cell])
-    table("Over all 20 cells", ["Run", "Backend", "Geometric mean", "Of reduce-scatter", "Worst cell"], cells)
+    table("Blocking collectives", ["Run", "Backend", "Geometric mean", "Of reduce-scatter", "Worst cell"], cells)
 
 
 def _blocking_runs(rounds: Rounds) -> Iterator[tuple[str, list[Row]]]:
     def run(*arguments: str, hosts: object = None) -> list[Row]:
-        cells = "--collective=all_reduce,all_gather,reduce_scatter,broadcast,all_to_all", "--sizes=4,64K,1M,16M"
-        found = bench("gloo", "plug-gloo", "gloo-batch", *arguments, *cells, hosts=hosts)
+        found = bench("gloo", "plug-gloo", "gloo-batch", *arguments, *BLOCKING_CELLS, hosts=hosts)
         return [Row.from_json(row) for row in found["rows"]]
 
     for ranks, count in rounds.items():
@@ -92,12 +100,29 @@ def mpich(rounds: Rounds) -> None:
         for name, timings in rows.items():
             if any(timing.wrong or timing.unsupported for timing in timings):
                 raise SystemExit(f"{name} is wrong or was refused: {timings}")
-            gloo, shm, _, rival = timings
-            faster = (spread(Ratio.of(other.rounds, shm.rounds)) for other in (gloo, rival))
-            cells.append([name, *(microseconds(timing.rounds) for timing in timings), *faster])
-        table(f"Shared memory, {ranks} ranks", ["Blocking call", *times, "Gloo ÷ shm", "MPICH ÷ shm"], cells)
+            _, shm, _, rival = timings
+            target = MPICH_TARGETS.get(name, LARGER_ALL_REDUCE_TARGET)
+            ratio = spread(Ratio.of(shm.rounds, rival.rounds), target)
+            cells.append([name, *(microseconds(timing.rounds) for timing in timings), ratio, f"{target}"])
+        table("Shared memory beside MPICH", ["Blocking call", *times, "`plug-shm` ÷ MPICH", "Target"], cells)
         if ranks > len(os.sched_getaffinity(0)):
             print("MPICH spins while it waits, so with more ranks than cores its times are the scheduler's.\n")
+
+
+def mpi(rounds: Rounds) -> None:
+    for ranks, count in rounds.items():
+        found = bench_under_mpiexec("gloo", "plug-mpi", *BLOCKING_CELLS, f"--world-size={ranks}", f"--rounds={count}")
+        rows = [Row.from_json(row) for row in found["rows"]]
+        cells = [
+            [f"`{name}`", *(f"{row.ratio(1).median:.2f}" for row in each)] for name, each in by_collective(rows).items()
+        ]
+        sizes = dict.fromkeys(format_size(row.nominal_size) for row in rows)
+        table("plug-mpi", ["Blocking call", *sizes], cells)
+        print(f"The geometric mean is {mean_ratio(rows, 1):.2f}.\n")
+
+
+def by_collective(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return {row.collective: [each for each in rows if each.collective == row.collective] for row in rows}
 
 
 def symmetric(rounds: Rounds) -> None:
@@ -122,15 +147,12 @@ def training(rounds: Rounds) -> None:
 
 
 def overhead(rounds: Rounds) -> None:
-    plugins = "Blocking hooks", "Hooks that return a handle", "Hooks that return `FINISHED`"
-    for ranks, count in rounds.items():
-        cells = [
-            [name, microseconds(hand), *(spread(Ratio.of(each, hand)) for each in others)]
-            for name, (hand, *others) in in_ranks("overhead", ranks, count).items()
-        ]
-        table(f"A plugin that does nothing, {ranks} ranks", ["Call", "Hand-written `Backend` (µs)", *plugins], cells)
+    for count in rounds.values():  # In a process of its own, since it forks and keeps to one core.
+        subprocess.run([sys.executable, Path(__file__).with_name("host_cost.py"), f"--rounds={count}"], check=True)
 
-    without, added = _import_seconds(min(3, *rounds.values()))
+
+def importing(rounds: Rounds) -> None:
+    without, added = _import_seconds(rounds[2])
     cells = [
         [
             "`import torch`",
@@ -153,13 +175,8 @@ def _import_seconds(repeats: int) -> Iterable[float]:
     return map(statistics.median, zip(*(map(float, output.split()) for output in outputs), strict=True))
 
 
-def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [f"| {' | '.join(row)} |" for row in (headings, *rows)]
-    print(f"### {title}\n", lines[0], "|---" * len(headings) + "|", *lines[1:], "", sep="\n", flush=True)
-
-
-def spread(ratio: Ratio) -> str:
-    return f"{ratio.median:.2f} ({ratio.low:.2f} to {ratio.high:.2f})"
+def spread(ratio: Ratio, target: float | None = None) -> str:
+    return f"{judged(ratio.median, target)} ({ratio.low:.2f} to {ratio.high:.2f})"
 
 
 def microseconds(rounds: Sequence[float]) -> str:
