@@ -39,24 +39,19 @@ def with_members(**members):
         (with_members(barrier=hookimpl(wrapper=True)(lambda self: (yield))), "barrier must not be marked wrapper"),
         (plugin_of(object), "needs the hook all_gather, or send and recv"),
         (plugin_of(Good, spec_version=3), "version 3 of the hook specification"),
-        (with_members(poll=hookimpl(lambda self, handle: True)), "hook poll needs spec_version=2"),
-        (plugin_of(Good, blocking=False, collectives_in_flight=2), "collectives_in_flight needs spec_version=2"),
-        (plugin_of(Good, spec_version=2, collectives_in_flight=2), "blocks, so it cannot have 2 collectives"),
-        (plugin_of(Good, spec_version=2, collectives_in_flight=0), "collectives_in_flight is 0"),
-        (plugin_of(Good, streams=True, connects_lazily=True), "connects_lazily needs spec_version=2"),
-        (plugin_of(Good, spec_version=2, connects_lazily=True), "connects_lazily is for a device with streams"),
-        (plugin_of(Good, sharing_variables={"HOST": "{rank}"}), "sharing_variables needs spec_version=2"),
-        (plugin_of(Good, spec_version=2, sharing_variables={"HOST": 1}), "not a mapping of strings"),
-        (plugin_of(Polling, spec_version=2), "poll is for handles"),
-        (plugin_of(Unmarked, spec_version=2, blocking=False), "poll is named like a hook but lacks @hookimpl"),
+        (plugin_of(Good, collectives_in_flight=2), "blocks, so it cannot have 2 collectives"),
+        (plugin_of(Good, collectives_in_flight=0), "collectives_in_flight is 0"),
+        (plugin_of(Good, connects_lazily=True), "connects_lazily is for a device with streams"),
+        (plugin_of(Good, sharing_variables={"HOST": 1}), "not a mapping of strings"),
+        (plugin_of(Polling), "poll is for handles"),
+        (plugin_of(Unmarked, blocking=False), "poll is named like a hook but lacks @hookimpl"),
         (plugin_of(Good, interruptible=True), "interruptible without the hook abort"),
-        (plugin_of(Good, max_count=100), "max_count needs spec_version=2"),
-        (plugin_of(Good, spec_version=2, max_count=2e9), "max_count is 2000000000.0, not a whole number"),
-        (plugin_of(Good, spec_version=2, alignment=48), "not a power of two"),
-        (plugin_of(Good, spec_version=2, max_tag=7), "max_tag needs tags=True"),
-        (plugin_of(Good, spec_version=2, variables="FI_"), "not a list"),
-        (plugin_of(Good, spec_version=2, single_thread=True), "not 'communicator' or 'process'"),
-        (plugin_of(Good, spec_version=2, single_thread="process", thread_safe=True), "excludes streams and thread_"),
+        (plugin_of(Good, max_count=2e9), "max_count is 2000000000.0, not a whole number"),
+        (plugin_of(Good, alignment=48), "not a power of two"),
+        (plugin_of(Good, max_tag=7), "max_tag needs tags=True"),
+        (plugin_of(Good, variables="FI_"), "not a list"),
+        (plugin_of(Good, single_thread=True), "not 'communicator' or 'process'"),
+        (plugin_of(Good, single_thread="process", thread_safe=True), "excludes streams and thread_"),
         (plugin_of(Good, tags=True), "tags without the hooks send and recv"),
         (plugin_of(Good, reduce_ops=("sum",)), "members of c10dplug.ReduceOp"),
         (object(), "lacks the hook describe_backend"),
@@ -76,8 +71,10 @@ def test_hook_that_returns_none_needs_blocking():
         Plugin("acme", plugin_of(Communicator, blocking=False))
 
 
-def test_version_1_keeps_a_method_named_like_a_later_hook():
-    assert Plugin("acme", plugin_of(Unmarked)).variants[0].hooks == {"all_gather"}
+@pytest.mark.parametrize("version", [1, 2])
+def test_either_version_has_every_hook_and_field(version):
+    plugin = plugin_of(Polling, spec_version=version, blocking=False, collectives_in_flight=2)
+    assert Plugin("acme", plugin).variants[0].hooks == {"all_gather", "poll"}
 
 
 def test_properties_are_not_evaluated():

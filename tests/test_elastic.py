@@ -143,7 +143,7 @@ class SleeperPlugin:
     @hookimpl
     def describe_backend(self):
         exports = "suspend", "resume", "memory_stats"
-        return BackendInfo(spec_version=1, device="cpu", communicator=Sleeper, blocking=True, exports=exports)
+        return BackendInfo(spec_version=2, device="cpu", communicator=Sleeper, blocking=True, exports=exports)
 
 
 def register_plugins():

@@ -161,9 +161,9 @@ class Program(RuleBasedStateMachine):
         choices = ["abort", "hook", "hook"]
         choices += ["handle"] * 2 * (not self.has("streams")) + ["register_work", "release_work"] * self.has("pinning")
         place = choices[place % len(choices)]
-        # Version 2 promises that these return at once.
+        # The specification has these return at once.
         polls = self.has("polling") or self.has("patient")
-        is_prompt = polls or (place == "hook" and self.model.get("spec_version") == 2)
+        is_prompt = polls or (place == "hook" and not self.model.get("blocking", True))
         sticks = sticks and not is_prompt and not self.has("streams")
         fault = place if place == "abort" else (place, sticks, countdown)
         self.tell("doom", [(fault if each == rank else None, 0.3 * sticks) for each in range(2)])

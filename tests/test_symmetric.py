@@ -172,7 +172,6 @@ class WithSignal(Communicator):
 @pytest.mark.parametrize(
     ("fields", "text"),
     [
-        ({"spec_version": 1}, "symmetric_memory needs spec_version=2"),
         ({"symmetric_memory": Moody}, "is a class"),
         ({"symmetric_memory": object()}, "without the hooks allocate_symmetric, map_symmetric"),
         ({"streams": True, "communicator": WithSignal}, "without the hooks abort, wait_signal"),

@@ -25,18 +25,8 @@ from ranks import await_post, post, run_ranks
 PLUGINS = ["plug-gloo", "plug-shm"]
 
 
-class Meeting(models.Interruptible, models.Library):
-    model = models.MODELS["handles-interruptible"]
-
-    @hookimpl
-    def barrier(self):
-        post(f"barrier {self.rank}")
-        await_post(f"barrier {1 - self.rank}")
-        return models.Handle(self, [])
-
-
 class AnySource(models.Interruptible, models.Library):
-    model = Meeting.model
+    model = models.MODELS["handles-interruptible"]
 
     @hookimpl
     def recv(self, tensor, peer, tag):
@@ -46,8 +36,7 @@ class AnySource(models.Interruptible, models.Library):
 
 def register_plugins():
     models.register_plugins()
-    recording.register("meeting", Meeting, **Meeting.model)
-    recording.register("any-source", AnySource, **Meeting.model, any_source=True)
+    recording.register("any-source", AnySource, **AnySource.model, any_source=True)
 
 
 def on_another_thread(job):
@@ -250,19 +239,6 @@ def test_a_receive_from_any_rank_keeps_its_place():
     run_ranks(_any_then_named, backend="any-source")
 
 
-def _hook_waits_for_its_peer(rank):
-    if rank == 1:
-        dist.recv(torch.zeros(1), 0)
-    work = dist.barrier(async_op=True)
-    if rank == 0:
-        dist.send(torch.ones(1), 1)
-    work.wait()
-
-
-def test_a_version_1_hook_may_wait_before_it_returns_its_handle():
-    run_ranks(_hook_waits_for_its_peer, backend="meeting", timeout=20)
-
-
 def _power_sgd(rank):
     def one_bucket_at_a_time(state, bucket):
         (future := powerSGD_hook(state, bucket)).wait()
@@ -322,7 +298,7 @@ def _threads_of_blocking_hooks(rank):
     return in_place
 
 
-@pytest.mark.parametrize(("backend", "expected"), [("blocking-version-2", True), ("blocking", False)])
+@pytest.mark.parametrize(("backend", "expected"), [("blocking-interruptible", True), ("blocking", False)])
 def test_send_and_recv_run_a_blocking_hook_in_place_if_abort_ends_it(backend, expected):
     assert run_ranks(_threads_of_blocking_hooks, backend=backend) == [expected] * 2
 
@@ -338,7 +314,7 @@ def _finished_at_once(rank):
         def poll(self, handle):
             raise AssertionError("FINISHED was polled")
 
-    recording.register("finished", Library, spec_version=2, blocking=False)
+    recording.register("finished", Library, blocking=False)
     dist.init_process_group("finished", store=dist.FileStore(os.environ["STORE"], 2), rank=rank, world_size=2)
     threads, whole = threading.active_count(), torch.zeros(4)
     work = dist.all_reduce(whole[::2], async_op=True)

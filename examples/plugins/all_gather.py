@@ -45,7 +45,7 @@ class Communicator:
 class Plugin:
     @hookimpl
     def describe_backend(self) -> BackendInfo:
-        return BackendInfo(spec_version=1, device="cpu", communicator=Communicator, blocking=True, interruptible=True)
+        return BackendInfo(spec_version=2, device="cpu", communicator=Communicator, blocking=True, interruptible=True)
 
 
 register_plugin("all-gather", Plugin())

@@ -32,7 +32,7 @@ class Communicator:
 class Plugin:
     @hookimpl
     def describe_backend(self) -> BackendInfo:
-        return BackendInfo(spec_version=1, device="cpu", communicator=Communicator, blocking=True)
+        return BackendInfo(spec_version=2, device="cpu", communicator=Communicator, blocking=True)
 
 
 register_plugin("send-recv", Plugin())

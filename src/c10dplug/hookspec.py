@@ -8,12 +8,11 @@ Ranks are ranks in the group. No tensor is empty, except in ``all_to_all`` and `
 Inputs must be left unchanged, and never overlap outputs, except in ``all_gather``. Reductions get only the declared
 ``dtypes`` and ``reduce_ops``. Hooks that just copy get one of ``dtypes``, or ``torch.uint8`` in place of any other.
 
-**Completion.** With ``blocking=True`` a data hook returns when it is finished, and the framework makes it
-asynchronous. Otherwise it starts the transfer and returns a ``Handle``; from version 2 it must do so without waiting
-for a peer, because the user's thread may call it. If the transfer is over already it may return
-``c10dplug.FINISHED``, a handle that is neither polled nor waited for. A blocking hook that returns a handle is an
-error. With ``streams=True``, "finished" means that later work on the current stream sees the result. An exception
-from a data hook or a handle fails the group.
+**Completion.** With ``blocking=True`` a data hook returns when it is finished, and the framework makes it asynchronous.
+Otherwise it starts the transfer and returns a ``Handle``, without waiting for a peer, because the user's thread may
+call it. If the transfer is over already it may return ``c10dplug.FINISHED``, a handle that is neither polled nor waited
+for. A blocking hook that returns a handle is an error. With ``streams=True``, "finished" means that later work on the
+current stream sees the result. An exception from a data hook or a handle fails the group.
 
 **Declining.** A collective hook may return ``NotImplemented`` before it has sent anything, and the framework then
 derives that call from the other hooks. Every rank must decide alike.
@@ -34,9 +33,8 @@ number, count, root, dtype and op, or a message's count and dtype. Ranks that ag
 carry it to the peers should compare it, and raise ``c10dplug.Disagreement({global_rank: signature, ...})``. Derived
 collectives do that themselves. A collective of empty tensors becomes a ``barrier`` with its own signature.
 
-**Versions.** A plugin states the version that it was written for, and then runs unchanged on every later c10dplug. It
-gets neither the hooks nor the duties of later versions: a method that has the name of a later hook is the plugin's own,
-and is never called. Everything here is in version 1, unless it says "Added in version 2".
+**Versions.** Every plugin has the same hooks and duties. ``spec_version`` only lets an older c10dplug refuse a plugin
+that was written for a newer one. ``1`` is accepted, and means the same as ``2``.
 """
 
 from __future__ import annotations
@@ -77,7 +75,7 @@ class BackendInfo:
     """What a backend does on one device type."""
 
     spec_version: int
-    """The version of this specification that the plugin was written for. Write the number: ``1`` or ``2``."""
+    """The version of this specification that the plugin was written for. Write the number, ``2``."""
 
     device: str
     """The device type of the tensors, such as ``"cpu"`` or ``"cuda"``."""
@@ -102,8 +100,8 @@ class BackendInfo:
     """The dtypes that the reduction hooks get right. The framework fills in the others."""
 
     reduce_ops: Collection[ReduceOp] = (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX)
-    """The ops that the reduction hooks get right. The framework fills in the others, and from version 2 also ``AVG``
-    of integers, whose sum need not fit their dtype."""
+    """The ops that the reduction hooks get right. The framework fills in the others, and also ``AVG`` of integers,
+    whose sum need not fit their dtype."""
 
     tags: bool = False
     """Whether ``send`` and ``recv`` match on tags from 0 to 2**31 - 1, or to ``max_tag``. Without it the user's tags
@@ -120,38 +118,38 @@ class BackendInfo:
     """Whether data hooks of one communicator may run at once, on several threads."""
 
     interruptible: bool = False
-    """Whether ``abort`` promptly ends every collective that is in progress, and from version 2 every send and receive
-    that names its peer. The thread that waits for an operation then runs it itself. The framework calls ``abort`` on a
-    timeout too, and lets no call raise before those calls have ended. Without it, and without streams, hooks get a
-    storage that the program can do without: a copy, unless the tensor is all of a CPU storage that torch allocated."""
+    """Whether ``abort`` promptly ends every collective that is in progress, and every send and receive that names its
+    peer. The thread that waits for an operation then runs it itself. The framework calls ``abort`` on a timeout too,
+    and lets no call raise before those calls have ended. Without it, and without streams, hooks get a storage that the
+    program can do without: a copy, unless the tensor is all of a CPU storage that torch allocated."""
 
     collectives_in_flight: int = 1
     """How many collectives may be unfinished at once. Their hooks are still called in the order issued, and never with
     tensors that an unfinished one uses. Users see them end in that order. More than 1 needs
-    ``blocking=False``. Added in version 2."""
+    ``blocking=False``."""
 
     single_thread: Literal["communicator", "process"] | None = None
     """One thread of the framework's then constructs the communicator, calls every hook and ``Handle.wait``, and frees
     it: a thread for each communicator, or one for all of the process. Nothing can end a call that blocks it, so
     ``concurrent_p2p`` and ``interruptible`` need a ``poll`` without ``seconds``. It excludes ``streams`` and
-    ``thread_safe``. Added in version 2."""
+    ``thread_safe``."""
 
     max_count: int | None = None
     """The most elements that a tensor of a hook may have, such as ``2**31 - 1``. Larger calls are cut into pieces. A
-    receive from any rank cannot be cut, and is refused. Added in version 2."""
+    receive from any rank cannot be cut, and is refused."""
 
     alignment: int = 1
     """A power of two. Every tensor of a hook starts at a multiple of this many bytes; others go through a copy. The
-    blocks inside a tensor follow each other with no padding. Added in version 2."""
+    blocks inside a tensor follow each other with no padding."""
 
     max_tag: int | None = None
     """The highest tag of the library. The framework keeps its own messages within it, and refuses a higher one when
-    the call is made, so the group stays usable. Above 32,767 it reserves this tag for itself. Added in version 2."""
+    the call is made, so the group stays usable. Above 32,767 it reserves this tag for itself."""
 
     eager_bytes: int = 0
     """Set it if a receive may be longer than its message. The first message of a derived collective to a peer, which
     begins with the ``signature``, then has up to this many bytes, and spares a second message if the payload fits. It
-    excludes ``max_count``. Added in version 2."""
+    excludes ``max_count``."""
 
     streams: bool = False
     """Whether the device has real streams. Hooks then run on the caller's thread, must not wait for the device, and
@@ -161,19 +159,19 @@ class BackendInfo:
     connects_lazily: bool = False
     """Whether the first collective, or the first message to or from a peer, may block the host while the library
     connects. Such a call is made on a helper thread, with the caller's stream current, and is left behind if it sticks.
-    It needs ``streams``. Added in version 2."""
+    It needs ``streams``."""
 
     sharing_variables: Mapping[str, str] | None = None
     """Environment variables with which the library lets several ranks use one device. ``{rank}`` in a value stands for
-    the global rank. Only ``--share-device`` of ``conform`` and ``bench`` sets them. Added in version 2."""
+    the global rank. Only ``--share-device`` of ``conform`` and ``bench`` sets them."""
 
     variables: Sequence[str] | None = None
     """How the names of the environment variables that configure the library begin, such as ``"FI_"``. Reports show
-    their values. Without it they show those of Gloo, NCCL and oneCCL. Added in version 2."""
+    their values. Without it they show those of Gloo, NCCL and oneCCL."""
 
     symmetric_memory: object = None
     """A module or an object with the symmetric memory hooks. With ``streams``, the communicator also needs
-    ``put_signal``, ``wait_signal`` and ``abort``. Added in version 2."""
+    ``put_signal``, ``wait_signal`` and ``abort``."""
 
     exports: Collection[str] = ()
     """Attributes of the communicator that users reach through ``backend_of``, such as ``register_mem_pool``. List
@@ -183,7 +181,7 @@ class BackendInfo:
     """Modules that make the device exist. They are imported in every process that creates a group of the backend."""
 
     note: str = ""
-    """A line for ``c10dplug list``, such as why the backend runs in a slower way here. Added in version 2."""
+    """A line for ``c10dplug list``, such as why the backend runs in a slower way here."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,7 +264,7 @@ class ProcessHooks:
 
     @hookspec(firstresult=True)
     def library_version(self, device: str) -> str:
-        """Name the library and its version, for reports. Called only if the backend can run. Added in version 2."""
+        """Name the library and its version, for reports. Called only if the backend can run."""
 
     @hookspec(firstresult=True)
     def create_communicator(self, context: GroupContext) -> object:
@@ -286,11 +284,11 @@ class SymmetricMemoryHooks:
 
     @hookspec(firstresult=True)
     def allocate_symmetric(self, nbytes: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
-        """Return a block of ``nbytes``, which is never 0, and a token. Added in version 2."""
+        """Return a block of ``nbytes``, which is never 0, and a token."""
 
     @hookspec(firstresult=True)
     def map_symmetric(self, token: bytes, nbytes: int, device: torch.device) -> torch.Tensor:
-        """Map the block that another rank allocated, so that kernels here read and write it. Added in version 2.
+        """Map the block that another rank allocated, so that kernels here read and write it.
 
         Its owner holds it during the call. A token may be mapped many times, by the members of several groups.
         """
@@ -379,7 +377,7 @@ class GroupHooks:
         self, tensor: torch.Tensor, counts: Sequence[int], async_op: bool, signature: bytes
     ) -> Handle | None:
         """``tensor`` has a block of ``counts[r]`` elements for each rank ``r``, and this rank's is filled in. Fill in
-        the others. Added in version 2.
+        the others.
         """
 
     @hookspec(firstresult=True)
@@ -393,7 +391,7 @@ class GroupHooks:
         signature: bytes,
     ) -> Handle | None:
         """Reduce ``input``, which has a block of ``counts[r]`` elements for each rank ``r``, and put this rank's block
-        in ``output``. Added in version 2.
+        in ``output``.
         """
 
     # Point to point
@@ -418,7 +416,7 @@ class GroupHooks:
 
     @hookspec(firstresult=True)
     def poll(self, handle: Handle, seconds: float) -> bool:
-        """Say whether a transfer has finished or failed. Added in version 2.
+        """Say whether a transfer has finished or failed.
 
         With this hook, ``Handle.wait`` is called only after it has said so, and no thread can be stuck in the library.
         It needs ``blocking=False`` and no streams. Without it a handle is never polled, whatever methods it has.
@@ -464,20 +462,20 @@ class GroupHooks:
 
     @hookspec(firstresult=True)
     def supports_tensor_alloc(self, device: torch.device) -> bool:
-        """Say whether ``allocate_tensor`` works on this hardware. Without this hook, ``True``. Added in version 2."""
+        """Say whether ``allocate_tensor`` works on this hardware. Without this hook, ``True``."""
 
     # Signals. Only symmetric memory on a device with streams needs these. `abort` must end their waits.
 
     @hookspec(firstresult=True)
     def put_signal(self, word: torch.Tensor) -> None:
-        """Enqueue on the current stream: wait until ``word`` is 0, and set it to 1. Added in version 2.
+        """Enqueue on the current stream: wait until ``word`` is 0, and set it to 1.
 
         ``word`` is one ``int32`` in a peer's block. Whoever sees the 1 must also see the stream's earlier writes.
         """
 
     @hookspec(firstresult=True)
     def wait_signal(self, word: torch.Tensor) -> None:
-        """Enqueue on the current stream: wait until ``word`` is not 0, and set it to 0. Added in version 2.
+        """Enqueue on the current stream: wait until ``word`` is not 0, and set it to 0.
 
         ``word`` is in this rank's own block. Later work on the stream must see what came before the peer's signal.
         """

@@ -13,11 +13,10 @@ from c10dplug import ReduceOp, hookimpl
 from engine import Buffer, Engine, Request, violations
 
 _CONCURRENT = {"tags": True, "concurrent_p2p": True}
-_HANDLES, _VERSION_2 = {"blocking": False}, {"blocking": False, "spec_version": 2}
+_HANDLES = {"blocking": False}
 MODELS = {
     "blocking": {},
     "blocking-interruptible": {"interruptible": True},
-    "blocking-version-2": {"interruptible": True, "spec_version": 2},
     "blocking-concurrent": {**_CONCURRENT, "thread_safe": True},
     "blocking-concurrent-interruptible": {**_CONCURRENT, "thread_safe": True, "interruptible": True},
     "blocking-coalescing": {"coalescing": True, "interruptible": True},
@@ -25,12 +24,12 @@ MODELS = {
     "handles-concurrent": {**_HANDLES, **_CONCURRENT},
     "handles-interruptible": {**_HANDLES, **_CONCURRENT, "thread_safe": True, "interruptible": True},
     "handles-coalescing-pinning": {**_HANDLES, **_CONCURRENT, "coalescing": True, "pinning": True},
-    "in-flight": {**_VERSION_2, **_CONCURRENT, "collectives_in_flight": 3, "interruptible": True},
-    "in-flight-taking-turns": {**_VERSION_2, "collectives_in_flight": 3},
-    "polled": {**_VERSION_2, **_CONCURRENT, "polling": True, "collectives_in_flight": 3},
-    "polled-interruptible": {**_VERSION_2, **_CONCURRENT, "polling": True, "interruptible": True, "coalescing": True},
-    "patient": {**_VERSION_2, **_CONCURRENT, "patient": True, "collectives_in_flight": 3, "interruptible": True},
-    "patient-taking-turns": {**_VERSION_2, "patient": True, "coalescing": True},
+    "in-flight": {**_HANDLES, **_CONCURRENT, "collectives_in_flight": 3, "interruptible": True},
+    "in-flight-taking-turns": {**_HANDLES, "collectives_in_flight": 3},
+    "polled": {**_HANDLES, **_CONCURRENT, "polling": True, "collectives_in_flight": 3},
+    "polled-interruptible": {**_HANDLES, **_CONCURRENT, "polling": True, "interruptible": True, "coalescing": True},
+    "patient": {**_HANDLES, **_CONCURRENT, "patient": True, "collectives_in_flight": 3, "interruptible": True},
+    "patient-taking-turns": {**_HANDLES, "patient": True, "coalescing": True},
 }
 
 communicators = []

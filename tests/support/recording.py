@@ -62,7 +62,7 @@ def plugin_of(communicator, **info):
     class Plugin:
         @hookimpl
         def describe_backend(self):
-            defaults = {"spec_version": 1, "device": "cpu", "blocking": True}
+            defaults = {"spec_version": 2, "device": "cpu", "blocking": True}
             return BackendInfo(communicator=communicator, **defaults | info)
 
     return Plugin()

@@ -105,7 +105,7 @@ class Plugin:
     @hookimpl
     def describe_backend(self) -> BackendInfo:
         return BackendInfo(
-            spec_version=1,
+            spec_version=2,
             device="sim",
             communicator=self._communicator,
             blocking=False,

@@ -25,8 +25,7 @@ class Collectives:
         self._device = context.device
         self._dtypes = frozenset(info.dtypes)
         self._native = {(dtype, op) for dtype in info.dtypes for op in info.reduce_ops}
-        if info.spec_version >= 2:
-            self._native -= {(dtype, ReduceOp.AVG) for dtype in info.dtypes if not dtype.is_floating_point}
+        self._native -= {(dtype, ReduceOp.AVG) for dtype in info.dtypes if not dtype.is_floating_point}
         self._try_hook, self._then, self._then_call = library.try_hook, library.then, library.then_call
         self._has_hook, self._over_p2p = library.has, None if wire is None else OverP2P(wire)
         self._derived = self._over_p2p or OverAllGather(self, library=library)

@@ -11,12 +11,6 @@ from c10dplug.errors import PluginError
 from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupHooks, ReduceOp, SymmetricMemoryHooks
 from c10dplug.operations import OPERATIONS
 
-_HOOKS_ADDED_IN = dict.fromkeys(("poll", "supports_tensor_alloc", "put_signal", "wait_signal"), 2)
-_HOOKS_ADDED_IN |= dict.fromkeys(("all_gather_uneven", "reduce_scatter_uneven", "library_version"), 2)
-_FIELDS_ADDED_IN = dict.fromkeys(("collectives_in_flight", "connects_lazily", "sharing_variables", "note"), 2)
-_FIELDS_ADDED_IN |= dict.fromkeys(("single_thread", "max_count", "alignment", "max_tag", "eager_bytes"), 2)
-_FIELDS_ADDED_IN |= dict.fromkeys(("variables", "symmetric_memory"), 2)
-
 
 def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
     """Map each hook of a specification class to its parameter names."""
@@ -27,26 +21,19 @@ def parameters_of(specs: type) -> dict[str, tuple[str, ...]]:
     }
 
 
-def check_hooks(
-    label: str, holder: object, specs: type, *, wrappers: bool = False, version: int = 1, lenient: bool = False
-) -> dict[str, inspect.Signature]:
-    """Return the signature of each hook on a module, class or object, having checked it against `specs`.
-
-    `lenient` is for a holder whose version is not known yet: a plain function may have the name of a later hook.
-    """
-    known = {name: each for name, each in parameters_of(specs).items() if _HOOKS_ADDED_IN.get(name, 1) <= version}
+def check_hooks(label: str, holder: object, specs: type, *, wrappers: bool = False) -> dict[str, inspect.Signature]:
+    """Return the signature of each hook on a module, class or object, having checked it against `specs`."""
+    known = parameters_of(specs)
     found = {}
     for attribute in dir(holder):
         member = inspect.getattr_static(holder, attribute, None)  # Static, so that no property runs.
         function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
         options = getattr(function, "c10dplug_impl", None) if inspect.isfunction(function) else None
         if options is None:
-            if attribute in known and inspect.isroutine(function) and not (lenient and attribute in _HOOKS_ADDED_IN):
+            if attribute in known and inspect.isroutine(function):
                 raise PluginError(f"{label}: {attribute} is named like a hook but lacks @hookimpl, so it never runs")
             continue
         name = options["specname"] or attribute
-        if name in _HOOKS_ADDED_IN and name not in known and hasattr(specs, name):
-            raise PluginError(f"{label}: hook {name} needs spec_version={_HOOKS_ADDED_IN[name]}")
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             advice = f"did you mean {close[0]}?" if close else f"the hooks here are {', '.join(known)}"
@@ -86,11 +73,11 @@ def check_backend(label: str, info: Any) -> frozenset[str]:
         raise PluginError(f"{label}: BackendInfo.communicator is {info.communicator!r}, not a class")
     if not all(isinstance(op, ReduceOp) for op in info.reduce_ops):
         raise PluginError(f"{label}: BackendInfo.reduce_ops takes members of c10dplug.ReduceOp")
-    hooks = check_hooks(label, info.communicator, GroupHooks, version=info.spec_version)
+    hooks = check_hooks(label, info.communicator, GroupHooks)
     _check_data_hooks(label, info, hooks)
     _check_progress(label, info, hooks)
-    _check_later_fields(label, info)
     _check_limits(label, info)
+    _check_variables(label, info)
     _check_single_thread(label, info, hooks)
     _check_symmetric_memory(label, info, hooks)
     for first, second in ("send", "recv"), ("start_coalescing", "end_coalescing"):
@@ -119,14 +106,13 @@ def _check_progress(label: str, info: BackendInfo, hooks: Collection[str]) -> No
         raise PluginError(f"{label} blocks, so it cannot have {in_flight} collectives in flight")
     if "poll" in hooks and (info.blocking or info.streams):
         raise PluginError(f"{label}: hook poll is for handles on a device without streams, so it would never run")
-
-
-def _check_later_fields(label: str, info: BackendInfo) -> None:
-    for name, version in _FIELDS_ADDED_IN.items():
-        if info.spec_version < version and getattr(info, name) != getattr(BackendInfo, name):
-            raise PluginError(f"{label}: {name} needs spec_version={version}")
     if info.connects_lazily and not info.streams:
         raise PluginError(f"{label}: connects_lazily is for a device with streams; without them any hook may block")
+
+
+def _check_variables(label: str, info: BackendInfo) -> None:
+    if isinstance(info.variables, str) or not all(isinstance(name, str) and name for name in info.variables or ()):
+        raise PluginError(f"{label}: BackendInfo.variables is {info.variables!r}, not a list of beginnings of names")
     variables = info.sharing_variables or {}
     if not isinstance(variables, Mapping) or not all(
         isinstance(text, str) for pair in variables.items() for text in pair
@@ -145,8 +131,6 @@ def _check_limits(label: str, info: BackendInfo) -> None:
         raise PluginError(f"{label}: eager_bytes excludes max_count")
     if info.max_tag is not None and not info.tags:
         raise PluginError(f"{label}: max_tag needs tags=True")
-    if isinstance(info.variables, str) or not all(isinstance(name, str) and name for name in info.variables or ()):
-        raise PluginError(f"{label}: BackendInfo.variables is {info.variables!r}, not a list of beginnings of names")
 
 
 def _check_single_thread(label: str, info: BackendInfo, hooks: Mapping[str, inspect.Signature]) -> None:

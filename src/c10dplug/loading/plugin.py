@@ -10,9 +10,8 @@ from typing import Any
 import pluggy
 
 from c10dplug.errors import PluginError
-from c10dplug.hookspec import SPEC_VERSION, BackendInfo, GroupContext, ProcessHooks
+from c10dplug.hookspec import BackendInfo, GroupContext, ProcessHooks
 from c10dplug.loading.checks import check_backend, check_hooks
-from c10dplug.operations import COLLECTIVES
 
 
 class Manager(pluggy.PluginManager):
@@ -34,7 +33,7 @@ class Plugin:
         self.label = f"plugin {name!r}" + (f" (from {distribution})" if distribution else "")
         if inspect.isclass(holder):
             holder = holder()
-        if "describe_backend" not in check_hooks(self.label, holder, ProcessHooks, version=SPEC_VERSION, lenient=True):
+        if "describe_backend" not in check_hooks(self.label, holder, ProcessHooks):
             raise PluginError(f"{self.label} lacks the hook describe_backend")
         manager = Manager(ProcessHooks)
         manager.register(holder, name)
@@ -42,7 +41,6 @@ class Plugin:
         described = self.hook.describe_backend()
         infos = described if isinstance(described, Sequence) and described else [described]
         self.variants = [Variant(self, info, check_backend(self.label, info)) for info in infos]
-        check_hooks(self.label, holder, ProcessHooks, version=max(info.spec_version for info in infos))
 
     def variant(self, device: str | None) -> Variant:
         """Return the backend for a device type, or with none named the first that can run here."""
@@ -62,11 +60,6 @@ class Variant:
     plugin: Plugin
     info: BackendInfo
     hooks: frozenset[str]
-
-    @property
-    def abort_ends_messages(self) -> bool:
-        """Version 1 promises it only for collectives, but those that are derived consist of messages."""
-        return self.info.interruptible and (self.info.spec_version >= 2 or not self.hooks.issuperset(COLLECTIVES))
 
     def unavailable(self) -> str | None:
         try:

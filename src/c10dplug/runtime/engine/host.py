@@ -32,8 +32,7 @@ class HostExecutor:
         self._runner, self._ledger, self._health = runner, ledger, health
         self._lock, self._order, self._due = ledger.lock, ledger.order, ledger.order.due
         self._blocking, self._polls = info.blocking, runner.polls
-        self._interruptible, self._abort_ends_messages = info.interruptible, variant.abort_ends_messages
-        self._concurrent, self._is_version_1 = info.concurrent_p2p, info.spec_version == 1
+        self._interruptible = info.interruptible
         self._patient = runner.polls_patiently
         self._has_poller = runner.polls and not self._patient
         self._parked = Poller(self._lock, self._poll) if self._has_poller else Sweepers(self._lock, self._sweep)
@@ -44,7 +43,7 @@ class HostExecutor:
 
     def submit(self, operation: Operation) -> None:
         to_the_end = operation.waited_at_once or not (operation.is_async or self._patient)
-        here = self._can_get_out(operation) and (to_the_end or not self._hook_may_wait(operation))
+        here = self._can_get_out(operation) and (to_the_end or not self._blocking)
         with self._lock:
             self._ledger.admit(operation)
             if operation.blockers:
@@ -68,13 +67,9 @@ class HostExecutor:
         if self._polls:
             return True
         for message in operation.messages:
-            if message.peer is None or not self._abort_ends_messages:
+            if message.peer is None:
                 return False
         return self._interruptible
-
-    def _hook_may_wait(self, operation: Operation) -> bool:
-        """Version 1 lets a hook wait for peers before it returns its handle, unless messages are concurrent."""
-        return self._blocking or (self._is_version_1 and (operation.is_collective or not self._concurrent))
 
     def wait(self, operation: Operation, seconds: float | None) -> bool:
         awaited, key = self._ledger.awaited, object()
@@ -235,7 +230,7 @@ class HostExecutor:
 
     def _serve(self) -> None:
         while (operation := self._claim_next()) is not None:
-            returns_at_once = not operation.started and not self._hook_may_wait(operation)
+            returns_at_once = not operation.started and not self._blocking
             if returns_at_once and not self._start(operation, may_block=True):
                 continue
             self._serving = False

@@ -25,9 +25,8 @@ class Fitter:
         self._alignment, self._max_count = info.alignment, info.max_count
         # With streams, the order of the stream keeps the library's writes before the program's.
         self._lends = not (info.streams or info.interruptible)
-        self._lends_messages = self._lends or (not info.streams and info.spec_version == 1)
         self.fits_collectives = self._lends or info.alignment > 1
-        self._fits_messages = self._lends_messages or info.alignment > 1 or info.max_count
+        self._fits_messages = self._lends or info.alignment > 1 or info.max_count
         self._streams = info.streams
 
     def arguments(self, operation: Operation, hook: str, arguments: Sequence[Any], rank: int) -> tuple[Any, list[Step]]:
@@ -68,7 +67,7 @@ class Fitter:
         return self._alignment == 1 or not (self._max_count or tensor.data_ptr() % self._alignment)
 
     def _lends_message(self, peer: int | None) -> bool:
-        return self._lends_messages or (peer is None and not self._streams)
+        return self._lends or (peer is None and not self._streams)
 
     def _fitted(self, operation: Operation, tensor: torch.Tensor, lends: bool, *, filled: bool) -> torch.Tensor:
         if not tensor.data_ptr() % self._alignment:
