@@ -115,7 +115,9 @@ def test_changes_that_do_no_harm(old, new):
 
 EACH_NAME = """
 import os, sys, traceback, torch, torch.distributed as dist
-from c10dplug.bridge import patches, patching, probing
+from c10dplug.bridge import patches
+from c10dplug.bridge import patching
+from c10dplug.bridge import probing
 
 def without(path):
     owner, _, name = path.rpartition(".")

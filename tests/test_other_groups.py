@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 import c10dplug
 from c10dplug.bridge import patches, probing
-from c10dplug.bridge.calls import Calls, collective_methods
+from c10dplug.bridge.common.calls import Calls, collective_methods
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from ranks import run_ranks
 from recording import eventually

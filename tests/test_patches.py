@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 
 from c10dplug import PluginError
-from c10dplug.bridge import patches, patching, probing, replacements
-from c10dplug.bridge.calls import collective_methods
+from c10dplug.bridge import patches, patching, probing
+from c10dplug.bridge.common import replacements
+from c10dplug.bridge.common.calls import collective_methods
 from c10dplug.bridge.patching import Function, Method, Patch, When
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from ranks import run_ranks
@@ -19,7 +20,7 @@ def init():
 def add_rows(*targets):
     calls = []
     replacements.spy = lambda stock, *args, **kwargs: calls.append(stock.__name__) or stock(*args, **kwargs)
-    patches.PATCHES += tuple(Patch(target, patching.ALL, "A test", "replacements.spy") for target in targets)
+    patches.PATCHES += tuple(Patch(target, patching.ALL, "A test", "common.replacements.spy") for target in targets)
     return calls
 
 

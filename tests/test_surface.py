@@ -3,17 +3,18 @@
 The collectives are in test_overloads.py. A release that adds a member, or a type of parameter, fails here.
 """
 
+import dataclasses
 import re
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge.calls import Calls
-from c10dplug.bridge.common import Common, with_exports
+import c10dplug_gloo
+from c10dplug import PluginError, hookimpl, register_plugin
+from c10dplug.bridge.common.calls import Calls
 from c10dplug.bridge.version import HOLDER_FORWARDS_ALL
 from ranks import run_ranks
 
@@ -106,7 +107,19 @@ def test_no_member_recurses_crashes_or_refuses_what_gloo_takes(class_name):
     run_ranks(_walk, class_name, size=1, backend="gloo")
 
 
-@pytest.mark.parametrize("name", ["suspend", "shrink", "merge", "_add_ephemeral_timeout", "register_abort_hook"])
-def test_a_plugins_export_is_not_hidden_by_the_frameworks_method(name):
-    group = SimpleNamespace(link=SimpleNamespace(communicator=SimpleNamespace(**{name: "the plugin's"})))
-    assert getattr(with_exports(Common, (name,))(group, None), name) == "the plugin's"
+def _clashing_export(rank, name):
+    class Plugin:
+        @hookimpl
+        def describe_backend(self):
+            return dataclasses.replace(c10dplug_gloo.describe_backend(), exports=("suspend", "extra", name))
+
+    register_plugin("clashing", Plugin())
+    before = dist.destroy_process_group
+    with pytest.raises(PluginError, match=f"'clashing'.*exports lists '{name}', which"):
+        dist.init_process_group("clashing", store=dist.HashStore(), rank=0, world_size=2)  # It waits for no peer.
+    assert dist.destroy_process_group is before
+
+
+@pytest.mark.parametrize("name", ["shrink", "register_abort_hook", "allreduce"])
+def test_an_export_may_not_take_the_name_of_a_method(name):
+    run_ranks(_clashing_export, name, size=1, backend=None)

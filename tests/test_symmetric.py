@@ -83,7 +83,8 @@ def test_an_allocation_may_come_before_any_group():
 
 
 def _torchs_own_device(rank):
-    from c10dplug.bridge import autoload, symmetric_api
+    from c10dplug.bridge import autoload
+    from c10dplug.bridge.symmetric import api as symmetric_api
 
     def stock(*arguments):
         return "torch's"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge.common import Common
+from c10dplug.bridge.common.backend import Common
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.plan import validation
 from c10dplug.runtime.plan.requests import SUM, Requests

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge.calls import Calls
-from c10dplug.bridge.common import Common
+from c10dplug.bridge.common.backend import Common
+from c10dplug.bridge.common.calls import Calls
 from c10dplug.derive.collectives import Collectives
 from c10dplug.runtime.plan.fusion import Fusion
 from c10dplug.runtime.plan.requests import SUM, Requests

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge.work import Work
+from c10dplug.bridge.common.work import Work
 from c10dplug.kits import NativeStreamCommunicator
 from c10dplug.runtime.group import Group
 from c10dplug_faults.model import around, fault

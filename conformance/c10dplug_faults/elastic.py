@@ -41,7 +41,7 @@ def uuid_can_be_reused() -> None:
 @fault("ELASTIC-6[reconfigure]", since=_SINCE)
 def cpp_sees_the_first_size() -> None:
     """The size changes for Python's callers alone."""
-    from c10dplug.bridge.elastic import ElasticGroup
+    from c10dplug.bridge.elastic.group import ElasticGroup
 
     first: dict[ElasticGroup, int] = {}
 

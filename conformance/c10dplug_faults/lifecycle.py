@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from c10dplug.bridge.common import Common
-from c10dplug.bridge.work import Work
+from c10dplug.bridge.common.backend import Common
+from c10dplug.bridge.common.work import Work
 from c10dplug.runtime.engine.ledger import Ledger
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase

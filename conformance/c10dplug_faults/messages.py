@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from c10dplug.bridge import coalescing
-from c10dplug.bridge.common import Common
-from c10dplug.bridge.work import Work
+from c10dplug.bridge.common import coalescing
+from c10dplug.bridge.common.backend import Common
+from c10dplug.bridge.common.work import Work
 from c10dplug.runtime.engine import batch
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.engine.order import Order

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.bridge.work import Work
+from c10dplug.bridge.common.work import Work
 from c10dplug.derive.collectives import Collectives
 from c10dplug.derive.over_p2p import OverP2P
 from c10dplug.runtime.group import Group

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge import registry
-from c10dplug.bridge.work import Work
+from c10dplug.bridge.common import registry
+from c10dplug.bridge.common.work import Work
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.plan.requests import Requests
 from c10dplug_faults.model import around, disable, fault

@@ -40,7 +40,7 @@ def waits_return_at_once() -> None:
 @fault("SYMM-4", **_ON_SHM)
 def memset32_counts_bytes() -> None:
     """The offset of memset32 is taken for bytes."""
-    from c10dplug.bridge import symmetric_kernels
+    from c10dplug.bridge.symmetric import kernels as symmetric_kernels
 
     around(symmetric_kernels, "memset32_")(lambda good, input, offset, *args: good(input, offset // 4, *args))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge.common import Common
+from c10dplug.bridge.common.backend import Common
 from c10dplug_faults.model import around, fault
 
 

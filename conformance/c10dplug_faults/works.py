@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.bridge.work import Work
+from c10dplug.bridge.common.work import Work
 from c10dplug.derive.collectives import Collectives
 from c10dplug.runtime.engine.callbacks import Callbacks
 from c10dplug.runtime.engine.completions import Completions

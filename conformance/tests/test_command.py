@@ -101,7 +101,7 @@ def test_stopping_leaves_no_rank(number, tmp_path):
 
 def test_an_import_can_change_the_bridge(tmp_path):
     (tmp_path / "broken.py").write_text(
-        "from c10dplug.bridge.calls import Calls\n"
+        "from c10dplug.bridge.common.calls import Calls\n"
         "from c10dplug_faults.model import around\n"
         "around(Calls, 'allreduce')(lambda *_, **__: 1 / 0)\n"
     )

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from c10dplug.bridge.access import GroupBackend, backend_of
+    from c10dplug.bridge.common.access import GroupBackend, backend_of
     from c10dplug.discovery import create_group, install, register_plugin
     from c10dplug.errors import PluginError, UnsupportedError
     from c10dplug.hookspec import FINISHED, Allocator, BackendInfo, GroupContext, Handle, ReduceOp, hookimpl
@@ -32,8 +32,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GroupBackend": "bridge.access",
-    "backend_of": "bridge.access",
+    "GroupBackend": "bridge.common.access",
+    "backend_of": "bridge.common.access",
     "create_group": "discovery",
     "install": "discovery",
     "register_plugin": "discovery",

@@ -7,22 +7,26 @@ from typing import Any
 import torch.distributed as dist
 
 from c10dplug.bridge import version
-from c10dplug.bridge.common import with_exports
+from c10dplug.bridge.common.exports import with_exports
 from c10dplug.bridge.patching import adopt
+from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.group import Group
+
+if version.HAS_PYTHON_BACKEND:
+    from c10dplug.bridge.elastic.backend import ElasticBackend as Bridge
+    from c10dplug.bridge.elastic.group import ElasticGroup
+else:
+    from c10dplug.bridge.torch213.process_group import PluginProcessGroup as Bridge
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
+def backend_class(variant: Variant) -> Any:
+    return with_exports(Bridge, variant)
+
+
 def backend_for(group: Group, stands_in_for: str | None, store: Any) -> Any:
-    exports = tuple(group.info.exports)
-    if version.HAS_PYTHON_BACKEND:
-        from c10dplug.bridge.backend import PluginBackend
-
-        return with_exports(PluginBackend, exports)(group, stands_in_for, store)
-    from c10dplug.bridge.process_group import PluginProcessGroup
-
-    return with_exports(PluginProcessGroup, exports)(group, stands_in_for, store)
+    return backend_class(group.variant)(group, stands_in_for, store)
 
 
 def enclose(backend: Any, description: str) -> Any:
@@ -31,8 +35,6 @@ def enclose(backend: Any, description: str) -> Any:
     if not version.HAS_PYTHON_BACKEND:
         group = backend
     else:
-        from c10dplug.bridge.elastic import ElasticGroup
-
         is_elastic = backend.supports_reconfigure
         group = ElasticGroup(backend) if is_elastic else dist.ProcessGroup(backend._store, context.rank, context.size)
         adopt(group)

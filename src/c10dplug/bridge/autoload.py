@@ -119,7 +119,7 @@ def empty_strided_p2p(stock: Any, size: Any, stride: Any, dtype: Any, device: An
 
     if torch._C._distributed_c10d._SymmetricMemory.get_backend(torch.device(device)) is not None:
         return stock(size, stride, dtype, device, *args, **kwargs)
-    from c10dplug.bridge import symmetric_api
+    from c10dplug.bridge.symmetric import api as symmetric_api
 
     return symmetric_api.empty_strided_p2p(stock, size, stride, dtype, device, *args, **kwargs)
 

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.bridge import patches, version
-from c10dplug.bridge.access import backends_in
 from c10dplug.bridge.autoload import blaming_torch
-from c10dplug.bridge.leases import Lease
+from c10dplug.bridge.common.access import backends_in
+from c10dplug.bridge.common.leases import Lease
 from c10dplug.bridge.patching import When, adopt
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
@@ -69,7 +69,7 @@ def create_group(
         if stock_names:
             with blaming_torch(variants[0].plugin.name):
                 patches.apply(When.FIRST_REPLACEMENT)
-        from c10dplug.bridge.common import creating
+        from c10dplug.bridge.common.backend import creating
 
         stack.callback(setattr, creating, "ours", creating.ours)
         stack.callback(created.clear)
@@ -99,19 +99,19 @@ def _check_available(variant: Variant) -> None:
         raise PluginError(f"{variant.plugin.label} cannot run here: {reason}")
 
 
-def import_bridge() -> None:
-    importlib.import_module(f"{__package__}.{'backend' if version.HAS_PYTHON_BACKEND else 'process_group'}")
-
-
 def _load_bridge(variant: Variant) -> None:
     for module in variant.info.rank_imports:
         importlib.import_module(module)
     with blaming_torch(variant.plugin.name):
-        import_bridge()  # Here, since a failure inside torch's call would come after the patches.
+        # Here, since a failure inside torch's call would come after the patches.
+        from c10dplug.bridge.assembly import backend_class
+
+    backend_class(variant)  # A bad export is refused before any rank connects.
+    with blaming_torch(variant.plugin.name):
         patches.apply(When.FIRST_GROUP, variant.info.device)
     if variant.info.symmetric_memory is not None and version.HAS_SYMMETRIC_MEMORY:
         with contextlib.suppress(PluginError, AttributeError):  # On a changed torch, only an allocation has to fail.
-            importlib.import_module(f"{__package__}.symmetric_api").serve(variant)
+            importlib.import_module(f"{__package__}.symmetric.api").serve(variant)
 
 
 @contextlib.contextmanager

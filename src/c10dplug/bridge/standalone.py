@@ -12,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import creation, patches
 from c10dplug.bridge.autoload import blaming_torch
-from c10dplug.bridge.leases import Lease
+from c10dplug.bridge.common.leases import Lease
 from c10dplug.bridge.patching import When, is_ours
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext

@@ -2,11 +2,12 @@
 
 import contextlib
 
-import c10dplug.kits  # noqa: F401
-from c10dplug.bridge import creation, patches
+import c10dplug.kits
+from c10dplug.bridge import patches
 from c10dplug.bridge.patching import When
 
 with contextlib.suppress(Exception):  # On a torch that has changed, a rank's first group says what is wrong.
-    creation.import_bridge()
+    import c10dplug.bridge.assembly  # noqa: F401
+
     for row in patches.due(When.FIRST_GROUP):
         row.load()

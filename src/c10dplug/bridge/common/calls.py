@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from c10dplug.bridge.common.registry import in_flight_context
 from c10dplug.bridge.dynamo import hide_methods
-from c10dplug.bridge.registry import in_flight_context
 from c10dplug.hookspec import ReduceOp
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group

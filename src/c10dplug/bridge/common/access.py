@@ -12,7 +12,7 @@ import torch.distributed as dist
 from c10dplug.bridge.patching import is_ours
 
 if TYPE_CHECKING:
-    from c10dplug.bridge.common import Common
+    from c10dplug.bridge.common.backend import Common
 
 
 class GroupBackend(Protocol):
@@ -64,7 +64,7 @@ def find_backend(group: Any, device: torch.device | str | None = None) -> Common
 def backends_in(group: Any, device: torch.device | str | None = None) -> list[Common]:
     if not is_ours(group):
         return []
-    from c10dplug.bridge.common import Common  # Late, so that `backend_of` can be imported beside any torch.
+    from c10dplug.bridge.common.backend import Common  # Late, so that `backend_of` can be imported beside any torch.
 
     found = []
     for candidate in group._device_types:

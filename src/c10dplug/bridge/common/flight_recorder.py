@@ -7,8 +7,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from c10dplug.bridge.access import backends_in
-from c10dplug.bridge.common import creating
+from c10dplug.bridge.common.access import backends_in
+from c10dplug.bridge.common.backend import creating
 from c10dplug.bridge.patching import adopt
 from c10dplug.runtime.recorder import trace
 

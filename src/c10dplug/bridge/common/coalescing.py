@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from c10dplug.bridge.access import backends_in, find_backend
-from c10dplug.bridge.common import Common
+from c10dplug.bridge.common.access import backends_in, find_backend
+from c10dplug.bridge.common.backend import Common
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.bridge.patching import is_ours
 from c10dplug.runtime.process.signals import flow, held

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge import registry, renewal, version
-from c10dplug.bridge.access import backends_in
-from c10dplug.bridge.calls import collective_methods
-from c10dplug.bridge.common import Common, registry_tensors
+from c10dplug.bridge import version
+from c10dplug.bridge.common import registry
+from c10dplug.bridge.common.backend import Common, registry_tensors
+from c10dplug.bridge.common.calls import collective_methods
+from c10dplug.bridge.common.overloads import by_position
+from c10dplug.bridge.common.work import Work
 from c10dplug.bridge.dynamo import hide, hide_methods
-from c10dplug.bridge.overloads import by_position
-from c10dplug.bridge.work import Work
-from c10dplug.errors import UnsupportedError
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.lifecycle import membership
-
-_python: Any = dist.distributed_c10d
 
 
 class _Issued(threading.local):
@@ -36,10 +31,6 @@ issued = _Issued()
 
 @hide_methods
 class PluginBackend(Common, c10d.Backend):
-    supports_shrinking = True
-    #: Only with ``enable_reconfigure=True``.
-    _membership: membership.Membership | None = None
-
     def __init__(self, group: Group, stands_in_for: str | None, store: Any) -> None:
         c10d.Backend.__init__(self, group.context.rank, group.context.size)
         Common.__init__(self, group, stands_in_for)
@@ -52,7 +43,7 @@ class PluginBackend(Common, c10d.Backend):
         return self._group.context.size
 
     def shutdown(self) -> None:
-        self._store = self._membership = None  # A store frees its port or its file with its last reference.
+        self._store = None  # A store frees its port or its file with its last reference.
         super().shutdown()
 
     def _issue(self, operation: Operation, async_op: bool) -> Work | None:
@@ -96,51 +87,6 @@ class PluginBackend(Common, c10d.Backend):
         users_own = None if type(opts) is c10d.Backend.Options else opts
         group = self._split(store, ranks, opts.group_name, opts._timeout, users_own)
         return None if group is None else type(self)(group, self._stands_in_for, store)
-
-    def _shrink(self, ranks_to_exclude: Collection[int], shrink_flags: int = 0, opts_override: Any = None) -> Any:
-        if self._store is None:
-            raise self._group.health.error_for("shrink")
-        if shrink_flags & _python.SHRINK_ABORT:
-            self._group.closing.abort()  # First, so that peers who are stuck in it can come.
-        group, store = membership.shrink(self._group, self._store, ranks_to_exclude, self._is_default(), opts_override)
-        child = type(self)(group, self._stands_in_for, store)
-        child._membership = self._membership
-        return child
-
-    shrink = _shrink  # A plugin's export may take this name.
-
-    def _is_default(self) -> bool:
-        return self in backends_in(_python.GroupMember.WORLD)
-
-    @property
-    def supports_reconfigure(self) -> bool:  # type: ignore[override]
-        return self._membership is not None
-
-    def get_reconfigure_handle(self) -> str:
-        return self._elastic().handle(self.rank())
-
-    def reconfigure(self, opts: Any) -> Work:
-        """It blocks, as Gloo's does."""
-        elastic, old = self._elastic(), self._group
-        timeout = timedelta(seconds=old.ledger.timeout) if opts.timeout is None else opts.timeout
-        if timeout <= timedelta(0):
-            raise ValueError(f"{old.name}: the timeout of reconfigure must be positive, not {timeout}")
-        members = elastic.read(opts.handles)
-        self._discard_batch()
-        life = elastic.reconfigure(old, opts.uuid, members, timeout, _python._world.group_count)
-        self._group, self._store = life.group, life.store
-        if self._is_default():
-            renewal.after_reconfigure(life.store, len(members), life.groups_named)
-        return Work.finished(self._group, ())
-
-    def _elastic(self) -> membership.Membership:
-        if self._store is None:
-            raise self._group.health.error_for("reconfigure")
-        if self._membership is None:
-            raise UnsupportedError(
-                f"{self._group.name} supports reconfigure only after init_process_group(..., enable_reconfigure=True)"
-            )
-        return self._membership
 
 
 def _taking_keywords(name: str) -> Callable[..., Any]:

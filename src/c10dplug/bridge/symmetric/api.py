@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import patches
-from c10dplug.bridge.access import backends_in
 from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge.common.access import backends_in
+from c10dplug.bridge.common.frames import called_by_inductors_fusion
 from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.patching import When
 from c10dplug.errors import PluginError, UnsupportedError
@@ -104,7 +104,7 @@ def is_enabled_for_group(stock: Any, group_name: str) -> bool:
 
 
 def is_nccl_available(stock: Any) -> bool:
-    return stock() or sys._getframe(2).f_globals.get("__name__") == "torch._inductor.fx_passes.micro_pipeline_tp"
+    return stock() or called_by_inductors_fusion()
 
 
 def group_named(what: str, group_name: str, device: torch.device) -> Group:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.bridge.symmetric_api import group_named, meeting_of
+from c10dplug.bridge.symmetric.api import group_named, meeting_of
 from c10dplug.symmetric import blocks, matmuls, ordering, reductions
 from c10dplug.symmetric.meeting import Meeting
 

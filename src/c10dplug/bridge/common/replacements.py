@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
-from c10dplug.bridge.access import backends_in, find_backend
-from c10dplug.bridge.common import Common, creating, destroying
+from c10dplug.bridge.common.access import backends_in, find_backend
+from c10dplug.bridge.common.backend import Common, creating, destroying
 from c10dplug.bridge.patching import adopt, is_ours
 from c10dplug.runtime.engine.callbacks import running, waiting
 from c10dplug.runtime.process.signals import held

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from c10dplug.bridge import registry
-from c10dplug.bridge.backend import issued
+from c10dplug.bridge.common import registry
+from c10dplug.bridge.torch214.backend import issued
 from c10dplug.runtime.process.signals import held
 
 

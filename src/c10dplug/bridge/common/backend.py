@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
-from c10dplug.bridge.callers import inside_functional_op, inside_send_or_recv
-from c10dplug.bridge.calls import Calls, profiling
+from c10dplug.bridge.common.calls import Calls, profiling
+from c10dplug.bridge.common.frames import inside_functional_op, inside_send_or_recv
+from c10dplug.bridge.common.leases import Lease
+from c10dplug.bridge.common.profiler import issue_profiled
+from c10dplug.bridge.common.work import Work
 from c10dplug.bridge.dynamo import hide_methods
-from c10dplug.bridge.leases import Lease
-from c10dplug.bridge.profiler import issue_profiled
-from c10dplug.bridge.work import Work
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import Allocator
 from c10dplug.runtime.engine.completions import Completions
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.process.signals import held
-
-B = TypeVar("B", bound="Common")
 
 _OP_TYPES = {
     "all_reduce": "ALLREDUCE",
@@ -37,12 +34,6 @@ _OP_TYPES = {
     "all_to_all": "ALLTOALL",
     "batch": "COALESCED",
 }
-# Before torch 2.14 a group has these only from c10dplug, and a plugin's own method of that name comes first.
-_MAY_BE_EXPORTED = frozenset(
-    {"suspend", "resume", "memory_stats", "shrink", "merge", "_add_ephemeral_timeout"}
-    | (set() if version.HAS_PYTHON_BACKEND else {"reconfigure", "get_reconfigure_handle"})
-    | {"register_abort_hook", "unregister_abort_hook", "setUsePgForSymmMemRendezvous"}
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -289,20 +280,6 @@ class Common(Calls):
             options=parent.options if options is None else options,
         )
         return self._group.split(ranks, context)
-
-
-@functools.cache
-def with_exports(bridge: type[B], exports: tuple[str, ...]) -> type[B]:
-    """Offer a vendor's extra methods, such as NCCL's register_mem_pool, where users of torch look for them.
-
-    They are properties, because dynamo refuses a group that has a ``__getattr__``.
-    """
-
-    def export(name: str) -> property:
-        return property(lambda self: getattr(self._group.link.communicator, name))
-
-    members = {name: export(name) for name in exports if name in _MAY_BE_EXPORTED or not hasattr(bridge, name)}
-    return type(bridge)(bridge.__name__, (bridge,), members) if members else bridge  # type: ignore[misc]
 
 
 def registry_tensors(operation: Operation) -> list[torch.Tensor]:

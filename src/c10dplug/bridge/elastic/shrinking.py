@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge import renewal, version
-from c10dplug.bridge.access import backends_in, find_backend
+from c10dplug.bridge import version
 from c10dplug.bridge.assembly import enclose
+from c10dplug.bridge.common.access import backends_in, find_backend
+from c10dplug.bridge.elastic import renewal
 
 _python: Any = dist.distributed_c10d
 
@@ -31,7 +32,7 @@ def shrink_group(
     _python._validate_shrink_inputs(ranks_to_exclude, shrink_flags)
     facts = _python._prepare_shrink_target_group(group)
     excluded = _python._validate_and_process_excluded_ranks(ranks_to_exclude, facts)
-    child = backend._shrink(excluded, shrink_flags, pg_options)
+    child = backend.shrink(excluded, shrink_flags, pg_options)
     return _replace(parent, child)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from c10dplug.bridge import patches, version
-from c10dplug.bridge.backend import PluginBackend, issued
 from c10dplug.bridge.dynamo import hide, hide_methods
+from c10dplug.bridge.torch214.backend import PluginBackend, issued
 
 
 @hide_methods

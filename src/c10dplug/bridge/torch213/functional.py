@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge.common import Common
-from c10dplug.bridge.dispatch import is_last_stop
+from c10dplug.bridge.common.backend import Common
+from c10dplug.bridge.torch213.dispatch import is_last_stop
 
 
 def _route(ours: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,6 @@ Such a group bypasses the dispatcher, so it does the dispatcher's jobs itself: t
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,15 +14,15 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from c10dplug.bridge import registry
-from c10dplug.bridge.callers import inside_functional_op
-from c10dplug.bridge.calls import collective_methods
-from c10dplug.bridge.common import Common, registry_tensors
-from c10dplug.bridge.dispatch import lacks_data, through_dispatcher
+from c10dplug.bridge.common import registry
+from c10dplug.bridge.common.backend import Common, registry_tensors
+from c10dplug.bridge.common.calls import collective_methods
+from c10dplug.bridge.common.frames import called_by, inside_functional_op
+from c10dplug.bridge.common.overloads import by_position
+from c10dplug.bridge.common.work import Work
 from c10dplug.bridge.dynamo import hide, hide_methods
-from c10dplug.bridge.overloads import by_position
 from c10dplug.bridge.patching import adopt
-from c10dplug.bridge.work import Work
+from c10dplug.bridge.torch213.dispatch import lacks_data, through_dispatcher
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
 
@@ -161,7 +160,7 @@ def _hidden_from(newer: Callable[..., Any], older: Callable[..., Any]) -> proper
     """When `newer` calls its `stock`, C++ tries the method's older name too, and the two would call each other."""
 
     def get(self: PluginProcessGroup) -> Any:
-        if sys._getframe(1).f_code is newer.__code__:
+        if called_by(newer):
             raise AttributeError(older.__code__.co_name)
         return older.__get__(self)
 

@@ -12,7 +12,7 @@ import torch
 from torch._C import _distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from c10dplug.bridge.access import find_backend
+from c10dplug.bridge.common.access import find_backend
 
 _KEYS = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -13,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import WorkResult
 
-from c10dplug.bridge import registry
-from c10dplug.bridge.callers import waits_inside_send_or_recv
+from c10dplug.bridge.common import registry
+from c10dplug.bridge.common.frames import called_by_a_backward_hook, called_by_c10d, called_by_send_or_recv
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.runtime.engine.callbacks import running
 from c10dplug.runtime.engine.ledger import in_gloos_words
 from c10dplug.runtime.engine.operation import ENDED, Operation
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Kind
-from c10dplug.runtime.process.signals import held, in_backward_pass
+from c10dplug.runtime.process.signals import held
 
 _ZERO = timedelta(0)
 
@@ -59,7 +58,7 @@ class Work(dist.Work):
         if self.refusal is not None:
             raise RuntimeError(f"{self} {self.refusal}")
         seconds = timeout.total_seconds() if timeout and timeout > _ZERO else None
-        if not self.operation.is_collective and waits_inside_send_or_recv():
+        if not self.operation.is_collective and called_by_send_or_recv():
             self._await_as_a_blocking_call()
         elif not self._await(seconds):
             words = f"Operation timed out! {in_gloos_words(self.operation, seconds or 0)}"
@@ -140,14 +139,15 @@ class Work(dist.Work):
     def get_future(self) -> Any:
         if self.operation.fence is not None and not self.operation.failed and not self.operation.blocks_host:
             return self.operation.fence.future(self.results)
-        future = self._lazy_future("_future", self.result, _is_in_communication_hook())
+        gates = called_by_a_backward_hook() if running.turn is None else running.turn.gates
+        future = self._lazy_future("_future", self.result, gates)
         self.group.executor.follow(self.operation)
         return future
 
     def get_future_result(self) -> Any:
         outcome = partial(self._outcome, self.group.health, self.operation)  # It must not keep a dropped work alive.
         future = self._lazy_future("_result_future", outcome, False)
-        if _caller_module() != dist.distributed_c10d.__name__:  # From 2.16 the flight recorder asks of every work.
+        if not called_by_c10d():  # From 2.16 the flight recorder asks of every work.
             self.group.executor.follow(self.operation)
         return future
 
@@ -177,18 +177,3 @@ class Work(dist.Work):
         else:
             self.group.promise(self.operation, lambda: trigger.set_result(None), gates)
         return future
-
-
-def _caller_module() -> object:
-    caller = sys._getframe(1).f_back
-    return caller and caller.f_globals.get("__name__")
-
-
-def _is_in_communication_hook() -> bool:
-    """Say whether Python code asks for a future during a backward pass. DDP's own C++ issues nothing in callbacks."""
-    if running.turn is not None:
-        return running.turn.gates
-    if not in_backward_pass():
-        return False
-    caller = sys._getframe(1).f_back
-    return caller is not None and caller.f_code.co_name != "_engine_run_backward"

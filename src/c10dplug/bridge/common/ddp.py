@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from c10dplug.bridge.access import find_backend
+from c10dplug.bridge.common.access import find_backend
 
 
 def logging_data(stock: Any, model: Any) -> Any:

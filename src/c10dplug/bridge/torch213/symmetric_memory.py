@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge.common import Common
+from c10dplug.bridge.common.backend import Common
 from c10dplug.symmetric import allocations
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._C import _autograd
 
-from c10dplug.bridge.leases import Lease
+from c10dplug.bridge.common.leases import Lease
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.process.signals import held

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import probing
-from c10dplug.bridge.access import backends_in
+from c10dplug.bridge.common.access import backends_in
 from c10dplug.symmetric import matmuls
 
 _python: Any = dist.distributed_c10d

@@ -1,0 +1,1 @@
+"""What every generation of torch shares: the calls, their works, and most of a backend's surface."""

@@ -1,0 +1,1 @@
+"""Groups whose members change, and groups that are in none of torch's tables."""

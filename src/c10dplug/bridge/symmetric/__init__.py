@@ -1,0 +1,1 @@
+"""torch's symmetric memory, on the device types that a plugin serves."""
