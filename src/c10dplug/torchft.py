@@ -83,13 +83,13 @@ class ProcessGroupPlugin(ProcessGroupWrapper):
     def shutdown(self) -> None:
         group, self._pg = self._pg, None
         for backend in backends_in(group):
-            backend._group.closing.retire("torchft has closed it")
+            backend._group.retire("torchft has closed it")
             backend._lease.end()
 
     def errored(self) -> Exception | None:
         for backend in backends_in(self._pg):
-            if backend._group.inspection.failure() is not None:
-                return RuntimeError(str(backend._group.health.error_for("the step")))
+            if backend._group.failure() is not None:
+                return RuntimeError(str(backend._group.error_for("the step")))
         return self._aborted
 
     def set_timeout(self, timeout: timedelta) -> None:

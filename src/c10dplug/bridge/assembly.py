@@ -44,6 +44,5 @@ def enclose(backend: Any, description: str) -> Any:
         group._set_default_backend(_CUSTOM)
     group._set_group_name(context.name)
     group._set_group_desc(description)
-    if (log := backend._group.ledger.log) is not None:
-        log.description = description
+    backend._group.describe(description)
     return group

@@ -44,7 +44,7 @@ def create_group(
         _check_available(variant)
     _check_company(variants, others, stock_names)
     created: list[Any] = []
-    is_handled = any(each._group.health.is_handled for each in backends_in(dist.GroupMember.WORLD))
+    is_handled = any(each._group.handles_failures for each in backends_in(dist.GroupMember.WORLD))
 
     def create(variant: Variant, spec: Any, options: Any) -> Any:
         device = bound if bound is not None and bound.type == variant.info.device else torch.device(variant.info.device)
@@ -78,9 +78,8 @@ def create_group(
         if len(created) > 1:
             result[0]._set_default_backend(_CUSTOM)
         for backend in created:
-            backend._group.health.is_handled |= is_handled
-            if (log := backend._group.ledger.log) is not None:
-                log.description = result[0].group_desc
+            backend._group.handles_failures |= is_handled
+            backend._group.describe(result[0].group_desc)
         if created and version.HAS_PYTHON_BACKEND:
             adopt(result[0])
             # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend in C++, which would let its Python half be collected.

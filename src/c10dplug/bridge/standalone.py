@@ -19,7 +19,6 @@ from c10dplug.hookspec import GroupContext
 from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.lifecycle import membership
-from c10dplug.runtime.lifecycle.closing import Closing
 
 _python: Any = dist.distributed_c10d
 _groups = weakref.WeakSet[Any]()
@@ -63,7 +62,8 @@ def _connect(variant: Variant, store: Any, rank: int, size: int, timeout: Any, d
     )
     inner = membership.found(variant, context, catalog.requested_observers())
     group = enclose(backend := backend_for(inner, None, store), "standalone")
-    weakref.finalize(backend, _forget, _register(group), inner.closing).atexit = False
+    inner.shut_down_with(backend)
+    weakref.finalize(backend, c10d._unregister_process_group, _register(group)).atexit = False
     return group
 
 
@@ -111,9 +111,3 @@ def unregister_all(stock: Any) -> None:
     stock()
     for group in list(_groups):
         c10d._register_process_group(group.group_name, group)
-
-
-def _forget(name: str, closing: Closing) -> None:
-    """The program has dropped the group, perhaps without closing it."""
-    c10d._unregister_process_group(name)
-    closing.shut_down_unattended()

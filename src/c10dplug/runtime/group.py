@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
+
+import torch
 
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
@@ -18,7 +22,7 @@ from c10dplug.runtime.engine.ledger import Ledger
 from c10dplug.runtime.engine.operation import ENDED, Operation
 from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.engine.streams import StreamExecutor
-from c10dplug.runtime.health import Health, Phase, Stopped
+from c10dplug.runtime.health import Failure, Health, Phase, Stopped
 from c10dplug.runtime.lifecycle.board import STORE_SECONDS
 from c10dplug.runtime.lifecycle.closing import Closing
 from c10dplug.runtime.lifecycle.connection import Connection, Create
@@ -181,3 +185,95 @@ class Group:
         if has_hook:
             self._connection.call_in_time(lambda: create(None), bool)
         return None
+
+    # Settings
+
+    @property
+    def timeout(self) -> float:
+        return self.ledger.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self.ledger.timeout = seconds
+
+    def extend_timeout(self, seconds: float) -> None:
+        """Add torch's ephemeral timeout."""
+        self.ledger.extend_timeout(seconds)
+
+    @property
+    def last_sequence(self) -> int:
+        return self.ledger.last_sequence
+
+    def describe(self, description: str) -> None:
+        """Give the flight recorder torch's description of the group."""
+        if self.ledger.log is not None:
+            self.ledger.log.description = description
+
+    # Failing and closing
+
+    @property
+    def handles_failures(self) -> bool:
+        """Whether the program has made the group in a way that says so."""
+        return self.health.is_handled
+
+    @handles_failures.setter
+    def handles_failures(self, value: bool) -> None:
+        self.health.is_handled = value
+
+    @property
+    def abort_hooks(self) -> dict[int, Callable[[], object]]:
+        return self.post_mortem.abort_hooks
+
+    @property
+    def is_open(self) -> bool:
+        return self.health.phase is Phase.OPEN
+
+    def failure(self) -> Failure | None:
+        """Ask the peers and the library now. The program counts as told."""
+        return self.inspection.failure()
+
+    def error_for(self, what: object) -> BaseException:
+        return self.health.error_for(what)
+
+    def spare_the_process(self) -> None:
+        """The program is about to abort the group, so a failure before then does not end the process."""
+        self.closing.spare_the_process()
+
+    def abort(self) -> None:
+        self.closing.abort()
+
+    def retire(self, reason: str) -> None:
+        """Close a group that another replaces, without waiting for peers."""
+        self.closing.retire(reason)
+
+    def shutdown(self, since: float | None) -> BaseException | None:
+        """Drain and close, with a grace that began at `since`. Return a failure that the program has yet to raise."""
+        return self.closing.shutdown(since)
+
+    def shut_down_with(self, owner: object) -> None:
+        """Shut down in the background if the program drops `owner` while the group is open."""
+        weakref.finalize(owner, self.closing.shut_down_unattended).atexit = False
+
+    # The plugin
+
+    @property
+    def communicator(self) -> object:
+        """None once the group has closed."""
+        return self.link.communicator
+
+    def ask(self, hook: str, **arguments: Any) -> Any:
+        """Call a hook that moves no bytes."""
+        if self.link.communicator is None:
+            raise RuntimeError(f"{self.name}: {self.health.why_closed}")
+        return self.link.call(hook, **arguments)
+
+    # Symmetric memory
+
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
+        self.issue(self.requests.all_gather([output], input), False)
+
+    def signal(self, hook: str, word: torch.Tensor, seconds: float | None) -> None:
+        """Enqueue ``put_signal`` or ``wait_signal``, as an operation that is timed like any other."""
+        operation = Operation(hook, [word], [word], (partial(self.link.call, hook, word=word),))
+        operation.is_collective, operation.timeout = False, seconds
+        self.issue(operation, False)

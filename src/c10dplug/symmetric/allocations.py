@@ -10,7 +10,6 @@ import torch
 
 from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.health import Phase
 from c10dplug.symmetric import blocks
 from c10dplug.symmetric.meeting import Meeting
 
@@ -45,7 +44,7 @@ class Allocation:
         """Only the first call for a group communicates."""
         blocks.check_in_place(group.name, block.data_ptr() == self.address)
         if (meeting := self.meetings.get(group)) is None:
-            for old in [each for each in self.meetings if each.health.phase is not Phase.OPEN]:
+            for old in [each for each in self.meetings if not each.is_open]:
                 del self.meetings[old]  # It may be all that holds a dead rank's memory.
             meeting = self.meetings[group] = Meeting(group, block, self.token, self.nbytes, pad_bytes)
         return meeting

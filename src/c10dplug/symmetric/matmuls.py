@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import torch
 
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.health import Phase
 from c10dplug.symmetric import blocks
 from c10dplug.symmetric.exchange import Exchange, add_up
 from c10dplug.symmetric.meeting import Meeting
@@ -80,7 +79,7 @@ def matmul_reduce_scatter(group: Group, input: torch.Tensor, weight: torch.Tenso
 def forget_closed_workspaces() -> None:
     """The program may keep a group long after it has closed."""
     for reference in _workspaces.keyrefs():
-        if (group := reference()) is not None and group.health.phase is not Phase.OPEN:
+        if (group := reference()) is not None and not group.is_open:
             _workspaces.pop(group, None)
 
 

@@ -107,10 +107,10 @@ def _gather_json(group: Group, device: torch.device, value: object) -> list[Any]
     def gather(values: Sequence[int], dtype: torch.dtype) -> list[list[int]]:
         mine = torch.tensor(values, dtype=dtype, device="cpu").to(device)
         everyone = mine.new_empty(group.context.size * len(values))
-        group.issue(group.requests.all_gather([everyone], mine), False)
+        group.all_gather(everyone, mine)
         rows = everyone.cpu().view(group.context.size, -1).tolist()
         if group.health.failure is not None:  # With streams, only now is it known.
-            raise group.health.error_for("rendezvous")
+            raise group.error_for("rendezvous")
         return rows
 
     text = json.dumps(value).encode()

@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 
-from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase, summary
 from c10dplug.runtime.process.threads import naps
@@ -33,6 +32,7 @@ class Signals:
     """`row` is the index of a channel's first word. `seconds` of 0 stands for the group's timeout."""
 
     def __init__(self, group: Group) -> None:
+        # A meeting outlives its group and must not keep it, but still raises its errors.
         self._group, self._health = weakref.proxy(group), group.health
         self._rank, size = group.context.rank, group.context.size
         #: Each rank starts with another, so that they do not all read the same one's memory at once.
@@ -122,8 +122,8 @@ class HostSignals(Signals):
                 time.sleep(next(pauses))
                 continue
             next_look, group = now + _LOOK_SECONDS, self._group
-            group.inspection.failure()
-            limit, name = seconds or group.ledger.timeout, f"rank {group.context.global_ranks[peer]}"
+            group.failure()
+            limit, name = seconds or group.timeout, f"rank {group.context.global_ranks[peer]}"
             has_died = self._members[peer].has_died(self._members[self._rank])
             if bool(words[index]) is until_set:  # It may have signalled, and then left.
                 return
@@ -183,7 +183,4 @@ class StreamSignals(Signals):
 
     def _enqueue(self, hook: str, pad: blocks.Storage, index: int, seconds: float) -> None:
         self.check_open(hook)
-        word, link = blocks.over(pad, torch.int32, index, (1,)), self._group.link
-        operation = Operation(hook, [word], [word], (lambda: link.call(hook, word=word),))
-        operation.is_collective, operation.timeout = False, seconds or None
-        self._group.issue(operation, False)
+        self._group.signal(hook, blocks.over(pad, torch.int32, index, (1,)), seconds or None)

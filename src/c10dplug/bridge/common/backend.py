@@ -154,24 +154,24 @@ class Common(Calls):
     _get_backend_name = name
 
     def abort(self) -> None:
-        self._group.closing.abort()
+        self._group.abort()
 
     @property
     def supports_abort_hooks(self) -> bool:
         return not creating.recorder
 
     def register_abort_hook(self, hook_id: int, hook: Callable[[], object]) -> None:
-        self._group.post_mortem.abort_hooks[hook_id] = hook
+        self._group.abort_hooks[hook_id] = hook
 
     def unregister_abort_hook(self, hook_id: int) -> None:
-        self._group.post_mortem.abort_hooks.pop(hook_id, None)
+        self._group.abort_hooks.pop(hook_id, None)
 
     registerAbortHook, unregisterAbortHook = register_abort_hook, unregister_abort_hook  # What C++ calls on 2.14.
 
     def shutdown(self) -> None:
         self._discard_batch()
         with self._lease:
-            error = self._group.closing.shutdown(destroying.since)
+            error = self._group.shutdown(destroying.since)
         if error is None:
             return
         if destroying.errors is None:
@@ -179,21 +179,21 @@ class Common(Calls):
         destroying.errors.append(error)
 
     def get_error(self) -> Any:
-        failure = self._group.inspection.failure()
+        failure = self._group.failure()
         return getattr(c10d.ErrorType, failure.kind.name if failure else "SUCCESS")
 
     def set_timeout(self, timeout: timedelta) -> None:
         if timeout <= timedelta(0):
             raise ValueError(f"{self._group.name}: the timeout must be positive, not {timeout}")
-        self._group.ledger.timeout = timeout.total_seconds()
+        self._group.timeout = timeout.total_seconds()
 
     _set_default_timeout = set_timeout
 
     def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
-        self._group.ledger.extend_timeout(max(0.0, timeout.total_seconds()))
+        self._group.extend_timeout(max(0.0, timeout.total_seconds()))
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._group.ledger.last_sequence
+        return self._group.last_sequence
 
     def _set_sequence_number_for_group(self) -> None:
         """Every rank counts from zero."""
@@ -224,20 +224,11 @@ class Common(Calls):
 
         self._group.completions = Completions(report)
 
-    def _communicator(self) -> object:
-        if (communicator := self._group.link.communicator) is None:
-            raise RuntimeError(f"{self._group.name}: {self._group.health.why_closed}")
-        return communicator
-
-    def _ask(self, hook: str, **arguments: Any) -> Any:
-        self._communicator()
-        return self._group.link.call(hook, **arguments)
-
     @property
     def mem_allocator(self) -> Any:
         if "mem_allocator" not in self._group.variant.hooks:
             raise UnsupportedError(f"{self._group.name} does not support mem_allocator")
-        return self._ask("mem_allocator")
+        return self._group.ask("mem_allocator")
 
     def supports_tensor_alloc(self, device: torch.device | int) -> bool:
         group = self._group
@@ -248,7 +239,7 @@ class Common(Calls):
         elif torch.device(device).type != group.info.device:
             return False
         hooks = group.variant.hooks
-        if "supports_tensor_alloc" in hooks and not self._ask("supports_tensor_alloc", device=torch.device(device)):
+        if "supports_tensor_alloc" in hooks and not group.ask("supports_tensor_alloc", device=torch.device(device)):
             return False
         return "allocate_tensor" in hooks or ("mem_allocator" in hooks and isinstance(self.mem_allocator, Allocator))
 
@@ -262,7 +253,7 @@ class Common(Calls):
         if size < 0:
             raise ValueError(f"{group.name}: allocate_tensor: the size {size} is negative")
         if "allocate_tensor" in group.variant.hooks:
-            return self._ask("allocate_tensor", numel=size, dtype=dtype, device=device)
+            return group.ask("allocate_tensor", numel=size, dtype=dtype, device=device)
         return self.mem_allocator.allocate(size, dtype)
 
     def _split(self, store: Any, ranks: Sequence[int], name: str, timeout: timedelta, options: Any) -> Group | None:

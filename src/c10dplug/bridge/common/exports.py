@@ -27,4 +27,4 @@ def _subclass(bridge: type, exports: tuple[str, ...]) -> type:
 
 def _export(name: str) -> property:
     """A property, because dynamo refuses a group that has a ``__getattr__``."""
-    return property(lambda self: getattr(self._group.link.communicator, name))
+    return property(lambda self: getattr(self._group.communicator, name))

@@ -37,7 +37,7 @@ def destroy_process_group(stock: Any, group: Any = None) -> None:
 def abort_process_group(stock: Any, group: Any = None) -> None:
     backends = [backend for each in _doomed(group) for backend in backends_in(each)]
     for backend in backends:  # One may fail while those before it are being aborted.
-        backend._group.closing.spare_the_process()
+        backend._group.spare_the_process()
     stock(group)
     for backend in backends:
         backend._lease.end()

@@ -31,9 +31,9 @@ class ElasticBackend(PluginBackend):
 
     def shrink(self, ranks_to_exclude: Collection[int], shrink_flags: int = 0, opts_override: Any = None) -> Any:
         if self._store is None:
-            raise self._group.health.error_for("shrink")
+            raise self._group.error_for("shrink")
         if shrink_flags & _python.SHRINK_ABORT:
-            self._group.closing.abort()  # First, so that peers who are stuck in it can come.
+            self._group.abort()  # First, so that peers who are stuck in it can come.
         group, store = membership.shrink(self._group, self._store, ranks_to_exclude, self._is_default(), opts_override)
         child = type(self)(group, self._stands_in_for, store)
         child._membership = self._membership
@@ -52,7 +52,7 @@ class ElasticBackend(PluginBackend):
     def reconfigure(self, opts: Any) -> Work:
         """It blocks, as Gloo's does."""
         elastic, old = self._elastic(), self._group
-        timeout = timedelta(seconds=old.ledger.timeout) if opts.timeout is None else opts.timeout
+        timeout = timedelta(seconds=old.timeout) if opts.timeout is None else opts.timeout
         if timeout <= timedelta(0):
             raise ValueError(f"{old.name}: the timeout of reconfigure must be positive, not {timeout}")
         members = elastic.read(opts.handles)
@@ -65,7 +65,7 @@ class ElasticBackend(PluginBackend):
 
     def _elastic(self) -> membership.Membership:
         if self._store is None:
-            raise self._group.health.error_for("reconfigure")
+            raise self._group.error_for("reconfigure")
         if self._membership is None:
             raise UnsupportedError(
                 f"{self._group.name} supports reconfigure only after init_process_group(..., enable_reconfigure=True)"

@@ -42,7 +42,7 @@ def _retire_subgroups() -> list[weakref.ref[Any]]:
     world, closed = _python._world, []
     for group in [each for each in world.pg_names if each is not world.default_pg]:
         for backend in (backends := backends_in(group)):
-            backend._group.closing.retire("its ranks are those from before a reconfigure")
+            backend._group.retire("its ranks are those from before a reconfigure")
         if backends and len(backends) == len(group._device_types):
             closed.append(weakref.ref(group))
     return closed

@@ -50,7 +50,7 @@ def _replace(parent: Any, backend: Any) -> Any:
     group = enclose(backend, "default:shrunken" if is_default else f"{parent.group_name}:shrunk")
     for doomed in list(world.pg_names) if is_default else [parent]:  # Old ranks mean nothing in a new default group.
         for each in backends_in(doomed):
-            each._group.closing.retire("it was closed by shrink_group")
+            each._group.retire("it was closed by shrink_group")
     _python._abort_process_group(parent)  # Unlike destroying, this waits for no peer.
     if is_default:
         _python._update_default_pg(group)

@@ -107,7 +107,7 @@ class PluginProcessGroup(Common, dist.ProcessGroup):
     ) -> PluginProcessGroup | None:
         name = group_name or f"{self._name}:split:{list(ranks)}"
         store = dist.PrefixStore(f"{name}/", self._store)
-        group = self._split(store, sorted(ranks), name, timeout or timedelta(seconds=self._group.ledger.timeout), opts)
+        group = self._split(store, sorted(ranks), name, timeout or timedelta(seconds=self._group.timeout), opts)
         if group is None:
             return None
         child = type(self)(group, self._stands_in_for, store)

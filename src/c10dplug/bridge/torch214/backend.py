@@ -78,7 +78,7 @@ class PluginBackend(Common, c10d.Backend):
 
     @property
     def options(self) -> Any:
-        options = c10d.Backend.Options(self._group.name, timedelta(seconds=self._group.ledger.timeout))
+        options = c10d.Backend.Options(self._group.name, timedelta(seconds=self._group.timeout))
         options.group_name = self._group.context.name
         options.global_ranks_in_group = list(self._group.context.global_ranks)
         return options
