@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from c10dplug.runtime.engine.operation import Operation
-from c10dplug.runtime.process.threads import Crew, Job, run_logged
+from c10dplug.runtime.process.threads import Job, Recurring, run_logged
 
 CompletionHook = Callable[[str, int, float, float], None]
 """Takes an operation's name, its sequence number, and the times of its issue and its end, as from `time.time`."""
@@ -20,7 +20,7 @@ class Completions:
     def __init__(self, hook: CompletionHook) -> None:
         self._hook = hook
         self._reports: deque[Job] = deque()
-        self._reporter = Crew(1, self._report_next)
+        self._reporter = Recurring(self._report_next)
 
     def follow(self, operation: Operation) -> None:
         issued = time.time()
@@ -36,7 +36,7 @@ class Completions:
 
     def _queue(self, job: Job) -> None:
         self._reports.append(job)
-        self._reporter.summon()
+        self._reporter.wake()
 
     def _report_next(self) -> bool:
         if not self._reports:

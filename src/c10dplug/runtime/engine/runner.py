@@ -23,7 +23,7 @@ from c10dplug.runtime.engine.reclaiming import Reclaimer
 from c10dplug.runtime.health import Failure, Health, Phase, Stopped, summary
 from c10dplug.runtime.link.link import Link, current
 from c10dplug.runtime.plan import staging
-from c10dplug.runtime.process.threads import HELPER, Crew, has_ended, pool
+from c10dplug.runtime.process.threads import Recurring, has_ended, is_helper, pool
 from c10dplug.signatures import MESSAGE, signature_of
 
 _LOOK_SECONDS = 0.05
@@ -49,7 +49,7 @@ class Runner:
         self._last_ends = [time.monotonic()] * 2  # Of a message, and of a collective.
         self._wrecks: deque[Operation] = deque()  # Failed operations whose buffers the library may still be using.
         self._abandoned: list[Operation] = []
-        self._salvagers = Crew(_SALVAGERS, self._salvage_next)
+        self._salvagers = Recurring(self._salvage_next, _SALVAGERS)
         health.listen(self._fail_all)
 
     def register(self, operation: Operation) -> None:
@@ -158,7 +158,7 @@ class Runner:
 
     def _give_up(self, what: str, error: BaseException) -> None:
         self._health.report(f"{what} raised {summary(error)}", error)
-        if not isinstance(error, Exception) and threading.current_thread().name != HELPER:
+        if not isinstance(error, Exception) and not is_helper():
             raise error  # SystemExit and KeyboardInterrupt come out as themselves.
 
     def _start(self, operation: Operation) -> None:
@@ -295,7 +295,7 @@ class Runner:
 
     def salvage(self) -> None:
         if self._reclaimer.is_aborted and self._wrecks:
-            self._salvagers.summon()
+            self._salvagers.wake()
 
     def _salvage_next(self) -> bool:
         try:

@@ -26,7 +26,7 @@ from c10dplug.runtime.lifecycle.board import STORE_SECONDS
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.fail_stop import NOTICE_SECONDS, waits_block
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import Chore, NoThread, has_ended, naps, pool
+from c10dplug.runtime.process.threads import NoThread, Recurring, has_ended, naps, pool, wait_until
 
 _POLL_SECONDS = 0.0002
 _LONGEST_NAP_SECONDS = 0.01
@@ -54,7 +54,7 @@ class StreamExecutor:
         self._enqueuing = threading.RLock()
         self._enqueued: dict[Operation, None] = {}
         self._last: Fence | None = None  # Of the operations that keep their order.
-        self._retiring = Chore(self._retire_reached)  # Querying and freeing events can block.
+        self._retiring = Recurring(self._retire_reached)  # Querying and freeing events can block.
 
     def submit(self, operation: Operation) -> None:
         ledger, first_calls = self._ledger, self._first_calls
@@ -179,7 +179,7 @@ class StreamExecutor:
         """`check` sees to every operation."""
 
     def check(self) -> None:
-        self._retiring.start()
+        self._retiring.wake()
 
     def look_for_notices(self, now: float) -> None:
         """A peer's abort lets our next kernel end with garbage, so we have to hear of it even while we are idle."""
@@ -188,8 +188,7 @@ class StreamExecutor:
         self._board.poll()
 
     def retire_now(self) -> None:
-        self._retiring.start()
-        self._retiring.wait(_RETIRING_SECONDS)
+        wait_until(self._retiring.wake(), _RETIRING_SECONDS)
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""

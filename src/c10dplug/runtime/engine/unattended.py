@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from c10dplug.runtime.engine.operation import ENDED, Operation
-from c10dplug.runtime.process.threads import Crew, naps
+from c10dplug.runtime.process.threads import Recurring, naps
 
 _SWEEPERS = 6  # For each direction.
 _SWEEPERS_OF_DROPPED = 2
@@ -35,9 +35,9 @@ class Sweepers:
         self._lock, self._finish = lock, finish
         self._parked: tuple[OrderedDict[Operation, None], ...] = OrderedDict(), OrderedDict()  # Sends, receives.
         self._disowned: tuple[deque[_Owner], ...] = deque(), deque()
-        self._crews = [Crew(_SWEEPERS, partial(self._sweep_oldest, parked)) for parked in self._parked]
+        self._crews = [Recurring(partial(self._sweep_oldest, parked), _SWEEPERS) for parked in self._parked]
         self._disowned_crews = [
-            Crew(_SWEEPERS_OF_DROPPED, partial(self._sweep_disowned, each)) for each in self._disowned
+            Recurring(partial(self._sweep_disowned, each), _SWEEPERS_OF_DROPPED) for each in self._disowned
         ]
         self._old_ticket = 0
 
@@ -61,10 +61,10 @@ class Sweepers:
         self._old_ticket = old_ticket
         for parked, crew in zip(self._parked, self._crews, strict=True):
             if parked:
-                crew.summon()
+                crew.wake()
         for disowned, crew in zip(self._disowned, self._disowned_crews, strict=True):
             if disowned:
-                crew.summon()
+                crew.wake()
 
     def _sweep_oldest(self, parked: OrderedDict[Operation, None]) -> bool:
         with self._lock:
@@ -95,13 +95,13 @@ class Poller:
         self._urgent: dict[Operation, None] = {}
         self._others: OrderedDict[Operation, None] = OrderedDict()
         self._news = threading.Event()
-        self._thread = Crew(1, self._poll_until_news)
+        self._thread = Recurring(self._poll_until_news)
 
     def add(self, operation: Operation) -> None:
         if operation not in self._urgent and operation not in self._others:
             (self._urgent if operation.needed or operation.is_collective else self._others)[operation] = None
             self._news.set()
-            self._thread.summon()
+            self._thread.wake()
 
     def remove(self, operation: Operation) -> None:
         """A poll is over in a moment, so an operation stays until it has ended."""
@@ -116,7 +116,7 @@ class Poller:
 
     def check(self, old_ticket: int) -> None:
         if self._urgent or self._others:
-            self._thread.summon()
+            self._thread.wake()
 
     def _poll_until_news(self) -> bool:
         self._news.clear()

@@ -14,7 +14,7 @@ from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.mismatch import MismatchCheck
 from c10dplug.runtime.lifecycle.post_mortem import LOOK_SECONDS
 from c10dplug.runtime.process import signals
-from c10dplug.runtime.process.threads import Chore, pool
+from c10dplug.runtime.process.threads import Recurring, pool, wait_until
 
 
 class Inspection:
@@ -36,7 +36,7 @@ class Inspection:
         self._board, self._executor, self._ledger, self._health = connection.seat.board, executor, ledger, health
         self._callbacks, self._gate = callbacks, gate
         self._links = [link for link in connection.links if link.has("get_error")]
-        self._asking = Chore(self._ask_library)
+        self._asking = Recurring(self._ask_library)
         self._mismatch = MismatchCheck(connection, ledger, health)
         self._oldest, self._oldest_since = 0, 0.0
         self._next_idle_look = 0.0 if looks_when_idle else float("inf")
@@ -59,7 +59,7 @@ class Inspection:
         if self._health.failure is not None:
             return
         if self._links:
-            self._asking.start()
+            self._asking.wake()
         if (reason := ledger.overdue(now)) is not None:
             self._time_out(reason)
         self._mismatch.check(now)
@@ -91,13 +91,12 @@ class Inspection:
 
     def ask_library(self) -> None:
         if self._links:
-            self._asking.start()
-            self._asking.wait(2 * STORE_SECONDS)
+            wait_until(self._asking.wake(), 2 * STORE_SECONDS)
 
     def stop(self) -> None:
         """The library is about to be freed."""
         self._links = []
-        self._asking.wait(STORE_SECONDS)
+        wait_until(self._asking.is_idle, STORE_SECONDS)
 
     def _ask_library(self) -> None:
         for link in self._links:

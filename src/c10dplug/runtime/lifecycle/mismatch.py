@@ -9,7 +9,7 @@ from c10dplug.runtime.engine.ledger import Ledger
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.lifecycle.connection import Connection
-from c10dplug.runtime.process.threads import Chore
+from c10dplug.runtime.process.threads import Recurring
 from c10dplug.signatures import OBSERVER, Disagreement, may_agree, sequence_of, signature_of
 
 _WAITING_SECONDS = 0.5
@@ -25,7 +25,7 @@ class MismatchCheck:
     def __init__(self, connection: Connection, ledger: Ledger, health: Health) -> None:
         self._connection, self._ledger, self._health = connection, ledger, health
         self._sequence, self._due = 0, math.inf
-        self._comparing = Chore(self._compare)
+        self._comparing = Recurring(self._compare)
 
     def check(self, now: float) -> None:
         if (operation := self._oldest_derived()) is None:
@@ -34,7 +34,7 @@ class MismatchCheck:
             self._sequence, self._due = operation.sequence, now + _WAITING_SECONDS
         elif now >= self._due:
             self._due = math.inf
-            self._comparing.start()
+            self._comparing.wake()
 
     def _oldest_derived(self) -> Operation | None:
         with self._ledger.lock:

@@ -5,7 +5,6 @@ They are daemons, unlike those of ``concurrent.futures``, so that a call stuck i
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import logging
 import math
@@ -26,11 +25,12 @@ T = TypeVar("T")
 Job = Callable[[], object]
 Inbox = queue.SimpleQueue[Job | None]
 
-HELPER = "c10dplug-worker"
+_NAME = "c10dplug-worker"
 _IDLE_SECONDS = 10.0
 _ASK_SECONDS = 0.05
 _LONGEST_NAP_SECONDS = 0.02
 _log = logging.getLogger("c10dplug")
+_this_thread = threading.local()
 
 
 class NoThread(RuntimeError):
@@ -41,30 +41,28 @@ class Late(Exception):
     """A call has not returned in time, and goes on without its caller."""
 
 
+def is_helper() -> bool:
+    return hasattr(_this_thread, "is_helper")
+
+
 def start_helper(job: Job) -> None:
     """Run the job on a new thread, or raise `NoThread`."""
 
     def main() -> None:
+        _this_thread.is_helper, threading.current_thread().name = True, _NAME
         # A thread inherits this mode, and so do a library's. Ranks must get the same bits whichever thread adds.
         torch.set_flush_denormal(False)
         job()
 
     try:
-        threading.Thread(target=main, name=HELPER, daemon=True).start()
+        threading.Thread(target=main, daemon=True).start()
     except (RuntimeError, MemoryError) as error:
         if "at interpreter shutdown" not in str(error) or sys.is_finalizing() or not _start_from_c(main):
             raise NoThread(f"a helper thread cannot start ({error})") from None
 
 
 _starting: dict[int, Job] = {}
-
-
-def _enter(key: int) -> None:
-    threading.current_thread().name = HELPER
-    _starting.pop(key)()
-
-
-_enter_from_c = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_enter)
+_enter_from_c = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda key: _starting.pop(key)())
 
 
 def _start_from_c(main: Job) -> bool:
@@ -89,7 +87,6 @@ class Pool:
         self._idle: list[Inbox] = []
         self._inboxes: set[Inbox] = set()  # One for each thread.
         self._reserve: Inbox | None = None
-        self._reserve_thread: int | None = None
 
     @held
     def run(self, job: Job) -> None:
@@ -107,8 +104,9 @@ class Pool:
         try:
             self.run(job)
         except NoThread:
-            if threading.get_ident() == self._reserve_thread:  # It may be about to wait for the job.
-                return run_logged(job)
+            if hasattr(_this_thread, "is_reserve"):  # It may be about to wait for the job.
+                run_logged(job)
+                return
             with self._lock:
                 if self._reserve is None:
                     raise
@@ -148,11 +146,12 @@ class Pool:
     def join(self, seconds: float) -> bool:
         """Let the threads end before Python finalises, and return whether all have."""
         self.exiting = True
-        deadline = time.monotonic() + seconds
-        while self._inboxes and time.monotonic() < deadline:
+
+        def have_ended() -> bool:
             self.dismiss_idle()
-            time.sleep(0.002)
-        return not self._inboxes
+            return not self._inboxes
+
+        return wait_until(have_ended, seconds)
 
     def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> None:
         def main() -> None:
@@ -174,12 +173,10 @@ class Pool:
                 self._idle.append(inbox)
 
     def _serve_reserve(self, inbox: Inbox) -> None:
-        self._reserve_thread = threading.get_ident()
+        _this_thread.is_reserve = True
         for job in iter(inbox.get, None):
             run_logged(job)
             del job
-        if self._reserve_thread == threading.get_ident():  # A later thread may get this number.
-            self._reserve_thread = None
 
     def _next(self, inbox: Inbox) -> Job | None:
         try:
@@ -192,11 +189,12 @@ class Pool:
             return inbox.get()
 
 
-def run_logged(job: Job) -> None:
+def run_logged(job: Job) -> object:
     try:
-        job()
+        return job()
     except BaseException:
         _log.exception("a background job failed")
+        return None
 
 
 pool = Pool()
@@ -263,54 +261,44 @@ def wait_until(condition: Callable[[], object], seconds: float = math.inf) -> bo
     return True
 
 
-class Crew:
-    """At most `size` threads, each of which calls `serve_next` until that says that nothing was left to do."""
+class Recurring:
+    """A job that runs whenever it is woken, on at most `threads` helpers at once, and again while it returns true."""
 
-    def __init__(self, size: int, serve_next: Callable[[], bool]) -> None:
-        self._size, self._serve_next = size, serve_next
+    def __init__(self, job: Job, threads: int = 1) -> None:
+        self._job, self._threads = job, threads
         self._lock = threading.Lock()
-        self._busy = self._calls = 0
+        self._busy = self._wakes = self._served = 0
 
     @held
-    def summon(self) -> None:
-        """Add a thread if there is room. If none can start, the work stays for the next summons."""
-        with self._lock, contextlib.suppress(NoThread):
-            self._calls += 1
-            if self._busy < self._size:
-                pool.run(self._serve)
-                self._busy += 1
+    def wake(self, start: Callable[[Job], None] = pool.run) -> Callable[[], bool]:
+        """Have a run begin, now or when a helper is free. If none can start, the work stays for the next wake.
+
+        The result is for `wait_until`: it says whether that run has ended, or will not take place.
+        """
+        with self._lock:
+            wakes = self._wakes = self._wakes + 1
+            has_room = self._busy < self._threads
+            self._busy += has_room
+        try:
+            if has_room:
+                start(self._serve)
+        except NoThread:
+            with self._lock:
+                self._busy -= 1
+        return lambda: self._served >= wakes or self.is_idle()
+
+    def is_idle(self) -> bool:
+        return not self._busy
 
     def _serve(self) -> None:
         while True:
-            calls = self._calls
-            run_logged(self._serve_all)
+            wakes = self._wakes
+            has_more = run_logged(self._job)
             with self._lock:
-                if calls == self._calls:
+                self._served = max(self._served, wakes)
+                if not has_more and wakes == self._wakes:
                     self._busy -= 1
                     return
-
-    def _serve_all(self) -> None:
-        while self._serve_next():
-            pass
-
-
-class Chore:
-    """A recurring job that might block. It runs on a helper thread, and never twice at once."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._lock = threading.Lock()
-        self._round: Future[Any] = Future()
-        self._round.set_result(None)
-
-    @held
-    def start(self) -> None:
-        with self._lock, contextlib.suppress(NoThread):
-            if self._round.done():
-                self._round = pool.submit(lambda: run_logged(self._job))
-
-    def wait(self, seconds: float) -> None:
-        has_ended(self._round, seconds)
 
 
 def has_ended(future: Future[Any], seconds: float) -> bool:
