@@ -15,7 +15,11 @@ _STAGED_ELEMENTS = 1 << 24
 
 
 class Piecewise(Collectives):
-    """Every rank knows the sizes of a collective, and so cuts it alike. Only all_to_all's sizes are private."""
+    """Every rank knows the sizes of a collective, and so cuts it alike. Only all_to_all's sizes are private.
+
+    A collective that is derived from messages is not cut, since the link cuts each message. So it sends the same
+    messages whether a rank's blocks are joined or lie apart.
+    """
 
     def __init__(self, info: BackendInfo, context: GroupContext, library: Library, wire: Wire | None) -> None:
         super().__init__(info, context, library, wire)
@@ -26,9 +30,10 @@ class Piecewise(Collectives):
         """A dtype that the library lacks goes as bytes."""
         return self._max_count // (1 if like.dtype in self._dtypes else like.itemsize)
 
-    def _cut(self, share: torch.Tensor, shares: int, call: Callable[[slice], None]) -> bool:
+    def _cut(self, hook: str, share: torch.Tensor, shares: int, call: Callable[[slice], None]) -> bool:
         """If `shares` such tensors are too many elements, make the call on each piece of one, and return True."""
-        if share.numel() * shares <= (most := self._most(share)):
+        most, goes_as_messages = self._most(share), self._wire is not None and not self._has_hook(hook)
+        if goes_as_messages or share.numel() * shares <= most:
             return False
         step = max(1, (most if shares == 1 else min(most, _STAGED_ELEMENTS)) // shares)
 
@@ -52,25 +57,29 @@ class Piecewise(Collectives):
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
         whole = super().all_reduce
-        if not self._cut(tensor, 1, lambda piece: whole(tensor[piece], op)):
+        if not self._cut("all_reduce", tensor, 1, lambda piece: whole(tensor[piece], op)):
             whole(tensor, op)
 
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
         whole = super().reduce
-        if not self._cut(tensor, 1, lambda piece: whole(tensor[piece], op, root)):
+        if not self._cut("reduce", tensor, 1, lambda piece: whole(tensor[piece], op, root)):
             whole(tensor, op, root)
 
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         whole = super().broadcast
-        if not self._cut(tensor, 1, lambda piece: whole(tensor[piece], root)):
+        if not self._cut("broadcast", tensor, 1, lambda piece: whole(tensor[piece], root)):
             whole(tensor, root)
 
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
         whole = super().reduce_scatter
-        if not self._cut(output, self.size, lambda piece: whole(output[piece], self._columns(input, piece), op)):
+
+        def reduce_scatter(piece: slice) -> None:
+            whole(output[piece], self._columns(input, piece), op)
+
+        if not self._cut("reduce_scatter", output, self.size, reduce_scatter):
             whole(output, input, op)
 
     @hookimpl
@@ -80,7 +89,7 @@ class Piecewise(Collectives):
         def gather(piece: slice) -> None:
             self._collect(output, piece, lambda joined: whole(joined, input[piece]))  # type: ignore[arg-type]
 
-        if not self._cut(input, self.size, gather):
+        if not self._cut("all_gather", input, self.size, gather):
             whole(output, input)
 
     @hookimpl
@@ -90,7 +99,7 @@ class Piecewise(Collectives):
         def gather(piece: slice) -> None:
             self._collect(output, piece, lambda joined: whole(joined, input[piece], root))
 
-        if not self._cut(input, self.size, gather):
+        if not self._cut("gather", input, self.size, gather):
             whole(output, input, root)
 
     @hookimpl
@@ -100,7 +109,7 @@ class Piecewise(Collectives):
         def scatter(piece: slice) -> None:
             whole(output[piece], None if input is None else self._columns(input, piece), root)
 
-        if not self._cut(output, self.size, scatter):
+        if not self._cut("scatter", output, self.size, scatter):
             whole(output, input, root)
 
     @hookimpl
