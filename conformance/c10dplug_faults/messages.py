@@ -33,7 +33,8 @@ def tags_dropped() -> None:
 @fault("P2P-4", backend="plug-shm")
 def tags_ignored_and_not_refused() -> None:
     """A library without tags accepts them."""
-    disable(importlib.import_module("c10dplug_shm.library"), "is_built", result=False)  # Its sockets have no tags.
+    plugin = importlib.import_module("c10dplug_shm")
+    around(plugin, "BackendInfo")(lambda good, **fields: good(**fields | {"tags": False}))
     _drop_tags()
 
 

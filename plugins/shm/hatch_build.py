@@ -23,7 +23,7 @@ class CoreHook(BuildHookInterface):
         try:
             core["build"](target)
         except core["BuildError"] as error:
-            self.app.display_warning(f"plug-shm will run over sockets, because its core cannot be built: {error}")
+            self.app.display_warning(f"plug-shm will be unavailable, because its core cannot be built: {error}")
             target.unlink(missing_ok=True)  # One from an earlier install may be stale.
             return
         if version != "editable":

@@ -7,10 +7,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
 
-from c10dplug import backend_of
 from c10dplug_shm import build, library, unavailable_reason
 from commands import ROOT, c10dplug, run
 from ranks import init_method, run_ranks
@@ -50,16 +48,16 @@ def test_wheel_has_a_core_that_compiles_without_warnings(source, tmp_path):
     assert "-py3-none-linux_" in wheel.name
     assert (unpack(wheel) / IN_WHEEL).exists()
     listing = c10dplug("list", PYTHONPATH=str(wheel.with_name("site"))).partition("plug-shm")[2].partition("\n\n")[0]
-    assert "cpu: ready" in listing and "derived" not in listing and "note" not in listing
+    assert "cpu: ready" in listing and "derived" not in listing
 
 
 def test_wheel_without_a_compiler_says_so(source, tmp_path):
     (source / "plugins/shm/src" / IN_WHEEL).write_text("left over")
     wheel, output = package("wheel", source, tmp_path, CC=str(tmp_path / "no-compiler"))
-    assert "plug-shm will run over sockets" in output and "no-compiler" in output
+    assert "plug-shm will be unavailable" in output and "no-compiler" in output
     assert wheel.name.endswith("-py3-none-any.whl")
     listing = c10dplug("list", PYTHONPATH=str(unpack(wheel))).partition("plug-shm")[2].partition("\n\n")[0]
-    assert "cpu: ready" in listing and "derived" in listing and "its native core is not built" in listing
+    assert "ready" not in listing and "its native core is not built" in listing and " -m c10dplug_shm" in listing
 
 
 def test_unreadable_flags_are_a_failed_build(monkeypatch, tmp_path):
@@ -90,29 +88,24 @@ def test_unusable_core_is_a_clear_error(stale, words, tmp_path, monkeypatch):
     assert words in unavailable_reason() and unavailable_reason().endswith(" -m c10dplug_shm")
 
 
-def lose_core():
+def _without_core(rank):
     build.LIBRARY = Path("/nonexistent")
+    library.load.cache_clear()
+    with pytest.raises(RuntimeError, match=r"its native core is not built.* -m c10dplug_shm"):
+        dist.init_process_group("plug-shm", init_method(), rank=rank, world_size=2)
 
 
-def _over_sockets(rank):
-    lose_core()
-    dist.init_process_group("plug-shm", init_method(), rank=rank, world_size=3)
-    tensor = backend_of().allocate_tensor(100_001, dtype=torch.int64).copy_(torch.arange(100_001) + rank)
-    dist.all_reduce(tensor, async_op=True).wait()
-    assert torch.equal(tensor, 3 * torch.arange(100_001) + 3)
-    assert "libplugshm" not in Path("/proc/self/maps").read_text()
-
-
-def test_plugin_works_without_its_core():
-    run_ranks(_over_sockets, size=3, backend=None)
+def test_a_group_without_the_core_says_how_to_build_it():
+    run_ranks(_without_core, backend=None)
 
 
 def _mixed(rank):
     if rank == 1:
-        lose_core()
-    with pytest.raises(dist.DistBackendError, match="the same native core on all ranks, and rank 1 has none where"):
+        library.load()
+        library.version = lambda loaded: "another"
+    with pytest.raises(dist.DistBackendError, match="the same native core on all ranks, and rank 1 has another where"):
         dist.init_process_group("plug-shm", init_method(), rank=rank, world_size=3)
 
 
-def test_ranks_of_which_only_some_have_the_core_all_fail():
+def test_ranks_with_different_cores_all_fail():
     run_ranks(_mixed, size=3, backend=None)

@@ -1,7 +1,6 @@
 """Ranks that make different calls all get an error that names the calls, and no tensor changes."""
 
 import contextlib
-from datetime import timedelta
 
 import pytest
 import torch
@@ -9,8 +8,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from c10dplug import backend_of
-from c10dplug_shm import library
-from ranks import init_method, run_ranks
+from ranks import run_ranks
 
 SMALL, LARGE, LARGER = 6, 60_000, 240_000  # The last two are read in place, or else pass in one piece and in several.
 REDUCTIONS, ROOTED = ("all_reduce", "reduce", "reduce_scatter"), ("broadcast", "reduce", "gather", "scatter")
@@ -121,12 +119,8 @@ def test_ranks_and_roots_are_global():
     run_ranks(_in_a_subgroup, size=3, backend="plug-shm", timeout=20)
 
 
-def _only_the_program_differs(rank, has_core):
+def _only_the_program_differs(rank):
     """Each pair reaches the core as the same call, or on one rank as a barrier."""
-    if not has_core:
-        library.is_built = lambda: False
-    dist.init_process_group("plug-shm", init_method(), timedelta(seconds=20), 2, rank)
-    assert bool(backend_of()._group.info.note) != has_core
     for name, ours, theirs, our_words, their_words in (
         ("all_reduce", {"count": 0}, {}, "(0 x", "(6 x"),
         ("all_reduce", {"count": 0}, {"count": 0, "name": "barrier"}, "all_reduce(0 x", "barrier("),
@@ -151,6 +145,5 @@ def _only_the_program_differs(rank, has_core):
             assert tensor.eq(1).all()
 
 
-@pytest.mark.parametrize("has_core", [True, False])
-def test_the_programs_own_calls_and_messages_are_compared(has_core):
-    run_ranks(_only_the_program_differs, has_core, backend=None)
+def test_the_programs_own_calls_and_messages_are_compared():
+    run_ranks(_only_the_program_differs, backend="plug-shm", timeout=20)

@@ -38,20 +38,20 @@ def error_for(failure: bytes, signatures: bytes, names: Sequence[int]) -> Except
     if cause == _PEER_GONE:
         return ConnectionError(f"rank {names[peer]} has died or left the group")
     if cause == _CALLS_DIFFER:
-        return disagreement(by_name)
+        return _disagreement(by_name)
     if cause == _SPLITS_DIFFER:
         return ValueError(
             f"the ranks disagree: in all_to_all, rank {names[peer]} sends {sent} bytes to rank {names[receiver]}, "
             f"which expects {expected}"
         )
     if cause == _MESSAGES_DIFFER:
-        return disagreement({names[rank]: by_name[names[rank]] for rank in (peer, receiver)})
+        return _disagreement({names[rank]: by_name[names[rank]] for rank in (peer, receiver)})
     if cause == _CORRUPT:
         return RuntimeError(f"the shared memory of rank {names[peer]} has been overwritten")
     return OSError(error_number, os.strerror(error_number))
 
 
-def disagreement(signatures: Mapping[int, bytes]) -> Exception:
+def _disagreement(signatures: Mapping[int, bytes]) -> Exception:
     if len({*signatures.values()}) > 1:
         return Disagreement(signatures)
     return ValueError("the ranks disagree: they made the same call, on tensors of different sizes or layouts")

@@ -1,4 +1,4 @@
-"""Loads the native core, if it has been built."""
+"""Loads the native core."""
 
 from __future__ import annotations
 
@@ -33,10 +33,6 @@ class UnusableCore(RuntimeError):
     pass
 
 
-def is_built() -> bool:
-    return build.LIBRARY.exists()
-
-
 class Library(NamedTuple):
     """The same functions twice. Beside a busy thread, getting the GIL back would take milliseconds."""
 
@@ -46,7 +42,9 @@ class Library(NamedTuple):
 
 @functools.cache
 def load() -> Library:
-    advice = f"Build it again with: {BUILD_COMMAND}"
+    advice = f"Build it, with a C compiler: {BUILD_COMMAND}"
+    if not build.LIBRARY.exists():
+        raise UnusableCore(f"its native core is not built. {advice}")
     try:
         library = Library(ctypes.CDLL(str(build.LIBRARY)), ctypes.PyDLL(str(build.LIBRARY)))
         library.quick.plugshm_version.restype = c_char_p

@@ -26,8 +26,8 @@ _open: weakref.WeakSet[Peers] = weakref.WeakSet()
 
 
 class Peers:
-    def __init__(self, context: GroupContext, version: str | None) -> None:
-        """`version` is that of this rank's core, if it has one."""
+    def __init__(self, context: GroupContext, version: str) -> None:
+        """`version` is that of this rank's core."""
         self._version = version
         self._rank, self._names, self.sockets = context.rank, context.global_ranks, dict[int, socket.socket]()
         self.cores = 0
@@ -44,7 +44,8 @@ class Peers:
                 for connection in self.sockets.values():
                     connection.sendall(b".", socket.MSG_NOSIGNAL)
                 for peer, connection in self.sockets.items():
-                    self.fill(memoryview(bytearray(1)), peer)
+                    if not connection.recv(1):
+                        raise self.gone(peer)
                     connection.settimeout(None)
                 undo.pop_all()
         except (OSError, dist.DistBackendError) as error:
@@ -99,12 +100,6 @@ class Peers:
                 os.set_inheritable(descriptor, False)
         return segments
 
-    def fill(self, missing: memoryview, peer: int) -> None:
-        while missing:
-            if not (count := self.sockets[peer].recv_into(missing)):
-                raise self.gone(peer)
-            missing = missing[count:]
-
     def gone(self, peer: int) -> Exception:
         return ConnectionError(f"rank {self._names[peer]} has died or left the group")
 
@@ -118,7 +113,7 @@ class Peers:
             connection.close()
 
 
-def _introduce(context: GroupContext, name: str, version: str | None) -> list[dict[str, Any]]:
+def _introduce(context: GroupContext, name: str, version: str) -> list[dict[str, Any]]:
     try:  # This also shows that a descriptor is left for a file store.
         place = [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/net")]
     except FileNotFoundError:  # As under gVisor, whose numbers of namespaces say nothing either.
@@ -140,10 +135,10 @@ def _introduce(context: GroupContext, name: str, version: str | None) -> list[di
                 f"plug-shm needs all ranks on one host and in one network namespace, and rank {rank} "
                 f"({theirs['host']}) is not with rank {context.global_ranks[0]} ({cards[0]['host']}). Use plug-gloo"
             )
-        if (own := theirs.get("version")) != (first := cards[0].get("version")):
+        if (own := theirs["version"]) != (first := cards[0]["version"]):
             raise dist.DistBackendError(
-                f"plug-shm needs the same native core on all ranks, and rank {rank} has {own or 'none'} "
-                f"where rank {context.global_ranks[0]} has {first or 'none'}. Install c10dplug in one way for all"
+                f"plug-shm needs the same native core on all ranks, and rank {rank} has {own} "
+                f"where rank {context.global_ranks[0]} has {first}. Install c10dplug in one way for all"
             )
     return cards
 
