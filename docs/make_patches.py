@@ -1,19 +1,20 @@
-"""Write the table of patches in docs/torch.md from src/c10dplug/bridge/patches.py: ``python docs/make_patches.py``."""
+"""Write the table of patches in docs/torch.md from the bridge's rows: ``python docs/make_patches.py``."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from c10dplug.bridge import patches
-from c10dplug.bridge.patching import Patch, Releases, When
+from c10dplug.bridge import table
+from c10dplug.bridge.patching import CPP, PYTHON, Patch, Releases, When
 
 PAGE = Path(__file__).with_name("torch.md")
 
-_START = "<!-- Generated from src/c10dplug/bridge/patches.py. Edit that file, then run: python docs/make_patches.py -->"
+_START = (
+    "<!-- Generated from each patches.py in src/c10dplug/bridge. Edit those, then run: python docs/make_patches.py -->"
+)
 _END = "<!-- End of the generated table. -->"
 _MOMENTS = {
     When.IMPORT: "Import",
-    When.INSTEAD: "Import, on a [changed torch](#a-changed-torch)",
     When.IMPORT_IF_ABLE: "Import",
     When.FIRST_SYMMETRIC: "First group or allocation of a plugin with symmetric memory",
     When.FIRST_SYMMETRIC_WITHOUT_NCCL: "The same, in a build without NCCL",
@@ -24,7 +25,7 @@ _MOMENTS = {
 
 def render(page: str) -> str:
     """Return the page with a current table."""
-    rows = ["| Patched | Releases | When | Why |", "|---|---|---|---|", *map(_row, patches.PATCHES)]
+    rows = ["| Patched | Releases | When | Why |", "|---|---|---|---|", *map(_row, table.PATCHES)]
     return "\n\n".join([page[: page.index(_START)] + _START, "\n".join(rows), page[page.index(_END) :]])
 
 
@@ -36,7 +37,7 @@ def _row(patch: Patch) -> str:
 
 
 def _short(path: str) -> str:
-    return path.removeprefix(f"{patches.PYTHON}.").removeprefix(f"{patches.CPP}.").removeprefix("torch.distributed.")
+    return path.removeprefix(f"{PYTHON}.").removeprefix(f"{CPP}.").removeprefix("torch.distributed.")
 
 
 def _releases(releases: Releases) -> str:

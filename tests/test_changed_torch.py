@@ -53,6 +53,20 @@ for stock in "gloo", "cpu:gloo", *([] if torch.accelerator.current_accelerator()
     dist.all_reduce(torch.ones(1), group=dist.new_group())
     dist.destroy_process_group()
 """
+# With no patch in place, the error for a plugin's name is torch's own.
+UNKNOWN = """
+refused(lambda: create_group("plug-gloo", dist.HashStore(), 0, 1), {missing!r})
+for stock in "gloo", "cpu:gloo", *([] if torch.accelerator.current_accelerator() else [None]):
+    init(stock)
+    dist.all_reduce(torch.ones(1), group=dist.new_group())
+    dist.destroy_process_group()
+try:
+    init("plug-gloo")
+except (AssertionError, ValueError, UserWarning) as error:
+    assert "plug-gloo" in str(error).lower(), error
+else:
+    raise SystemExit("no error")
+"""
 WORKS = """
 init("plug-gloo")
 backend_of(dist.new_group(backend="cpu:plug-gloo"))
@@ -80,7 +94,7 @@ def python(old, new, program, **variables):
     ids=["helper", "fatal-warnings", "signature", "backend_list", "defaults", "version"],
 )
 def test_what_autoloading_reads(old, new, missing, warnings):
-    during, after = python(old, new, REFUSES.format(missing=missing), PYTHONWARNINGS=warnings)
+    during, after = python(old, new, UNKNOWN.format(missing=missing), PYTHONWARNINGS=warnings)
     assert "RuntimeWarning: c10dplug" in during
     assert missing in during
     assert "c10dplug" not in after
@@ -115,9 +129,7 @@ def test_changes_that_do_no_harm(old, new):
 
 EACH_NAME = """
 import os, sys, traceback, torch, torch.distributed as dist
-from c10dplug.bridge import patches
-from c10dplug.bridge import patching
-from c10dplug.bridge import probing
+from c10dplug.bridge import applying, patching, probing, table
 
 def without(path):
     owner, _, name = path.rpartition(".")
@@ -129,10 +141,10 @@ def without(path):
     setattr(owner, name, stock)
     assert [probing.find(target) for target in targets] == unpatched
 
-rows = patches.due(patching.When.FIRST_GROUP, "cpu")
+rows = applying.due(table.PATCHES, patching.When.FIRST_GROUP, "cpu")
 targets = [path for row in rows for path in row.target.paths if probing.exists(path)]
 unpatched = [probing.find(target) for target in targets]
-needs = {*targets, *patches.needed_by_the_bridge(), *(path for row in rows for path in row.needs)}
+needs = {*targets, *table.NEEDS, *(path for row in rows for path in row.needs)}
 # Operators come back when they are asked for. torch cannot make a group without the others.
 needs = {path for path in needs if not path.startswith("torch.ops.") and not path.endswith(".register_backend")}
 assert len(needs) > 20
@@ -155,5 +167,5 @@ def test_each_later_name_is_missed_before_anything_is_patched():
 def test_autoloading_imports_little():
     program = "import sys, torch; print(*sorted(name for name in sys.modules if name.startswith('c10dplug')))"
     modules = run(sys.executable, "-c", program).splitlines()[-1].replace("c10dplug.", "").split()
-    bridge = ["bridge", "bridge.autoload", "bridge.patches", "bridge.patching", "bridge.probing"]
+    bridge = ["bridge", "bridge.applying", "bridge.autoload", "bridge.patches", "bridge.patching", "bridge.probing"]
     assert modules == ["c10dplug", *bridge, "discovery"]

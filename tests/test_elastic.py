@@ -199,12 +199,12 @@ def _unclaimed(rank):
     with pytest.raises(UnsupportedError, match=r"reconfiguring before torch 2\.14"):
         group.get_reconfigure_handle()
     if RELEASE >= (2, 11):
-        with pytest.raises(TypeError, match=r"needs torch 2\.14 or later.*create_group"):
+        with pytest.raises(TypeError, match="does not support shrinking"):
             dist.shrink_group([1])
 
 
 def test_what_is_not_claimed_says_so():
-    run_ranks(_unclaimed, size=1)
+    run_ranks(_unclaimed)
 
 
 def _lives(rank):

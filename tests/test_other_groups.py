@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import c10dplug
-from c10dplug.bridge import patches, probing
+from c10dplug.bridge import patching, probing, table
 from c10dplug.bridge.common.calls import Calls, collective_methods
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from ranks import run_ranks
@@ -110,7 +110,7 @@ def outcome(method, given):
 
 def walk():
     """Call every method that we know of, and see where all the others lead."""
-    paths = [path for row in patches.PATCHES for path in row.target.paths if path.startswith(f"{patches.GROUP}.")]
+    paths = [path for row in table.PATCHES for path in row.target.paths if path.startswith(f"{patching.GROUP}.")]
     called, seen = {*collective_methods(), *(path.rpartition(".")[2] for path in paths)}, {}
     for kind, group, _ in other_groups():
         for name in dir(group):
@@ -125,7 +125,7 @@ def walk():
 
 
 def process_state():
-    rows = [row for row in patches.PATCHES if not row.stays and "SYMMETRIC" not in row.when.name]
+    rows = [row for row in table.PATCHES if not row.stays and "SYMMETRIC" not in row.when.name]
     targets = {path: probing.find(path) for row in rows for path in row.target.paths if probing.exists(path)}
     calls = [(id(each._op), id(each.default._op)) for path, each in targets.items() if path.startswith("torch.ops.")]
     classes = [dict(vars(each)) for each in (dist.ProcessGroup, torch._C.Future)]

@@ -5,10 +5,11 @@ import torch
 import torch.distributed as dist
 
 from c10dplug import PluginError
-from c10dplug.bridge import patches, patching, probing
+from c10dplug.bridge import applying, patching, probing, table
 from c10dplug.bridge.common import replacements
 from c10dplug.bridge.common.calls import collective_methods
 from c10dplug.bridge.patching import Function, Method, Patch, When
+from c10dplug.bridge.torch214.patches import RETURN_A_WORK
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from ranks import run_ranks
 
@@ -20,12 +21,12 @@ def init():
 def add_rows(*targets):
     calls = []
     replacements.spy = lambda stock, *args, **kwargs: calls.append(stock.__name__) or stock(*args, **kwargs)
-    patches.PATCHES += tuple(Patch(target, patching.ALL, "A test", "common.replacements.spy") for target in targets)
+    table.PATCHES += tuple(Patch(target, patching.ALL, "A test", "common.replacements.spy") for target in targets)
     return calls
 
 
 def _new_rows(rank):
-    calls = add_rows(Function(f"{patches.PYTHON}.destroy_process_group"), Method("torch._C.Future.wait"))
+    calls = add_rows(Function(f"{patching.PYTHON}.destroy_process_group"), Method("torch._C.Future.wait"))
     init()
     dist.new_group()  # It does not patch again.
     (future := torch.futures.Future()).set_result(3)
@@ -39,19 +40,20 @@ def test_a_function_or_a_method_takes_one_row():
 
 
 def _state():
-    paths = [path for row in patches.due(When.FIRST_GROUP, "cpu") for path in row.target.paths if probing.exists(path)]
+    rows = applying.due(table.PATCHES, When.FIRST_GROUP, "cpu")
+    paths = [path for row in rows for path in row.target.paths if probing.exists(path)]
     kernels = torch._C._dispatch_dump("c10d::send"), dict(vars(dist.ProcessGroup))
     return [probing.find(path) for path in paths], kernels, dist.batch_isend_irecv, dist._coalescing_manager
 
 
 def _last_row_fails(rank):
-    table = patches.PATCHES
+    rows = table.PATCHES
     add_rows(Method("torch.Size.numel"))  # The type is immutable.
     before = _state()
     with pytest.raises(PluginError, match=r"'plug-gloo'.* torch 2\..*numel"):
         init()
     assert _state() == before
-    patches.PATCHES = table
+    table.PATCHES = rows
     init()
     assert _state() != before
 
@@ -61,7 +63,7 @@ def test_a_patch_that_fails_undoes_the_others():
 
 
 def test_every_row_of_this_release_resolves():
-    for row in patches.PATCHES:
+    for row in table.PATCHES:
         if probing.release() in row.releases:
             assert callable(row.load())
             assert row.missing() == []
@@ -69,4 +71,4 @@ def test_every_row_of_this_release_resolves():
 
 @pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="the row is for later releases")
 def test_every_collective_is_unwrapped():
-    assert {*patches.RETURN_A_WORK, "barrier"} == {*collective_methods(), "_end_coalescing"}
+    assert {*RETURN_A_WORK, "barrier"} == {*collective_methods(), "_end_coalescing"}

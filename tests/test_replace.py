@@ -38,7 +38,8 @@ def _names(rank, backend, replaced):
     dist.monitored_barrier(groups[2])
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     model(torch.ones(1)).backward()
-    assert model._get_ddp_logging_data()["backend_name"] == ("plug-shm" if replaced else "gloo")
+    ours = "custom" if HAS_PYTHON_BACKEND else "plug-shm"  # Were it "gloo", the logger would cast the backend.
+    assert model._get_ddp_logging_data()["backend_name"] == (ours if replaced else "gloo")
     assert [record.getMessage() for record in records] == [
         "C10DPLUG_REPLACE: plug-shm runs in place of gloo"
     ] * replaced

@@ -140,17 +140,16 @@ def test_a_profiler_of_all_threads_sees_the_operations():
 
 def _ddp(rank):
     gradients = []
-    for group, name in (dist.group.WORLD, "plug-gloo"), (dist.new_group(backend="gloo"), "gloo"):
+    for group in dist.group.WORLD, dist.new_group(backend="gloo"):
         for hook in dist.BuiltinCommHookType.FP16_COMPRESS, dist.BuiltinCommHookType.ALLREDUCE:
             model = DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)
             model._register_builtin_comm_hook(hook)
             model(torch.full((1, 4), rank + 0.1)).sum().backward()
             gradients.append(model.module.weight.grad.tolist())
-            assert model._get_ddp_logging_data()["backend_name"] == name
     assert gradients[:2] == gradients[2:] and gradients[0] != gradients[1]
 
 
-def test_ddps_builtin_hooks_and_logging_data():
+def test_ddps_builtin_hooks():
     run_ranks(_ddp)
 
 

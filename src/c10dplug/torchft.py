@@ -14,8 +14,8 @@ from torchft.process_group import ProcessGroupWrapper
 from c10dplug.bridge.common.access import backends_in
 from c10dplug.bridge.common.calls import collective_methods
 from c10dplug.bridge.common.work import Work
+from c10dplug.bridge.elastic.unlisted import answer_for
 from c10dplug.bridge.patching import adopt
-from c10dplug.bridge.standalone import answer_for
 from c10dplug.discovery import create_group
 
 __all__ = ["ProcessGroupPlugin"]

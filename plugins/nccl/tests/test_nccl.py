@@ -79,10 +79,10 @@ def test_the_variables_are_changed_only_for_the_constructor(monkeypatch):
 def _rendezvous(rank):
     from torch.distributed import _symmetric_memory
 
-    from c10dplug.bridge import patches, patching
+    from c10dplug.bridge import applying, patching, table
 
     if version.SYMMETRIC_MEMORY_NEEDS_CPP_STORE:
-        patches.apply(patching.When.FIRST_GROUP, "cuda")
+        applying.apply(table.PATCHES, patching.When.FIRST_GROUP, "cuda")
     with mock.patch.object(_symmetric_memory, "_SymmetricMemory") as native:
         _symmetric_memory.rendezvous(torch.ones(1), dist.group.WORLD)
     group = torch._C._distributed_c10d._resolve_process_group(native.rendezvous.call_args.args[1])

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch.distributed as dist
-
 from c10dplug.bridge import version
+from c10dplug.bridge.common.access import named
 from c10dplug.bridge.common.exports import with_exports
-from c10dplug.bridge.patching import adopt
 from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.group import Group
 
 if version.HAS_PYTHON_BACKEND:
     from c10dplug.bridge.elastic.backend import ElasticBackend as Bridge
-    from c10dplug.bridge.elastic.group import ElasticGroup
+    from c10dplug.bridge.elastic.group import group_around
 else:
     from c10dplug.bridge.torch213.process_group import PluginProcessGroup as Bridge
-
-_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
 def backend_class(variant: Variant) -> Any:
@@ -31,18 +27,4 @@ def backend_for(group: Group, stands_in_for: str | None, store: Any) -> Any:
 
 def enclose(backend: Any, description: str) -> Any:
     """Return a ProcessGroup with this backend alone. It is in none of torch's tables."""
-    context = backend._group.context
-    if not version.HAS_PYTHON_BACKEND:
-        group = backend
-    else:
-        is_elastic = backend.supports_reconfigure
-        group = ElasticGroup(backend) if is_elastic else dist.ProcessGroup(backend._store, context.rank, context.size)
-        adopt(group)
-        if context.device.index is not None:
-            group.bound_device_id = context.device
-        group._register_backend(context.device, _CUSTOM, backend)
-        group._set_default_backend(_CUSTOM)
-    group._set_group_name(context.name)
-    group._set_group_desc(description)
-    backend._group.describe(description)
-    return group
+    return named(group_around(backend) if version.HAS_PYTHON_BACKEND else backend, backend, description)

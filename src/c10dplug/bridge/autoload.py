@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from c10dplug.bridge import patches, probing
+from c10dplug.bridge import applying, probing
+from c10dplug.bridge.patches import GROUP_HELPER, PATCHES, REPLACE
 from c10dplug.bridge.patching import When
 
 Requested = Sequence[tuple[str | None, str]]
-
-REPLACE = "C10DPLUG_REPLACE"
 
 
 class _State:
@@ -23,8 +23,7 @@ class _State:
     #: Why no plugin can run, if that showed at import.
     problem = ""
     #: Of the function that makes groups.
-    backend: probing.Argument
-    device: probing.Argument
+    signature: inspect.Signature
 
 
 _state = _State()
@@ -39,20 +38,15 @@ def install() -> bool:
     _state.installed = True
     try:
         _state.builtin = known_to_torch()
-        probing.release()
-        patches.check(When.IMPORT)
-        helper = probing.find(patches.GROUP_HELPER)
-        _state.backend = probing.Argument(helper, "backend", 3)
-        _state.device = probing.Argument(helper, "device_id", 9)
-        patches.apply(When.IMPORT)
+        applying.check(PATCHES, When.IMPORT)
+        _state.signature = probing.signature(probing.find(GROUP_HELPER), backend=3, device_id=9)
+        applying.apply(PATCHES, When.IMPORT)
     except Exception as error:
         _state.problem = probing.explain(error)
-        with contextlib.suppress(Exception):  # Then the warning is all that can be done.
-            patches.apply(When.INSTEAD)
         _warn(f"c10dplug's backends are unavailable: {_state.problem}")
     else:
         with contextlib.suppress(Exception):
-            patches.apply(When.IMPORT_IF_ABLE)
+            applying.apply(PATCHES, When.IMPORT_IF_ABLE)
     return not _state.problem
 
 
@@ -71,44 +65,50 @@ def parse_backend(backend: str) -> list[tuple[str | None, str]]:
 
 
 def create_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    backend = _state.backend.read(args, kwargs)
+    call = _state.signature.bind_partial(*args, **kwargs)
+    backend, bound = call.arguments.get("backend"), call.arguments.get("device_id")
     requested = _requested(backend)
     if backend and (text := os.environ.get(REPLACE, "").strip()):
         from c10dplug.bridge import substitution
 
-        table = substitution.parse(text, _state.builtin)
+        plugins = substitution.parse(text, _state.builtin)
         meant = substitution.defaults() if backend == "undefined" else requested
-        if stock_names := {table[name]: name for _, name in meant if name in table}:
-            requested = substitution.substitute(meant, table)
-            args, kwargs = _state.backend.replaced(args, kwargs, substitution.spell(requested))
-            result = _create_with_plugins(requested, stock_names, stock, args, kwargs)
+        if stock_names := {plugins[name]: name for _, name in meant if name in plugins}:
+            requested = substitution.substitute(meant, plugins)
+            call.arguments["backend"] = substitution.spell(requested)
+            result = _create_with_plugins(requested, stock_names, bound, lambda: stock(*call.args, **call.kwargs))
             substitution.keep_name(result[0], backend, stock_names)
             return result
     if not _plugins_among(requested):
         return stock(*args, **kwargs)
-    return _create_with_plugins(requested, {}, stock, args, kwargs)
+    return _create_with_plugins(requested, {}, bound, lambda: stock(*args, **kwargs))
 
 
-def _create_with_plugins(requested: Requested, stock_names: dict[str, str], stock: Any, args: Any, kwargs: Any) -> Any:
+def _create_with_plugins(
+    requested: Requested, stock_names: dict[str, str], bound: Any, create: Callable[[], Any]
+) -> Any:
     from c10dplug.loading import catalog
 
     ours = _plugins_among(requested)
-    with blaming_torch(ours[0][1]):  # Before the plugin is loaded, which would fail less clearly.
-        patches.check(When.FIRST_GROUP)
+    with probing.blaming_torch(ours[0][1]):  # Before the plugin is loaded, which would fail less clearly.
+        from c10dplug.bridge import table
+
+        table.check_for_groups()
         from c10dplug.bridge import creation
 
     variants = [catalog.load(name).variant(device) for device, name in ours]
     observers = catalog.requested_observers()
     others = [name for device, name in requested if (device, name) not in ours]
-    bound = _state.device.read(args, kwargs)
-    return creation.create_group(variants, others, stock_names, observers, bound, lambda: stock(*args, **kwargs))
+    return creation.create_group(variants, others, stock_names, observers, bound, create)
 
 
 def create_standalone_group(name: str, *arguments: Any) -> Any:
     if _state.problem:
-        raise _refusal(name, _state.problem)
-    with blaming_torch(name):
-        patches.check(When.FIRST_GROUP)
+        raise probing.refusal(name, _state.problem)
+    with probing.blaming_torch(name):
+        from c10dplug.bridge import table
+
+        table.check_for_groups()
         from c10dplug.bridge import standalone
 
     return standalone.create_group(name, *arguments)
@@ -119,46 +119,9 @@ def empty_strided_p2p(stock: Any, size: Any, stride: Any, dtype: Any, device: An
 
     if torch._C._distributed_c10d._SymmetricMemory.get_backend(torch.device(device)) is not None:
         return stock(size, stride, dtype, device, *args, **kwargs)
-    from c10dplug.bridge.symmetric import api as symmetric_api
+    from c10dplug.bridge.symmetric import api
 
-    return symmetric_api.empty_strided_p2p(stock, size, stride, dtype, device, *args, **kwargs)
-
-
-def refuse_default_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    _refuse_plugins(stock, 0, "undefined", args, kwargs)
-    return stock(*args, **kwargs)
-
-
-def refuse_new_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    _refuse_plugins(stock, 2, "", args, kwargs)
-    return stock(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def blaming_torch(plugin: str) -> Iterator[None]:
-    """Turn a failure to import the bridge or to patch torch into a PluginError."""
-    try:
-        yield
-    except Exception as error:
-        raise _refusal(plugin, probing.explain(error)) from error
-
-
-def _refuse_plugins(stock: Any, usual_position: int, default: str, args: Any, kwargs: Any) -> None:
-    if text := os.environ.get(REPLACE, "").strip():
-        raise _refusal(text.rpartition("=")[2], _state.problem)
-    try:
-        backend = probing.Argument(stock, "backend", usual_position).read(args, kwargs)
-        requested = _requested(backend or default)
-    except (probing.Mismatch, AttributeError):
-        return  # This torch hides which backend is meant, and it may be one of its own.
-    if ours := _plugins_among(requested):
-        raise _refusal(ours[0][1], _state.problem)
-
-
-def _refusal(plugin: str, problem: str) -> Exception:
-    from c10dplug.errors import PluginError
-
-    return PluginError(f"plugin {plugin!r} cannot run here: {problem}")
+    return api.empty_strided_p2p(stock, size, stride, dtype, device, *args, **kwargs)
 
 
 def _requested(backend: object) -> Requested:

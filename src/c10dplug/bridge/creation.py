@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge import patches, version
-from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge import applying, table, version
 from c10dplug.bridge.common.access import backends_in
 from c10dplug.bridge.common.leases import Lease
 from c10dplug.bridge.patching import When, adopt
+from c10dplug.bridge.probing import blaming_torch
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
@@ -68,7 +68,7 @@ def create_group(
             stack.enter_context(_registered(variant, slot, partial(create, variant)))
         if stock_names:
             with blaming_torch(variants[0].plugin.name):
-                patches.apply(When.FIRST_REPLACEMENT)
+                applying.apply(table.PATCHES, When.FIRST_REPLACEMENT)
         from c10dplug.bridge.common.backend import creating
 
         stack.callback(setattr, creating, "ours", creating.ours)
@@ -107,7 +107,7 @@ def _load_bridge(variant: Variant) -> None:
 
     backend_class(variant)  # A bad export is refused before any rank connects.
     with blaming_torch(variant.plugin.name):
-        patches.apply(When.FIRST_GROUP, variant.info.device)
+        applying.apply(table.PATCHES, When.FIRST_GROUP, variant.info.device)
     if variant.info.symmetric_memory is not None and version.HAS_SYMMETRIC_MEMORY:
         with contextlib.suppress(PluginError, AttributeError):  # On a changed torch, only an allocation has to fail.
             importlib.import_module(f"{__package__}.symmetric.api").serve(variant)

@@ -1,4 +1,4 @@
-"""What a row of the table in patches.py is, and how each kind of target is replaced.
+"""What a row of a patches.py is, and how each kind of target is replaced.
 
 A replacement is called with what it replaces as its first argument. Importing this does not import torch.
 """
@@ -20,6 +20,11 @@ from c10dplug.bridge import probing
 
 Replacement = Callable[..., Any]
 Release = tuple[int, int]
+
+PYTHON = "torch.distributed.distributed_c10d"
+CPP = "torch._C._distributed_c10d"
+GROUP = f"{CPP}.ProcessGroup"
+SYMMETRIC = f"{CPP}._SymmetricMemory"
 
 _ours: dict[int, weakref.ref[Any]] = {}  # By id, since a WeakSet takes five times as long to say no.
 
@@ -46,12 +51,15 @@ class Releases:
         return (self.first or release) <= release <= (self.last or release)
 
 
-ALL = Releases()
+ALL, FROM_2_13, FROM_2_14 = Releases(), Releases(first=(2, 13)), Releases(first=(2, 14))
+
+
+def names_in(owner: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{owner}.{name}" for name in names)
 
 
 class When(enum.Enum):
     IMPORT = enum.auto()
-    INSTEAD = enum.auto()  # At import too, if the rows of IMPORT cannot be applied.
     IMPORT_IF_ABLE = enum.auto()  # A torch that lacks its target loses only that feature.
     FIRST_GROUP = enum.auto()
     FIRST_SYMMETRIC = enum.auto()  # The first group or allocation of a plugin that has symmetric memory.
@@ -261,7 +269,7 @@ class Patch(NamedTuple):
     target: Target
     releases: Releases
     reason: str
-    #: "module.function" in this package. It is imported only when the row is applied.
+    #: "folder.module.function" in this package. It is imported only when the row is applied.
     replacement: str
     #: The private names of torch that the replacement reads when it is called.
     needs: tuple[str, ...] = ()
@@ -277,7 +285,7 @@ class Patch(NamedTuple):
     def load(self) -> Replacement:
         module, _, name = self.replacement.rpartition(".")
         replacement = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-        if self.when in (When.IMPORT, When.INSTEAD, When.IMPORT_IF_ABLE):
+        if self.when in (When.IMPORT, When.IMPORT_IF_ABLE):
             return replacement
         from c10dplug.bridge.dynamo import hide
         from c10dplug.runtime.process import signals

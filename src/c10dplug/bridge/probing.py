@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
+import pkgutil
 import re
-import sys
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from inspect import Parameter
 from typing import Any
 
 OLDEST = 2, 8
@@ -19,14 +20,8 @@ class Mismatch(Exception):
 
 def find(path: str) -> Any:
     """Return the object with this dotted name, or raise AttributeError or ImportError."""
-    first, *rest = path.split(".")
-    found = importlib.import_module(first)
-    for name in rest:
-        if isinstance(found, ModuleType) and not hasattr(found, name):
-            found = importlib.import_module(f"{found.__name__}.{name}")
-        else:
-            found = getattr(found, name)
-    return found
+    # Without the colon, it would try to import from torch.ops, which takes `__path__` for a new namespace.
+    return pkgutil.resolve_name(path.replace("torch.ops.", "torch:ops."))
 
 
 def exists(path: str) -> bool:
@@ -48,28 +43,33 @@ def release() -> tuple[int, int]:
     return found
 
 
-class Argument:
-    """One argument of a function, in the `args` and `kwargs` of its calls."""
+def signature(function: Callable[..., Any], **usual_positions: int) -> inspect.Signature:
+    """Return a signature by which to find these parameters in the function's calls."""
+    found = inspect.signature(function)
+    if not (lacking := [name for name in usual_positions if name not in found.parameters]):
+        return found
+    if all(each.kind is not Parameter.VAR_POSITIONAL for each in found.parameters.values()):
+        raise Mismatch(f"lacks the parameter {lacking[0]!r} of {function.__name__}")
+    # Another library has wrapped the function.
+    names = {position: name for name, position in usual_positions.items()}
+    leading = (Parameter(names.get(at, f"_{at}"), Parameter.POSITIONAL_OR_KEYWORD) for at in range(max(names) + 1))
+    rest = Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)
+    return inspect.Signature([*leading, *rest])
 
-    def __init__(self, function: Callable[..., Any], name: str, usual_position: int) -> None:
-        parameters = inspect.signature(function).parameters
-        self._name = name
-        if name in parameters:
-            by_keyword = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-            self._position = sys.maxsize if by_keyword else list(parameters).index(name)
-        elif any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
-            self._position = usual_position  # Another library has wrapped the function.
-        else:
-            raise Mismatch(f"lacks the parameter {name!r} of {function.__name__}")
 
-    def read(self, args: Any, kwargs: Any) -> Any:
-        """Return None if it was left out."""
-        return args[self._position] if len(args) > self._position else kwargs.get(self._name)
+@contextlib.contextmanager
+def blaming_torch(plugin: str) -> Iterator[None]:
+    """Turn a failure to import the bridge or to patch torch into a PluginError."""
+    try:
+        yield
+    except Exception as error:
+        raise refusal(plugin, explain(error)) from error
 
-    def replaced(self, args: Any, kwargs: Any, value: object) -> tuple[Any, Any]:
-        if len(args) > self._position:
-            return (*args[: self._position], value, *args[self._position + 1 :]), kwargs
-        return args, kwargs | {self._name: value}
+
+def refusal(plugin: str, problem: str) -> Exception:
+    from c10dplug.errors import PluginError
+
+    return PluginError(f"plugin {plugin!r} cannot run here: {problem}")
 
 
 def explain(error: Exception) -> str:

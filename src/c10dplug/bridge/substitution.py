@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from c10dplug.bridge.autoload import REPLACE
 from c10dplug.bridge.common.access import backends_in
+from c10dplug.bridge.patches import REPLACE
 from c10dplug.errors import PluginError
 from c10dplug.loading import catalog
 

@@ -74,3 +74,11 @@ def backends_in(group: Any, device: torch.device | str | None = None) -> list[Co
             if isinstance(backend, Common):
                 found.append(backend)
     return found
+
+
+def named(group: Any, backend: Common, description: str) -> Any:
+    """Name a group that torch has not made, as torch would."""
+    group._set_group_name(backend._group.context.name)
+    group._set_group_desc(description)
+    backend._group.describe(description)
+    return group

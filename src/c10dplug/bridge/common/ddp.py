@@ -1,4 +1,4 @@
-"""Replacements for methods of DistributedDataParallel."""
+"""DistributedDataParallel's built-in communication hooks, on a plugin's group."""
 
 from __future__ import annotations
 
@@ -7,13 +7,6 @@ from typing import Any
 import torch.distributed as dist
 
 from c10dplug.bridge.common.access import find_backend
-
-
-def logging_data(stock: Any, model: Any) -> Any:
-    data = stock(model)
-    if data.get("backend_name") == "custom" and (backend := find_backend(model.process_group, model.device_type)):
-        data["backend_name"] = backend.getBackendName()
-    return data
 
 
 def register_builtin_hook(stock: Any, model: Any, comm_hook_type: Any) -> None:

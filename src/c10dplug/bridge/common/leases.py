@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import defaultdict
 
-from c10dplug.bridge import patches
+from c10dplug.bridge import applying
 from c10dplug.bridge.patching import When
 from c10dplug.runtime.process import signals
 
@@ -19,7 +19,7 @@ class Lease:
 
     def __init__(self, when: When = When.FIRST_GROUP) -> None:
         self._when = when
-        with patches.lock:  # So that it does not begin halfway through the end of the last one.
+        with applying.lock:  # So that it does not begin halfway through the end of the last one.
             _open[when].add(self)
             if when is When.FIRST_GROUP:
                 signals.keep_guards(True)
@@ -43,13 +43,13 @@ class Lease:
         (leases := _open[self._when]).discard(self)
         if leases:  # Without the lock: a finalizer may get here inside an import, for which the lock's owner waits.
             return
-        with patches.lock:
+        with applying.lock:
             if leases:
                 return
-            patches.undo(self._when)
+            applying.undo(self._when)
             if self._when is When.FIRST_GROUP:
-                patches.undo(When.FIRST_REPLACEMENT)
+                applying.undo(When.FIRST_REPLACEMENT)
                 signals.keep_guards(False)
 
 
-os.register_at_fork(after_in_child=lambda: setattr(patches, "lock", threading.RLock()))
+os.register_at_fork(after_in_child=lambda: setattr(applying, "lock", threading.RLock()))

@@ -1,7 +1,4 @@
-"""The ProcessGroup of ``enable_reconfigure=True``, from torch 2.14.
-
-torch's own reads its rank and size from the C++ half of its backend, where Python cannot change them.
-"""
+"""The ProcessGroup round a backend, from torch 2.14, where c10dplug has to make it."""
 
 from __future__ import annotations
 
@@ -10,14 +7,34 @@ from typing import Any
 
 import torch.distributed as dist
 
-from c10dplug.bridge import patches, version
+from c10dplug.bridge import version
 from c10dplug.bridge.dynamo import hide, hide_methods
+from c10dplug.bridge.patching import adopt
+from c10dplug.bridge.torch214 import patches
 from c10dplug.bridge.torch214.backend import PluginBackend, issued
+
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+
+
+def group_around(backend: PluginBackend) -> Any:
+    """Return a ProcessGroup with this backend alone."""
+    context, is_elastic = backend._group.context, backend.supports_reconfigure
+    group = adopt(
+        ElasticGroup(backend) if is_elastic else dist.ProcessGroup(backend._store, context.rank, context.size)
+    )
+    if context.device.index is not None:
+        group.bound_device_id = context.device
+    group._register_backend(context.device, _CUSTOM, backend)
+    group._set_default_backend(_CUSTOM)
+    return group
 
 
 @hide_methods
 class ElasticGroup(dist.ProcessGroup):
-    """It overrides no collective, so calls still pass through the dispatcher to the backend."""
+    """For ``enable_reconfigure=True``. torch's own reads its rank and size from C++, where Python cannot change them.
+
+    It overrides no collective, so calls still pass through the dispatcher to the backend.
+    """
 
     def __init__(self, backend: PluginBackend) -> None:
         super().__init__(backend._store, backend.rank(), backend.size())

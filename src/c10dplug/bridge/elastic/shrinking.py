@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.bridge import version
-from c10dplug.bridge.assembly import enclose
-from c10dplug.bridge.common.access import backends_in, find_backend
+from c10dplug.bridge.common.access import backends_in, find_backend, named
 from c10dplug.bridge.elastic import renewal
+from c10dplug.bridge.elastic.group import group_around
 
 _python: Any = dist.distributed_c10d
 
@@ -22,11 +21,6 @@ def shrink_group(
     backend: Any = _backend_to_shrink(parent)
     if backend is None:
         return stock(ranks_to_exclude, group, shrink_flags, pg_options)
-    if not version.HAS_PYTHON_BACKEND:
-        raise TypeError(
-            f"{backend._group.name} does not support shrinking on torch {torch.__version__}: that needs torch 2.14 "
-            "or later. c10dplug.create_group makes a group of the remaining ranks on any release"
-        )
     if parent not in _python._world.pg_map:
         raise ValueError("shrink_group takes a group from init_process_group or new_group that is not yet destroyed")
     _python._validate_shrink_inputs(ranks_to_exclude, shrink_flags)
@@ -47,7 +41,7 @@ def _replace(parent: Any, backend: Any) -> Any:
     world, context, is_default = _python._world, backend._group.context, parent is dist.GroupMember.WORLD
     name, pairs = world.pg_map[parent][0], world.pg_backend_config[parent].split(",")
     config = next(pair for pair in pairs if pair.startswith(f"{context.device.type}:"))
-    group = enclose(backend, "default:shrunken" if is_default else f"{parent.group_name}:shrunk")
+    group = named(group_around(backend), backend, "default:shrunken" if is_default else f"{parent.group_name}:shrunk")
     for doomed in list(world.pg_names) if is_default else [parent]:  # Old ranks mean nothing in a new default group.
         for each in backends_in(doomed):
             each._group.retire("it was closed by shrink_group")

@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.bridge import patches
-from c10dplug.bridge.autoload import blaming_torch
+from c10dplug.bridge import applying
 from c10dplug.bridge.common.access import backends_in
 from c10dplug.bridge.common.frames import called_by_inductors_fusion
 from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.patching import When
+from c10dplug.bridge.probing import blaming_torch
+from c10dplug.bridge.symmetric.patches import PATCHES
 from c10dplug.errors import PluginError, UnsupportedError
 from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Variant
@@ -38,9 +39,9 @@ def serve(variant: Variant) -> None:
 
 def _patch_for(device_type: str, plugin: str) -> None:
     with blaming_torch(plugin):
-        patches.apply(When.FIRST_SYMMETRIC, device_type)
+        applying.apply(PATCHES, When.FIRST_SYMMETRIC, device_type)
         if not dist.is_nccl_available():
-            patches.apply(When.FIRST_SYMMETRIC_WITHOUT_NCCL)
+            applying.apply(PATCHES, When.FIRST_SYMMETRIC_WITHOUT_NCCL)
 
 
 @hide

@@ -21,10 +21,10 @@ from torch._C import _distributed_c10d as c10d
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from c10dplug.bridge import patches
 from c10dplug.bridge.common import registry
 from c10dplug.bridge.common.backend import Common
 from c10dplug.bridge.common.work import Work
+from c10dplug.bridge.torch213 import patches
 from c10dplug.errors import UnsupportedError
 
 _PYTHON, _PRE_DISPATCH = torch._C.DispatchKey.Python, torch._C.DispatchKey.PreDispatch
