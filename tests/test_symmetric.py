@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 from datetime import timedelta
@@ -23,7 +24,7 @@ from c10dplug import BackendInfo, PluginError, UnsupportedError, hookimpl
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND, HAS_SYMMETRIC_MEMORY
 from c10dplug.loading.checks import check_backend
 from c10dplug.symmetric import ordering
-from c10dplug.symmetric.processes import Process
+from c10dplug.symmetric.processes import Process, own_place
 from c10dplug_shm import symmetric as shm_hooks
 from commands import ROOT
 from ranks import await_post, init_method, post, run_ranks
@@ -503,10 +504,13 @@ def test_a_signal_waits_for_the_one_before():
 
 
 def test_only_a_process_that_is_known_to_be_gone_has_died():
-    own = Process.own()
-    assert own.place and not own.has_died(own)
-    assert own._replace(started="0").has_died(own)  # Another process has its number.
-    assert not own._replace(started="0", place="another host").has_died(own)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        here, elsewhere = Process(own_place(), child.pid), Process("another host", child.pid)
+        assert not here.has_died()
+        child.kill()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        assert here.has_died()  # Its parent has yet to notice.
+    assert here.has_died() and not elsewhere.has_died()
 
 
 def _fences(rank):

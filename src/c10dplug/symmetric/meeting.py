@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import summary
 from c10dplug.runtime.process.signals import held
 from c10dplug.symmetric import blocks
-from c10dplug.symmetric.processes import Process
+from c10dplug.symmetric.processes import Process, own_place
 from c10dplug.symmetric.signalling import HostSignals, Signals, StreamSignals
 
 WORD_BYTES = 4
@@ -52,7 +53,7 @@ class Meeting:
         blocks.over(pad, torch.int32, 0, (self._pad_words,)).zero_()
         self.pads = [pad] * self.size
         sizes = {"allocation": self.nbytes, "signal pad": self.pad_bytes}
-        return {"sizes": sizes, "block": token.hex(), "pad": pad_token.hex(), "process": Process.own()}
+        return {"sizes": sizes, "block": token.hex(), "pad": pad_token.hex(), "process": (own_place(), os.getpid())}
 
     def _check_sizes(self, group: Group, cards: Sequence[dict[str, Any]]) -> None:
         for what in cards[0]["sizes"]:

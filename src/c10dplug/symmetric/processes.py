@@ -6,35 +6,35 @@ import contextlib
 import os
 import socket
 from pathlib import Path
-from typing import NamedTuple
 
-_STATE, _START_TIME = 0, 19  # Among the fields of /proc/PID/stat that follow the name.
+import psutil
 
 
-class Process(NamedTuple):
-    #: The kernel and the namespace in which the number means something. Empty where that cannot be read.
-    place: str
-    number: int
-    #: Numbers are reused.
-    started: str
+def own_place() -> str:
+    """Name the kernel and the namespace in which this process's number means something. Empty if that is unknown."""
+    with contextlib.suppress(OSError):
+        if os.readlink("/proc/self") == str(os.getpid()):  # Or /proc is another namespace's.
+            return f"{_kernel_and_namespace()} {os.geteuid()}"
+    return ""
 
-    @classmethod
-    def own(cls) -> Process:
-        with contextlib.suppress(OSError):
-            if os.readlink("/proc/self") == str(os.getpid()):  # Or /proc is another namespace's.
-                place = f"{_kernel_and_namespace()} {os.geteuid()}"
-                return cls(place, os.getpid(), _status(os.getpid())[_START_TIME])
-        return cls("", 0, "")
 
-    def has_died(self, seen_from: Process) -> bool:
-        """False if that cannot be told from there."""
-        if not self.place or self.place != seen_from.place:
+class Process:
+    """Make it while the peer is waiting for this rank, since its number may later be another's."""
+
+    def __init__(self, place: str, number: int) -> None:
+        self._process: psutil.Process | None = None
+        if place and place == own_place():
+            with contextlib.suppress(psutil.Error, OSError):
+                self._process = psutil.Process(number)
+
+    def has_died(self) -> bool:
+        """False if that cannot be told from here."""
+        if (process := self._process) is None:
             return False
         try:
-            status = _status(self.number)
-        except OSError as error:
-            return isinstance(error, FileNotFoundError | ProcessLookupError)
-        return status[_STATE] in "ZX" or status[_START_TIME] != self.started
+            return not process.is_running() or process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        except (psutil.Error, OSError) as error:
+            return isinstance(error, psutil.NoSuchProcess)
 
 
 def _kernel_and_namespace() -> str:
@@ -42,7 +42,3 @@ def _kernel_and_namespace() -> str:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
     except FileNotFoundError:  # As under gVisor, whose numbers of namespaces say nothing either.
         return socket.gethostname()
-
-
-def _status(number: int) -> list[str]:
-    return Path(f"/proc/{number}/stat").read_bytes().rpartition(b")")[2].decode().split()

@@ -124,7 +124,7 @@ class HostSignals(Signals):
             next_look, group = now + _LOOK_SECONDS, self._group
             group.failure()
             limit, name = seconds or group.timeout, f"rank {group.context.global_ranks[peer]}"
-            has_died = self._members[peer].has_died(self._members[self._rank])
+            has_died = self._members[peer].has_died()
             if bool(words[index]) is until_set:  # It may have signalled, and then left.
                 return
             if has_died:
