@@ -54,6 +54,23 @@ def test_two_ranks_reduce_among_other_collectives_and_get_the_same_bits():
     assert first == second
 
 
+def _shapes_in_turn(rank):
+    counts, dtypes = (1, 1024, 1025, 32_768, 5, 100_000), (torch.uint8, torch.float64, torch.int32)
+    for turn, in_flight in enumerate((1, 7, 140, 3)):
+        values = [
+            (torch.arange(counts[n % 6]) + n + turn).remainder(100).to(dtypes[n % 5 % 3]) for n in range(in_flight)
+        ]
+        tensors = [each + rank for each in values]
+        with torch.inference_mode(turn == 0):
+            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+        assert all(torch.equal(tensor, 2 * each + 1) for tensor, each in zip(tensors, values, strict=True))
+
+
+def test_reused_buffers_keep_calls_of_every_size_and_dtype_apart():
+    run_ranks(_shapes_in_turn)
+
+
 def _aborted_in_the_middle(rank, call):
     tensors = torch.ones(1 << 20), torch.ones(1 << 20)
     for attempt in range(12):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch.distributed as dist
 
 from c10dplug import BackendInfo, ReduceOp, hookimpl
-from c10dplug_gloo.communicator import EAGER_BYTES, GlooCommunicator
+from c10dplug_gloo.buffers import EAGER_BYTES, IN_FLIGHT
+from c10dplug_gloo.communicator import GlooCommunicator
 
 
 @hookimpl
@@ -21,7 +22,7 @@ def describe_backend() -> BackendInfo:
         concurrent_p2p=True,
         thread_safe=True,
         interruptible=True,
-        collectives_in_flight=128,
+        collectives_in_flight=IN_FLIGHT,
         eager_bytes=EAGER_BYTES,
     )
 

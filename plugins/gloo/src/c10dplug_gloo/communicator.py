@@ -10,13 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug import SIGNATURE_BYTES, Disagreement, GroupContext, Handle, ReduceOp, hookimpl
+from c10dplug import Disagreement, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits import NativeCommunicator
+from c10dplug_gloo.buffers import SMALL_BYTES, Buffers, Spares
 from c10dplug_gloo.scheduling import threads_that_do_not_preempt
 from c10dplug_gloo.waiting import Waits
 
-_SMALL_BYTES = 256 * 1024
-EAGER_BYTES = _SMALL_BYTES + 64  # With room for a signature.
 _SERIAL_ELEMENTS = 32768  # More would go to torch's worker threads, which may flush denormals on one rank only.
 
 
@@ -38,6 +37,7 @@ class GlooCommunicator(NativeCommunicator):
         backend.barrier().wait()  # A rank that left at once would break the handshake of one that is still connecting.
         super().__init__(context, backend)
         self._waits = Waits(self.operation_timeout)
+        self._spares = Spares()
 
     def _handle(self, work: Any) -> Handle:
         self._waits.collectives.add(work)
@@ -50,11 +50,11 @@ class GlooCommunicator(NativeCommunicator):
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes) -> Any:  # type: ignore[override]
-        if tensor.nbytes > _SMALL_BYTES:  # Gloo's ring adds one segment while the next is in flight.
+        if tensor.nbytes > SMALL_BYTES:  # Gloo's ring adds one segment while the next is in flight.
             return _Compared(_Exchange(self, signature), super().all_reduce(tensor, op, async_op))
         if self.context.size != 2:
             return NotImplemented
-        return _PairReduction(_Exchange(self, signature, tensor), tensor, op, self.context.rank)
+        return _Exchange(self, signature, tensor, op)
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Handle:
@@ -83,54 +83,58 @@ _COMBINE: dict[ReduceOp, Any] = {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torc
 
 
 class _Exchange:
-    """A call's signature, and perhaps a payload, to and from every peer.
+    """A call's signature to and from every peer. With a tensor, two ranks reduce it in the same messages.
 
-    It meets the first message of a derived collective too, and has room for that: Gloo would end the process otherwise.
+    Unlike a derived collective it is a handle, so it needs no helper thread.
     """
 
-    __slots__ = ("_context", "_received", "_signature", "_waits", "_works")
+    __slots__ = ("_buffers", "_communicator", "_op", "_receives", "_sends", "_signature", "_spares", "_tensor")
 
-    def __init__(self, communicator: GlooCommunicator, signature: bytes, payload: torch.Tensor | None = None) -> None:
-        backend, context, nbytes = communicator.backend, communicator.context, 0 if payload is None else payload.nbytes
-        self._context, self._signature, self._waits = context, signature, communicator._waits
-        mine = torch.empty(SIGNATURE_BYTES + nbytes, dtype=torch.uint8, device="cpu")
-        ctypes.memmove(mine.data_ptr(), signature, SIGNATURE_BYTES)
-        if payload is not None:
-            ctypes.memmove(mine.data_ptr() + SIGNATURE_BYTES, payload.data_ptr(), nbytes)
-        peers = [peer for peer in range(context.size) if peer != context.rank]
-        self._received = {peer: mine.new_empty(EAGER_BYTES) for peer in peers}
-        self._works = [backend.recv([self._received[peer]], peer, _COLLECTIVE_TAG) for peer in peers]
-        self._works += [backend.send([mine], peer, _COLLECTIVE_TAG) for peer in peers]
-
-    def wait(self) -> dict[int, torch.Tensor]:
-        works, ranks = iter(self._works), self._context.global_ranks
-        for (peer, message), work in zip(self._received.items(), works, strict=False):
-            self._waits.for_transfer(work)
-            if (theirs := ctypes.string_at(message.data_ptr(), SIGNATURE_BYTES)) != self._signature:
-                raise Disagreement({ranks[peer]: theirs, ranks[self._context.rank]: self._signature})
-        for work in works:
-            self._waits.for_transfer(work)
-        return self._received
-
-
-class _PairReduction:
-    """Two ranks reduce in one exchange. Unlike a derived collective it is a handle, so it needs no helper thread."""
-
-    __slots__ = ("_combine", "_exchange", "_rank", "_tensor")
-
-    def __init__(self, exchange: _Exchange, tensor: torch.Tensor, op: ReduceOp, rank: int) -> None:
-        self._exchange, self._tensor, self._combine, self._rank = exchange, tensor, _COMBINE[op], rank
+    def __init__(
+        self,
+        communicator: GlooCommunicator,
+        signature: bytes,
+        tensor: torch.Tensor | None = None,
+        op: ReduceOp = ReduceOp.SUM,
+    ) -> None:
+        self._communicator, self._signature, self._tensor, self._op = communicator, signature, tensor, op
+        backend, context, nbytes = communicator.backend, communicator.context, 0 if tensor is None else tensor.nbytes
+        self._spares = spares = communicator._spares.for_payload(nbytes)
+        # Collectives are called one at a time, so no other thread takes the last one in between.
+        self._buffers = buffers = spares.pop() if spares else Buffers(context.rank, context.size)
+        buffers.memory[buffers.signature] = signature
+        if tensor is None:
+            buffers.fit(torch.uint8, 0)
+        else:
+            buffers.fit(tensor.dtype, tensor.numel())
+            ctypes.memmove(buffers.own_payload_address, tensor.data_ptr(), nbytes)
+        self._receives, self._sends = [], []
+        for peer, room, _ in buffers.incoming:
+            self._receives.append(backend.recv(room, peer, _COLLECTIVE_TAG))
+            self._sends.append(backend.send(buffers.outgoing, peer, _COLLECTIVE_TAG))
 
     def wait(self) -> None:
-        tensor, message = self._tensor, self._exchange.wait()[1 - self._rank]
-        theirs = message.view(tensor.dtype).as_strided(tensor.shape, (1,), SIGNATURE_BYTES // tensor.itemsize)
-        if tensor.numel() <= _SERIAL_ELEMENTS:
-            return self._add(tensor, theirs)
-        for pieces in zip(tensor.split(_SERIAL_ELEMENTS), theirs.split(_SERIAL_ELEMENTS), strict=True):
-            self._add(*pieces)
+        buffers, wait, context = self._buffers, self._communicator._waits.for_transfer, self._communicator.context
+        for (peer, _, signature), work in zip(buffers.incoming, self._receives, strict=True):
+            wait(work)
+            if (theirs := buffers.memory[signature]) != self._signature:
+                ranks = context.global_ranks
+                raise Disagreement({ranks[peer]: theirs, ranks[context.rank]: self._signature})
+        for work in self._sends:
+            wait(work)
+        if self._tensor is not None:
+            _reduce(self._tensor, buffers.peers_payload, self._op, context.rank)
+        self._spares.append(buffers)
 
-    def _add(self, mine: torch.Tensor, theirs: torch.Tensor) -> None:
-        self._combine(*((theirs, mine) if self._rank else (mine, theirs)), out=mine)  # One order gives both one NaN.
+
+def _reduce(mine: torch.Tensor, theirs: torch.Tensor, op: ReduceOp, rank: int) -> None:
+    if mine.numel() > _SERIAL_ELEMENTS:
+        for own, other in zip(mine.split(_SERIAL_ELEMENTS), theirs.split(_SERIAL_ELEMENTS), strict=True):
+            _reduce(own, other, op, rank)
+    elif rank:  # One order of operands gives both ranks one NaN.
+        _COMBINE[op](theirs, mine, out=mine)
+    else:
+        _COMBINE[op](mine, theirs, out=mine)
 
 
 class _Compared:
