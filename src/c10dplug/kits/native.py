@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -28,15 +30,11 @@ class NativeCommunicator:
     def __init__(self, context: GroupContext, backend: Any) -> None:
         self.context = context
         self.backend = backend
+        # C++ only reads its options, so they can be made once. A method in Python might change them.
+        self._make_options = _new_options if _has_python_methods(type(backend)) else functools.cache(_new_options)
 
     def _options(self, kind: Any, async_op: bool, op: ReduceOp | None = None, root: int | None = None) -> Any:
-        options = kind()
-        options.timeout, options.asyncOp = self.operation_timeout, async_op
-        if op is not None:
-            options.reduceOp = _OPS[op]
-        if root is not None:
-            options.rootRank = root
-        return options
+        return self._make_options(kind, self.operation_timeout, async_op, op, root)
 
     def _handle(self, work: Any) -> Handle:
         return work or FINISHED  # A native backend returns no work for what it has put on the current stream.
@@ -112,6 +110,20 @@ class NativeCommunicator:
     def shutdown(self) -> None:
         self.backend.shutdown()
         self.backend = None
+
+
+def _new_options(kind: Any, timeout: timedelta, async_op: bool, op: ReduceOp | None, root: int | None) -> Any:
+    options = kind()
+    options.timeout, options.asyncOp = timeout, async_op
+    if op is not None:
+        options.reduceOp = _OPS[op]
+    if root is not None:
+        options.rootRank = root
+    return options
+
+
+def _has_python_methods(kind: type) -> bool:
+    return any(inspect.isfunction(member) for base in kind.__mro__ for member in vars(base).values())
 
 
 class _FromAnySource:

@@ -46,7 +46,7 @@ class NativeStreamCommunicator(NativeCommunicator):
 
     def _options(self, kind: Any, async_op: bool, op: ReduceOp | None = None, root: int | None = None) -> Any:
         # The members of a batch have to share a stream, and its sends and receives always take the backend's own.
-        return super()._options(kind, async_op or self._batching, op, root)
+        return self._make_options(kind, self.operation_timeout, async_op or self._batching, op, root)
 
     def _handle(self, work: Any) -> Handle:
         return FINISHED if self._batching and not self.waits_for_members else super()._handle(work)
