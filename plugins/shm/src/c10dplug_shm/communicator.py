@@ -21,7 +21,7 @@ class ShmCommunicator:
         self._group = self._core.group
         self._waiting, self._quick = library.load()
         self._mode = START  # Of an asynchronous call. In a batch it is HOLD.
-        self._last_held: Handle = FINISHED  # Collectives end in order, so it stands for its batch.
+        self._last_held = DONE  # Collectives end in order, so this ticket stands for its batch.
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes) -> Handle | None:
@@ -110,10 +110,9 @@ class ShmCommunicator:
             return FINISHED
         if ticket == FAILED:
             raise self._core.error()
-        transfer = Transfer(self._core, self._waiting.plugshm_wait_collective, ticket)
         if self._mode != HOLD:
-            return transfer
-        self._last_held = transfer
+            return Transfer(self._core, self._waiting.plugshm_wait_collective, ticket)
+        self._last_held = ticket
         return None
 
     @hookimpl
@@ -147,9 +146,9 @@ class ShmCommunicator:
 
     @hookimpl
     def end_coalescing(self) -> Handle | None:
-        last, self._last_held, self._mode = self._last_held, FINISHED, START
+        ticket, self._last_held, self._mode = self._last_held, DONE, START
         self._quick.plugshm_flush(self._group)
-        return last
+        return FINISHED if ticket == DONE else Transfer(self._core, self._waiting.plugshm_wait_collective, ticket)
 
     @hookimpl
     def mem_allocator(self) -> Allocator:

@@ -94,8 +94,8 @@ class Transfer:
         return self._result != PENDING
 
     def wait(self) -> int:
-        while not self.poll(_SLICE_SECONDS):
-            pass
+        while self._result == PENDING:
+            self.poll(_SLICE_SECONDS)
         if self._result == FAILED:
             raise self._core.error()
         return self._result
