@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 import models
 from c10dplug import Disagreement, backend_of, register_plugin
 from c10dplug.bridge.version import RELEASE
-from c10dplug.derive.envelopes import Envelopes
+from c10dplug.derive.envelopes import Envelope
 from c10dplug.signatures import signature_of
 from ranks import init_method, run_ranks
 from recording import eventually
@@ -148,18 +148,25 @@ def test_a_message_to_itself_keeps_its_dtype():
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(eager_bytes=st.sampled_from([0, 64, 1000]), sent=st.integers(0, 300), expected=st.integers(0, 300))
 def test_an_envelope_fits_its_room_whatever_the_sender_called(eager_bytes, sent, expected):
-    envelopes, payload, target = (
-        Envelopes(eager_bytes),
-        torch.arange(sent, dtype=torch.int32),
-        torch.zeros(expected).int(),
-    )
+    outgoing, incoming = Envelope(eager_bytes), Envelope(eager_bytes)
+    payload, target = torch.arange(sent, dtype=torch.int32), torch.zeros(expected).int()
     theirs, mine = (signature_of(("broadcast", count, torch.int32, None, 0, 0), 7) for count in (sent, expected))
-    sealed, room = envelopes.seal(theirs, payload), envelopes.room(target)
+    outgoing.seal(mine, target)  # An earlier call leaves no trace.
+    sealed, room = outgoing.seal(theirs, payload), incoming.room(target)
     assert len(sealed) <= len(room) if eager_bytes else len(sealed) == len(room)
     room[: len(sealed)] = sealed
     if sent != expected:
         with pytest.raises(Disagreement, match=rf"rank 3 called broadcast\({sent} x int32, root 0\) as collective 7"):
-            envelopes.open(room, mine, target, 3, 5)
+            incoming.open(mine, target, 3, 5)
         assert not target.any()
-    envelopes.open(room, theirs, copy := torch.zeros_like(payload), 3, 5)
-    assert torch.equal(copy, payload if envelopes.holds(payload) else torch.zeros_like(payload))
+    incoming.open(theirs, copy := torch.zeros_like(payload), 3, 5)
+    assert torch.equal(copy, payload if incoming.holds(payload) else torch.zeros_like(payload))
+
+
+def test_an_envelope_of_inference_mode_serves_later_calls():
+    with torch.inference_mode():
+        envelope = Envelope(0)
+    signature = signature_of(("broadcast", 3, torch.float32, None, 0, 0), 7)
+    envelope.room(target := torch.zeros(3)).copy_(Envelope(0).seal(signature, torch.arange(3.0)))
+    envelope.open(signature, target, 0, 1)
+    assert target.tolist() == [0, 1, 2]

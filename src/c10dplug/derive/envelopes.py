@@ -17,39 +17,51 @@ _HEADER = struct.Struct(f"<{SIGNATURE_BYTES}sQ")  # And the payload's bytes, whi
 _PADDED_BYTES = 512
 
 
-class Envelopes:
+class Envelope:
+    """The memory for such messages to or from one peer. It serves one collective after another."""
+
     def __init__(self, eager_bytes: int) -> None:
         """Without `eager_bytes`, the library needs messages as long as their receives, so envelopes are padded."""
-        self._pads, self._nbytes = not eager_bytes, eager_bytes or _PADDED_BYTES
+        self._pads = not eager_bytes
+        with torch.inference_mode(False):  # A later call may be outside it.
+            allocate = torch.zeros if self._pads else torch.empty
+            self._on_host = allocate(eager_bytes or _PADDED_BYTES, dtype=torch.uint8, device="cpu")
+        self._content = (ctypes.c_char * self._on_host.nbytes).from_address(self._on_host.data_ptr())
+        self._payload_address = self._on_host.data_ptr() + _HEADER.size
+        self._capacity = self._on_host.nbytes - _HEADER.size
+        self._sealed = self._room = self._on_host
 
     def holds(self, payload: torch.Tensor) -> bool:
-        return _HEADER.size + payload.nbytes <= self._nbytes
+        return payload.nbytes <= self._capacity
 
     def seal(self, signature: bytes, payload: torch.Tensor) -> torch.Tensor:
-        inside = payload.nbytes if self.holds(payload) else 0
-        content = bytearray(self._nbytes if self._pads else _HEADER.size + inside)
-        _HEADER.pack_into(content, 0, signature, payload.nbytes)
-        envelope = torch.frombuffer(content, dtype=torch.uint8)
-        if inside:
-            on_host = payload.cpu()
-            ctypes.memmove(envelope.data_ptr() + _HEADER.size, on_host.data_ptr(), inside)
-        return envelope if payload.is_cpu else envelope.to(payload.device)
+        nbytes = payload.nbytes
+        _HEADER.pack_into(self._content, 0, signature, nbytes)
+        if inside := nbytes if nbytes <= self._capacity else 0:
+            on_host = payload if payload.is_cpu else payload.cpu()
+            ctypes.memmove(self._payload_address, on_host.data_ptr(), inside)
+        if not self._pads and self._sealed.nbytes != _HEADER.size + inside:
+            self._sealed = self._on_host[: _HEADER.size + inside]
+        return self._sealed if payload.is_cpu else self._sealed.to(payload.device)
 
     def room(self, payload: torch.Tensor) -> torch.Tensor:
-        return torch.empty(self._nbytes, dtype=torch.uint8, device=payload.device)
+        self._room = self._on_host if payload.is_cpu else torch.empty_like(self._on_host, device=payload.device)
+        return self._room
 
-    def open(self, envelope: torch.Tensor, signature: bytes, payload: torch.Tensor, sender: int, receiver: int) -> None:
-        """Fill `payload` if the envelope holds it. The ranks are global."""
-        on_host = envelope.cpu()
-        theirs, nbytes = _HEADER.unpack(ctypes.string_at(on_host.data_ptr(), _HEADER.size))
+    def open(self, signature: bytes, payload: torch.Tensor, sender: int, receiver: int) -> None:
+        """Check what has arrived in the room, and fill `payload` if that holds it. The ranks are global."""
+        if self._room is not self._on_host:
+            self._on_host.copy_(self._room)
+            self._room = self._on_host
+        theirs, nbytes = _HEADER.unpack_from(self._content)
         if theirs != signature and (nbytes or payload.nbytes or not may_agree(theirs, signature)):
             raise Disagreement({sender: theirs, receiver: signature})
         if nbytes != payload.nbytes:
             sizes = f"rank {sender} sends {nbytes} bytes to rank {receiver}, which expects {payload.nbytes}"
             raise ValueError(f"the ranks disagree: {sizes}")
-        if not nbytes or not self.holds(payload):
+        if not 0 < nbytes <= self._capacity:
             return
         if payload.is_cpu:
-            ctypes.memmove(payload.data_ptr(), on_host.data_ptr() + _HEADER.size, nbytes)
+            ctypes.memmove(payload.data_ptr(), self._payload_address, nbytes)
         else:
-            payload.copy_(on_host[_HEADER.size : _HEADER.size + nbytes].clone().view(payload.dtype))
+            payload.copy_(self._on_host[_HEADER.size : _HEADER.size + nbytes].clone().view(payload.dtype))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 
 import torch
 
 from c10dplug.derive.collectives import movable
-from c10dplug.derive.envelopes import Envelopes
+from c10dplug.derive.envelopes import Envelope
 from c10dplug.derive.wire import Staged, Transfers
 from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine.operation import Operation, Step
@@ -16,6 +17,9 @@ from c10dplug.signatures import signature_of
 
 _HIGHEST_TAG = 2**31 - 1
 _TAGS_OF_USERS = 2**15  # MPI promises this many, so programs count on them.
+_KEPT_ENVELOPES = 16
+
+_Routes = set[tuple[bool, int | None]]  # Directions and peers.
 
 
 def derived_tag(info: BackendInfo) -> int | None:
@@ -33,29 +37,32 @@ class DerivedWire:
     def __init__(self, link: Link, tag: int, dtypes: Collection[torch.dtype]) -> None:
         self.rank, self.size = link.rank, link.size
         self._link, self._tag, self._dtypes = link, tag, frozenset(dtypes)
-        self._envelopes = None if link.info.streams else Envelopes(link.info.eager_bytes)
+        eager_bytes = link.info.eager_bytes
+        # Derived collectives take turns, and each uses one envelope at most for a direction and a peer.
+        self._envelope = functools.lru_cache(_KEPT_ENVELOPES)(lambda outgoing, peer: Envelope(eager_bytes))
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
         link, operation = self._link, current.operation
         signature, source = signature_of(operation.call, operation.sequence), operation.source
+        if operation.compared is None:
+            operation.compared = set()
         messages = [
             Staged(outgoing, movable(tensor, self._dtypes), peer, self._tag, signature)
             for outgoing, transfers in ((False, receives), (True, sends))
             for tensor, peer in transfers
         ]
-        if self._envelopes is None:
-            self._exchange_on_stream(operation, [message for message in messages if message.tensor.numel()])
+        if link.info.streams:
+            self._exchange_on_stream(operation, operation.compared, [each for each in messages if each.tensor.numel()])
         elif link.needs_order:
             for message in link.in_order(messages):
-                self._compare_and_exchange(operation, [message], self._envelopes)
+                self._exchange_on_host(operation, operation.compared, [message])
         else:
-            self._compare_and_exchange(operation, messages, self._envelopes)
+            self._exchange_on_host(operation, operation.compared, messages)
         operation.source = source
 
-    def _exchange_on_stream(self, operation: Operation, messages: Sequence[Staged]) -> None:
+    def _exchange_on_stream(self, operation: Operation, compared: _Routes, messages: Sequence[Staged]) -> None:
         """The host could not read an envelope in time, so signatures travel beside the payloads."""
-        comparison, compared = self._link.comparison, operation.compared or set()
-        operation.compared, signed = compared, []
+        comparison, signed = self._link.comparison, []
         if firsts := [message for message in messages if (message.outgoing, message.peer) not in compared]:
             compared.update((message.outgoing, message.peer) for message in firsts)
             mine = comparison.own(operation, firsts[0].tensor.device)
@@ -66,48 +73,50 @@ class DerivedWire:
         if firsts and senders:
             comparison.compare(operation, theirs, senders)
 
-    def _compare_and_exchange(self, operation: Operation, messages: Sequence[Staged], envelopes: Envelopes) -> None:
+    def _exchange_on_host(self, operation: Operation, compared: _Routes, messages: Sequence[Staged]) -> None:
         """Only the receive of a payload waits for its envelope. No send waits for an answer."""
-        link, compared = self._link, operation.compared or set()
-        operation.compared = compared
-        arriving, sealed = [], []
-        payloads: list[Staged] = []
-        unverified: list[Staged] = []
+        link, arriving = self._link, []
+        rooms: list[Staged] = []
+        now: list[Staged] = []
+        later: list[Staged] = []
         for message in messages:
             outgoing, tensor, peer, tag, signature = message
-            is_first = (outgoing, peer) not in compared
-            if is_first:
+            if (outgoing, peer) not in compared:
                 compared.add((outgoing, peer))
+                envelope = self._envelope(outgoing, peer)
                 if outgoing:
-                    sealed.append(Staged(True, envelopes.seal(signature, tensor), peer, tag, signature))
+                    now.append(Staged(True, envelope.seal(signature, tensor), peer, tag, signature))
                 else:
-                    arriving.append((Staged(False, envelopes.room(tensor), peer, tag, signature), tensor))
-            if not envelopes.holds(tensor) if is_first else tensor.numel():
-                # A batch ends only as a whole, and a send's receive may be waiting for this one's envelope.
-                (unverified if is_first and (link.coalesces or not outgoing) else payloads).append(message)
-        receives = [envelope for envelope, _ in arriving]
-        copies_back: list[Step] = []
+                    rooms.append(Staged(False, envelope.room(tensor), peer, tag, signature))
+                    arriving.append((envelope, message))
+                if not envelope.holds(tensor):
+                    # A batch ends only as a whole, and a send's receive may be waiting for this one's envelope.
+                    (now if outgoing and not link.coalesces else later).append(message)
+            elif tensor.numel():
+                (later if link.coalesces else now).append(message)
         if link.coalesces:
-            self._finish(operation, self._post(operation, receives + sealed))
-            unverified[:0] = payloads
+            self._finish(operation, self._post(operation, rooms + now))
+            copies_back = []
         else:
-            opening = self._post(operation, receives)
-            count = len(operation.handles)
-            copies_back = self._post(operation, sealed + payloads)
-            self._finish(operation, opening, count)
+            opening, count = self._post(operation, rooms), len(operation.handles)
+            copies_back = self._post(operation, now)
+            if rooms:
+                self._finish(operation, opening, count)
         ranks = link.global_ranks
-        for (_, envelope, peer, _, signature), tensor in arriving:
-            envelopes.open(envelope, signature, tensor, ranks[peer], ranks[self.rank])  # type: ignore[index]
-        self._finish(operation, copies_back + self._post(operation, unverified))
+        for envelope, (_, tensor, peer, _, signature) in arriving:
+            envelope.open(signature, tensor, ranks[peer], ranks[self.rank])  # type: ignore[index]
+        self._finish(operation, copies_back + self._post(operation, later))
 
     def _post(self, operation: Operation, messages: list[Staged]) -> list[Step]:
         """Return the steps that follow the messages."""
+        if not messages:
+            return []
         link = self._link
         messages, copies_back = link.fitter.messages(operation, messages)
         if link.coalesces and len(messages) > 1:
             with link.batch(operation):
                 link.post(operation, messages)
-        elif messages:
+        else:
             link.post(operation, messages)
         return copies_back
 
