@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 from c10dplug import backend_of, create_group, hookimpl
 from c10dplug.bridge.version import RELEASE
-from c10dplug.runtime.lifecycle import closing, watchdog
+from c10dplug.runtime.lifecycle import aborting
+from c10dplug.runtime.process import exiting
 from ranks import await_post, init_method, post, run_ranks
 from recording import eventually
 from simulated import needs_stand_in, run_simulated
@@ -183,7 +184,7 @@ def _connects_late(rank):
     stand_in = importlib.import_module("cuda_stand_in")
     tensor = torch.full((4,), rank + 1.0, device="cuda")
     if rank == 1:
-        backend_of()._group._connection.seat.leave()  # As if the store hung: it hears of no failure.
+        backend_of()._group._connection.notices.unsubscribe()  # As if the store hung: it hears of no failure.
         await_post("refilled")
         dist.broadcast(tensor, 1)
         return await_post("checked")
@@ -208,13 +209,16 @@ def test_a_first_call_that_was_left_behind_writes_nothing():
 def _peer_aborts(rank, folder):
     total()
     if rank == 2:  # It stays away, so the others wait.
+        eventually(backend_of()._group.ledger.is_empty)  # Until a helper has seen it end, a call counts as in flight.
+        post("idle")
         return hears_of("aborted")
     dist.all_reduce(tensor := torch.ones(1, device="cuda"))
     if rank == 1:
         post("issued")
         return Path(folder, "checkpoint").write_text(str(tensor.item()))
     await_post("issued")
-    closing.NOTICE_SECONDS *= 5  # The machine may be busy.
+    await_post("idle")
+    aborting.NOTICE_SECONDS *= 5  # The machine may be busy.
     backend_of().abort()
 
 
@@ -340,12 +344,12 @@ def test_aborting_every_group_spares_the_process():
 
 
 def _exits_before_its_peer_comes(rank):
-    watchdog.GRACE_SECONDS = 0.5
+    exiting.GRACE_SECONDS = 0.5
     total()
     time.sleep(2 * rank)
     dist.broadcast(tensor := torch.full((1,), rank + 1.0, device="cuda"), 0)
     if rank == 0:
-        watchdog.close_all()
+        exiting.close_all()
     assert tensor.item() == 1
 
 

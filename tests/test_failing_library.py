@@ -19,8 +19,8 @@ import models
 import recording
 from c10dplug import PluginError, backend_of, hookimpl
 from c10dplug.kits import NativeCommunicator
-from c10dplug.runtime.lifecycle import watchdog
-from c10dplug.runtime.process import finalising
+from c10dplug.runtime.process import exiting
+from c10dplug.runtime.process.watchdog import watchdog
 from engine import violations
 from models import Fault
 from ranks import await_post, post, run_ranks
@@ -147,7 +147,7 @@ def test_constructor_that_fails_on_one_rank(sticks):
 
 def _fails_while_peer_connects(rank):
     Connecting.on_rank_1 = list
-    if rank == 0:  # The world polls the board meanwhile, since this is pending.
+    if rank == 0:  # The world polls for notices meanwhile, since this is pending.
         work = dist.irecv(torch.ones(1), 1)
         threading.Thread(target=lambda: (await_post("aborted"), time.sleep(1), unstick.set())).start()
     group = dist.new_group(backend="connecting", timeout=timedelta(seconds=LONG))
@@ -244,7 +244,7 @@ def _leaves_a_call_behind(rank, status):
     with pytest.raises(dist.DistBackendError, match="timed out"):
         dist.barrier(async_op=True).wait()
     if status < 0:
-        finalising.LONGEST_SECONDS = 1
+        exiting.LONGEST_SECONDS = 1
         # Python drops this before any module. A module's globals may never go while a thread is left behind.
         sys.ps1 = Finalised(ctypes.CDLL("libstdc++.so.6")["_ZSt9terminatev"])
     else:

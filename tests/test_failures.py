@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import recording
 from c10dplug import backend_of, hookimpl
-from c10dplug.runtime.lifecycle.board import POLL_SECONDS
+from c10dplug.runtime.lifecycle.notices import POLL_SECONDS
 from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
 from commands import ROOT, run
 from ranks import init_method, run_ranks
@@ -112,10 +112,10 @@ def test_expired_wait_can_be_repeated():
 
 
 def _polls(rank):
-    from c10dplug.runtime.lifecycle.board import Board
+    from c10dplug.runtime.lifecycle.notices import _Poller
 
-    conversations, talk = [], Board._talk
-    Board._talk = lambda self, conversation: (conversations.append(time.monotonic()), talk(self, conversation))
+    conversations, talk = [], _Poller._read
+    _Poller._read = lambda self, store: (conversations.append(time.monotonic()), talk(self, store))
     groups = [dist.new_group() for _ in range(8)]
     time.sleep(2 * POLL_SECONDS)
     assert conversations == []
@@ -147,7 +147,7 @@ def _lost_store(rank):
     dist.init_process_group("plug-gloo", store=store, rank=rank, world_size=2)
     side.set(f"joined {rank}", "")
     side.wait(["pid"])
-    eventually(lambda: backend_of().get_error() and backend_of()._group._connection.seat.board.lost)
+    eventually(lambda: backend_of().get_error() and backend_of()._group._connection.notices.store_error)
     dist.all_reduce(tensor := torch.ones(1))
     assert tensor.item() == 2
     if rank == 0:

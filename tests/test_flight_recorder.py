@@ -187,7 +187,7 @@ def _abort(rank):
             work.wait()
         assert hooks == [rank]
     dist.barrier()
-    backend_of().get_error()  # Rank 2 reads the board too.
+    backend_of().get_error()  # Rank 2 reads the notices too.
 
 
 @pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm"])

@@ -190,7 +190,7 @@ class CountingStore(dist.Store):
 
 def _counted(name):
     def request(self, *arguments):
-        self.requests[name] += "/board/" not in str(arguments)  # A slow constructor polls, and 256 threads are slow.
+        self.requests[name] += "/notices/" not in str(arguments)  # A slow constructor polls, and 256 threads are slow.
         return getattr(self.inner, name)(*arguments)
 
     return request

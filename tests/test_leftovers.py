@@ -175,20 +175,20 @@ def _polls(rank):
     for _ in range(10):
         c10dplug.create_group("plug-shm", store, 0, 1).abort()
     group = c10dplug.create_group("plug-shm", store, 0, 1)
-    board = backend_of(group)._group._connection.seat.board
+    notices = backend_of(group)._group._connection.notices
     for count in 2, 1, 1:  # However recent the last poll was.
         before = store.requests
-        board.poll(30)
+        notices.poll(30)
         assert store.requests - before == count
     store.awake.clear()
-    board.poll(0.1)
-    assert board.lost
+    notices.poll(0.1)
+    assert notices.store_error
     before = store.requests
-    board.poll(3600)
+    notices.poll(3600)
     group.abort()
     assert store.requests <= before + 1
     store.awake.set()
-    eventually(lambda: not board.lost)
+    eventually(lambda: not notices.store_error)
 
 
 def test_a_poll_is_one_fresh_request_and_a_hung_store_is_waited_for_once():

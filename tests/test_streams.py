@@ -149,3 +149,10 @@ if sys.argv[1] != "exit":
 def test_failure_after_the_last_wait_is_not_silent(ending, status, text):
     output = run(sys.executable, "-c", FAILS_AFTER_ITS_WAIT, ending, status=status, **HANDLED)
     assert text in output and "COMM_ERROR" in output if text else "raised" not in output
+
+
+def test_the_status_of_an_unraised_failure_costs_no_exit_handler_and_no_file(tmp_path):
+    before = f"import atexit, sys; atexit.register(print, 'handled'); sys.ps1 = open('{tmp_path}/log', 'w')"
+    before += "; sys.ps1.write('kept')"  # Python drops this before any module, whose globals may never go.
+    output = run(sys.executable, "-c", before + FAILS_AFTER_ITS_WAIT, "exit", status=1, **HANDLED)
+    assert "handled" in output and (tmp_path / "log").read_text() == "kept"

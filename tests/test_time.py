@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import models
 from c10dplug import backend_of
-from c10dplug.runtime.lifecycle import watchdog
+from c10dplug.runtime.process import exiting
 from ranks import await_post, post, run_ranks
 from recording import eventually
 
@@ -95,7 +95,7 @@ def test_receive_is_timed_while_a_collective_is_behind_it(backend):
 
 
 def _destroy_with(rank, case):
-    watchdog.GRACE_SECONDS = 0.3
+    exiting.GRACE_SECONDS = 0.3
     large = torch.ones(1 << 20)
     if case == "two sends":
         dist.isend(large, 1 - rank)
@@ -120,7 +120,7 @@ def test_destroy_gives_up_unmatched_messages_and_tells_the_peers(backend, case):
 
 
 def _late_receiver(rank):
-    watchdog.GRACE_SECONDS = 0.1
+    exiting.GRACE_SECONDS = 0.1
     if rank == 0:
         dist.isend(torch.ones(1), 1)
     else:
@@ -134,7 +134,7 @@ def test_destroy_lets_a_send_reach_a_late_peer():
 
 
 def _listener(rank):
-    watchdog.GRACE_SECONDS = 0.1
+    exiting.GRACE_SECONDS = 0.1
     store, tensor = dist.distributed_c10d._get_default_store(), torch.zeros(1)
     if rank == 0:
         future = dist.irecv(tensor, 1).get_future()

@@ -10,9 +10,9 @@ from c10dplug.bridge.common.work import Work
 from c10dplug.runtime.engine.ledger import Ledger
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase
-from c10dplug.runtime.lifecycle.board import Seat
 from c10dplug.runtime.lifecycle.closing import Closing
-from c10dplug.runtime.lifecycle.inspection import Inspection
+from c10dplug.runtime.lifecycle.monitor import Monitor
+from c10dplug.runtime.lifecycle.notices import Notices
 from c10dplug.runtime.link.link import Link
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_faults.works import hold_the_gil
@@ -53,7 +53,7 @@ def second_shutdown_raises() -> None:
 @fault("END-2[all_reduce]")
 def destroy_holds_the_gil() -> None:
     """Shutdown waits for pending work with the GIL held."""
-    around(Closing, "_drain")(lambda good, self, since: hold_the_gil() if self._ledger.pending else good(self, since))
+    around(Closing, "close")(lambda good, self, policy: hold_the_gil() if self._ledger.pending else good(self, policy))
 
 
 @fault("END-2[broadcast]")
@@ -125,13 +125,13 @@ def future_result_always_success() -> None:
 @fault("ERR-2[all_reduce-wait]")
 def get_error_always_success() -> None:
     """get_error() gives SUCCESS after a timeout."""
-    disable(Inspection, "failure")
+    disable(Monitor, "failure")
 
 
 @fault("ERR-5")
 def failure_not_published() -> None:
     """A rank that fails tells nobody."""
-    around(Seat, "publish")(lambda good, self, failure: failure)
+    around(Notices, "publish")(lambda good, self, failure: failure)
 
 
 @fault("ERR-6[killed-all_reduce]", "ERR-7")

@@ -55,5 +55,5 @@ def create_group(
 
 
 def _close_groups() -> None:
-    if watchdog := sys.modules.get("c10dplug.runtime.lifecycle.watchdog"):
-        watchdog.close_all()
+    if exiting := sys.modules.get("c10dplug.runtime.process.exiting"):
+        exiting.close_all()

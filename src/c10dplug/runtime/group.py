@@ -23,12 +23,12 @@ from c10dplug.runtime.engine.operation import ENDED, Operation
 from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Failure, Health, Phase, Stopped
-from c10dplug.runtime.lifecycle.board import STORE_SECONDS
 from c10dplug.runtime.lifecycle.closing import Closing
 from c10dplug.runtime.lifecycle.connection import Connection, Create
-from c10dplug.runtime.lifecycle.inspection import Inspection
-from c10dplug.runtime.lifecycle.post_mortem import PostMortem
-from c10dplug.runtime.lifecycle.roll_call import RollCall
+from c10dplug.runtime.lifecycle.diagnosis import Arrivals
+from c10dplug.runtime.lifecycle.dump import Dump
+from c10dplug.runtime.lifecycle.monitor import Monitor
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
 from c10dplug.runtime.plan.fusion import Fusion
 from c10dplug.runtime.plan.requests import Requests
 from c10dplug.runtime.plan.validation import Validator
@@ -52,19 +52,17 @@ class Group:
     ) -> None:
         """With a `token`, the ranks have met already."""
         self.variant, self.info, self.name, self.observers = variant, variant.info, variant.plugin.name, observers
-        self.health = Health(self.name, context.name, context.global_ranks[context.rank])
-        self.health.is_handled = parent is not None and parent.health.is_handled
-        self.post_mortem = PostMortem(self.health)
-        self._connection: Connection = Connection(
-            variant, context, self.health, parent._connection if parent else None, token
-        )
+        self._connection: Connection = Connection(variant, context, parent._connection if parent else None, token)
         self.context = self._connection.context
+        self.health: Health = self._connection.health
+        self.health.is_handled = parent is not None and parent.health.is_handled
         try:
-            self._wire(self._connection.open(create or variant.create_communicator, observers))
+            dump = Dump(self.health)
+            self._wire(self._connection.open(create or variant.create_communicator, observers), dump)
         except BaseException as error:
             raise self._connection.give_up(error)  # noqa: B904
 
-    def _wire(self, collectives: object) -> None:
+    def _wire(self, collectives: object, dump: Dump) -> None:
         info, context, health, connection = self.info, self.context, self.health, self._connection
         self.link = connection.links[0]
         check = Validator(self.variant, context.device, context.size)
@@ -72,8 +70,8 @@ class Group:
         fuses = not self.link.coalesces and not self.observers  # Observers compare the user's own sizes.
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
         self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds(), open_log(self.name, context))
-        self.post_mortem.attend(connection.seat)
-        self._runner = runner = Runner(self.link, ledger, health, partial(connection.seat.board.poll, STORE_SECONDS))
+        dump.listen(connection.notices)
+        self._runner = runner = Runner(self.link, ledger, health, partial(connection.notices.poll, STORE_SECONDS))
         self.executor: Executor = (
             StreamExecutor(info, connection, runner, ledger, health)
             if info.streams
@@ -82,18 +80,14 @@ class Group:
         self.batches, self.callbacks = Batches(self.name), Callbacks()
         self.completions: Completions | None = None
         self._gate = Gate(self.callbacks, self.executor, runner, health)
-        self._roll_calls = itertools.count(1)
-        self.inspection = Inspection(
-            connection, self.executor, ledger, health, self.callbacks, self._gate, self.post_mortem.wants_every_rank
-        )
-        self.closing = Closing(
-            info, connection, self.executor, runner, ledger, health, self._gate, self.inspection, self.post_mortem
-        )
+        self._monitored_barriers = itertools.count(1)
+        self.monitor = Monitor(connection, ledger, self.executor, self.callbacks, self._gate)
+        self.closing = Closing(connection, ledger, self.executor, runner, self.monitor, dump)
 
     def inherit_settings(self, earlier: Group) -> None:
         """Take over what the program has set on an earlier life of the group."""
         self.ledger.timeout, self.completions = earlier.ledger.timeout, earlier.completions
-        self.post_mortem.abort_hooks.update(earlier.post_mortem.abort_hooks)
+        self.health.abort_hooks.update(earlier.health.abort_hooks)
         if self.ledger.log is not None and earlier.ledger.log is not None:
             self.ledger.log.description = earlier.ledger.log.description
 
@@ -156,19 +150,19 @@ class Group:
             raise self.health.error_for("monitored_barrier")
         operation = self.requests.barrier()
         operation.timeout = seconds + self.ledger.timeout
-        roll_call = RollCall(self.context, self._connection.store, next(self._roll_calls), seconds, names_all)
-        roll_call.answer()
-        if not seconds and (complaint := roll_call.complaint()):
+        arrivals = Arrivals(self.context, self._connection.store, next(self._monitored_barriers), seconds, names_all)
+        arrivals.arrive()
+        if not seconds and (complaint := arrivals.complaint()):
             self.health.time_out(complaint)
         else:
             self.issue(operation, True)
             if operation.state is not ENDED and not self.wait(operation, seconds):
-                if complaint := roll_call.complaint():
+                if complaint := arrivals.complaint():
                     self.health.time_out(complaint)
                 self.wait(operation, None)
             if not operation.failed:
                 return
-        raise self.health.error_for("monitored_barrier", roll_call.own_part())
+        raise self.health.error_for("monitored_barrier", arrivals.own_part())
 
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> Group | None:
         """Make the subgroup that `context` describes. Without one, only tell the plugin that this rank stays out."""
@@ -222,7 +216,7 @@ class Group:
 
     @property
     def abort_hooks(self) -> dict[int, Callable[[], object]]:
-        return self.post_mortem.abort_hooks
+        return self.health.abort_hooks
 
     @property
     def is_open(self) -> bool:
@@ -230,7 +224,7 @@ class Group:
 
     def failure(self) -> Failure | None:
         """Ask the peers and the library now. The program counts as told."""
-        return self.inspection.failure()
+        return self.monitor.failure()
 
     def error_for(self, what: object) -> BaseException:
         return self.health.error_for(what)

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from c10dplug.errors import PluginError
+from c10dplug.runtime.process import exiting
 from c10dplug.runtime.process.signals import held
+from c10dplug.runtime.process.threads import Job, run_logged
 
 _log = logging.getLogger("c10dplug")
 
@@ -52,18 +54,18 @@ class BrokenContract(dist.DistBackendError, PluginError):
 class Health:
     """The phase of one rank's side of a group. It only moves forward, and only the first failure counts."""
 
-    def __init__(self, backend: str, group: str, rank: int) -> None:
-        self.backend, self.rank = backend, rank
+    def __init__(self, backend: str, group: str, rank: int, publish: Callable[[Failure], Failure]) -> None:
+        """`publish` tells the peers of a failure, and returns the group's first."""
+        self.backend, self.rank, self._publish = backend, rank, publish
         self.where = f"on rank {rank} in group {group!r}"
         self.phase = Phase.OPEN
         self.failure: Failure | None = None
         self.why_closed = "the group has been shut down"
         self.told = False  # Whether the program has learnt of the failure from a call, or brought it about.
         self.is_handled = False  # Whether the program has made the group in a way that says it handles failures.
-        self.first_of: Callable[[Failure], Failure] = lambda failure: failure
-        self.before_errors: Callable[[], None] = lambda: None  # Returns when the program may learn of the failure.
-        self.await_abort: Callable[[], None] = lambda: None  # Returns when the program has its memory back.
-        self.excused = 0  # The thread that runs the abort hooks, for which the rest is waiting.
+        self.abort_hooks: dict[int, Job] = {}
+        self._hooks_thread = 0
+        self._before_telling: list[Job] = []
         self._cause: BaseException | None = None
         self._listeners: list[Callable[[Failure], None]] = []
         self._lock = threading.RLock()
@@ -76,10 +78,14 @@ class Health:
         if failure is not None:
             listener(failure)
 
+    def before_telling(self, wait: Job) -> None:
+        """Have the program learn of a failure only when `wait` has returned."""
+        self._before_telling.append(wait)
+
     def report(self, reason: str, cause: BaseException | None = None) -> None:
         """Fail on a library's error. That is often the echo of a peer's failure, so this asks who was first."""
         if self.failure is None:
-            self.fail(self.first_of(Failure(Kind.COMM_ERROR, self.rank, reason)), cause)
+            self.fail(self._publish(Failure(Kind.COMM_ERROR, self.rank, reason)), cause)
 
     def time_out(self, reason: str) -> None:
         self.fail(Failure(Kind.TIMEOUT, self.rank, reason), None)
@@ -95,7 +101,7 @@ class Health:
             self._cause, self.failure, self.phase = cause, failure, Phase.FAILED
             listeners, expected = list(self._listeners), self.told
         if listeners and not expected:  # With none, the group is still being made, and that call raises.
-            _log.error("%s: the group failed %s: %s", self.backend, self.where, self._reason())
+            _log.error("%s: the group failed %s: %s", self.backend, self.where, self.reason())
         for listener in listeners:
             listener(failure)
 
@@ -113,22 +119,34 @@ class Health:
             self._listeners.clear()
             return True
 
+    def run_abort_hooks(self) -> None:
+        self._hooks_thread = threading.get_ident()
+        for hook in list(self.abort_hooks.values()):
+            run_logged(hook)
+        self._hooks_thread = 0
+
     def settle(self) -> None:
         """Call it, with no lock held, before the program can learn of a failure in any way."""
-        if self.failure is not None and threading.get_ident() != self.excused:
-            self.before_errors()
-            self.await_abort()
+        if self.failure is not None and threading.get_ident() != self._hooks_thread:  # The rest waits for the hooks.
+            for wait in self._before_telling:
+                wait()
 
     def tell(self) -> None:
         if self.failure is not None:
             self.settle()
             self.told = True
+            exiting.unraised.discard(self.untold_error)
+
+    def insist(self) -> None:
+        """If no call raises the failure, have `untold_error` do so, at the latest when the process exits."""
+        if not self.told:
+            exiting.unraised.add(self.untold_error)
 
     def error_for(self, what: object, remark: str = "") -> BaseException:
         """Return the error of an operation. It is a fresh one, since a stored traceback would keep tensors alive."""
         self.tell()
         kind = BrokenContract if isinstance(self._cause, PluginError) else dist.DistBackendError
-        reason = self._reason()
+        reason = self.reason()
         reason = f"it{reason.removeprefix(str(what))}" if reason.startswith(f"{what} raised ") else reason
         text = f"{self.backend}: {what} {self.where} failed: {reason}"
         error: BaseException = kind(text if remark in text else f"{text}. {remark}")
@@ -136,9 +154,11 @@ class Health:
         return error
 
     def untold_error(self) -> BaseException | None:
-        return None if self.told or self.failure is None else self.error_for("an operation that had been waited for")
+        is_owed = not self.told and self.untold_error in exiting.unraised
+        exiting.unraised.discard(self.untold_error)
+        return self.error_for("an operation that had been waited for") if is_owed else None
 
-    def _reason(self) -> str:
+    def reason(self) -> str:
         failure = self.failure
         if failure is None:
             return self.why_closed

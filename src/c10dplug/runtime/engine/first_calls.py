@@ -15,11 +15,11 @@ import torch
 from c10dplug.runtime.engine.ledger import Ledger
 from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.health import Health
-from c10dplug.runtime.lifecycle.board import STORE_SECONDS
 from c10dplug.runtime.lifecycle.connection import Connection
-from c10dplug.runtime.lifecycle.fail_stop import variables_spare_the_process
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
 from c10dplug.runtime.link.fitting import Fitter
 from c10dplug.runtime.process.threads import has_ended, pool
+from c10dplug.runtime.process.variables import variables_spare_the_process
 
 CONNECT_SECONDS = 600.0
 _LOOK_SECONDS = 0.02

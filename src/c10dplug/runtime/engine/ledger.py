@@ -6,7 +6,6 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 
 from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine.operation import ENDED, Operation
@@ -37,7 +36,6 @@ class Ledger:
         self.order = Order(info)  # With streams it stays empty.
         self.last_sequence = self.last_ticket = 0
         self.has_graphs = False  # Whether an operation has been captured.
-        self.on_empty: Callable[[], None] | None = None
         self._health, self._streams = health, info.streams
         # Ranks issue different messages, so those are counted apart, and collectives get one number on all ranks.
         self._message_numbers = itertools.count(1)
@@ -84,8 +82,6 @@ class Ledger:
                     self._end(ending, False)
                     self.order.remove(ending)
                     ending = self.order.next_to_end()
-        if self.on_empty is not None and self.is_empty():
-            self.on_empty()
 
     def _end(self, operation: Operation, failed: bool) -> None:
         self.pending.pop(operation, None)
@@ -93,11 +89,6 @@ class Ledger:
         if self.log is not None and not failed:
             self.log.succeed(operation)
         operation.end(failed=failed)
-
-    def see_off(self, guest: Operation) -> None:
-        self.guests.discard(guest)
-        if self.on_empty is not None and self.is_empty():
-            self.on_empty()
 
     def is_empty(self) -> bool:
         return not self.pending and not self.guests

@@ -45,7 +45,7 @@ class Runner:
         self.polls, self.polls_patiently = link.has("poll"), link.polls_patiently
         self.tells_of_works = link.has("register_work") or link.has("release_work")
         self._reclaimer = Reclaimer(link.info, ledger)
-        health.await_abort = self._reclaimer.reclaim
+        health.before_telling(self._reclaimer.reclaim)
         self._last_ends = [time.monotonic()] * 2  # Of a message, and of a collective.
         self._wrecks: deque[Operation] = deque()  # Failed operations whose buffers the library may still be using.
         self._abandoned: list[Operation] = []
@@ -73,7 +73,7 @@ class Runner:
         def clean_up(call: Future[Any]) -> None:
             if call.exception() is None:
                 self._link.notify("release_work", work=operation)
-            self._ledger.see_off(operation)
+            self._ledger.guests.discard(operation)
 
         self._ledger.guests.add(operation)
         is_left_behind = False
@@ -81,7 +81,7 @@ class Runner:
             is_left_behind = not self._returns_in_time(call := pool.submit(register), operation)
         finally:
             if not is_left_behind:
-                self._ledger.see_off(operation)
+                self._ledger.guests.discard(operation)
         if is_left_behind:
             call.add_done_callback(lambda _: pool.run_surely(partial(clean_up, call)))
             raise TimeoutError

@@ -22,11 +22,12 @@ from c10dplug.runtime.engine.operation import ENDED, ENQUEUED, RUNNING, Operatio
 from c10dplug.runtime.engine.order import IN_ORDER
 from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.health import Health, summary
-from c10dplug.runtime.lifecycle.board import STORE_SECONDS
 from c10dplug.runtime.lifecycle.connection import Connection
-from c10dplug.runtime.lifecycle.fail_stop import NOTICE_SECONDS, waits_block
+from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import NoThread, Recurring, has_ended, naps, pool, wait_until
+from c10dplug.runtime.process.variables import waits_block
 
 _POLL_SECONDS = 0.0002
 _LONGEST_NAP_SECONDS = 0.01
@@ -49,7 +50,7 @@ class StreamExecutor:
         self._first_calls = FirstCalls(connection, ledger, health) if info.connects_lazily else None
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
-        self._board, self._last_look, self._was_paused = connection.seat.board, time.monotonic(), False
+        self._notices, self._last_look, self._was_paused = connection.notices, time.monotonic(), False
         self._streams: dict[tuple[Hashable, torch.device], tuple[Any, Operation]] = {}  # Each with its last operation.
         self._enqueuing = threading.RLock()
         self._enqueued: dict[Operation, None] = {}
@@ -60,7 +61,7 @@ class StreamExecutor:
         ledger, first_calls = self._ledger, self._first_calls
         if self._was_paused or time.monotonic() - self._last_look > NOTICE_SECONDS:
             self._was_paused, self._last_look = False, time.monotonic()
-            self._board.poll(STORE_SECONDS)  # The process has stood still, and the peers may have given up on it.
+            self._notices.poll(STORE_SECONDS)  # The process has stood still, and the peers may have given up on it.
         device = self._device_of(operation)
         with self._enqueuing, _current(self._module, device):
             current, capturing = self._module.current_stream(device), self._is_capturing()
@@ -185,7 +186,7 @@ class StreamExecutor:
         """A peer's abort lets our next kernel end with garbage, so we have to hear of it even while we are idle."""
         self._was_paused |= now - self._last_look > NOTICE_SECONDS
         self._last_look = now
-        self._board.poll()
+        self._notices.poll()
 
     def retire_now(self) -> None:
         wait_until(self._retiring.wake(), _RETIRING_SECONDS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
 import time
@@ -20,16 +21,16 @@ from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.operations import COLLECTIVES
 from c10dplug.runtime.health import Failure, Health, Kind, summary
 from c10dplug.runtime.lifecycle import leftovers
-from c10dplug.runtime.lifecycle.board import POLL_SECONDS, Board, Seat
+from c10dplug.runtime.lifecycle.notices import POLL_SECONDS, Notices
 from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
-from c10dplug.runtime.lifecycle.stores import Attempt, for_connecting
+from c10dplug.runtime.lifecycle.stores import for_connecting
 from c10dplug.runtime.link.link import Link
 from c10dplug.runtime.link.observers import Observed
 from c10dplug.runtime.link.owner import Owner
 from c10dplug.runtime.link.tracing import is_tracing, trace
 from c10dplug.runtime.link.wire import DerivedWire, derived_tag
 from c10dplug.runtime.process.signals import lending_main_thread, user_insists
-from c10dplug.runtime.process.threads import has_ended, pool
+from c10dplug.runtime.process.threads import Late, call_bounded, pool, run_bounded, wait_until
 
 T = TypeVar("T")
 Create = Callable[[GroupContext], object]
@@ -38,20 +39,19 @@ _MARGIN_SECONDS = 2.0  # A library that keeps the timeout itself has the better 
 
 
 class Connection:
-    """Owns what a group has outside the process: its links, its part of the store, and its seat at the board.
+    """Owns what a group has outside the process: its links, its part of the store, and its failure notices."""
 
-    The seat is taken before the plugin connects, so that no failure of a peer is missed.
-    """
-
-    def __init__(
-        self, variant: Variant, context: GroupContext, health: Health, parent: Connection | None, token: str | None
-    ) -> None:
-        self._variant, self._health = variant, health
+    def __init__(self, variant: Variant, context: GroupContext, parent: Connection | None, token: str | None) -> None:
+        self._variant, self.info = variant, variant.info
         self.context = dataclasses.replace(context, store=None)
         if token is None:  # torch gives no two open groups one name, except when it splits.
             token = agree_on_token(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent)
         self.store: Any = dist.PrefixStore(token, context.store)
-        self.seat: Seat = Board.join(context, token, health, parent.seat if parent else None)
+        self.notices = Notices(context, token)
+        rank = context.global_ranks[context.rank]
+        self.health = Health(variant.plugin.name, context.name, rank, self.notices.publish)
+        # Before the plugin connects, so that no failure of a peer is missed.
+        self.notices.subscribe(context, self.health, parent.notices if parent else None)
         leftovers.sweep(context.store)
         self.links: list[Link] = []
         self._parent_owner = parent.links[0].owner if parent else None
@@ -76,14 +76,14 @@ class Connection:
 
         scope, construct = variant.info.single_thread, partial(create, context)
         if is_tracing():
-            who = f"{self._health.backend} {self._health.where}"
+            who = f"{self.health.backend} {self.health.where}"
             construct = partial(trace, who, "create_communicator", {"context": context}, construct)
         # A communicator that its parent's hook has split off stays with the parent's thread.
         inherited = self._parent_owner if create != variant.create_communicator else None
         owner = scope and (inherited.share() if inherited else Owner.for_communicator(variant.plugin.name, scope))
 
         def connect() -> Link:
-            return Link(variant.info, self.context, variant.checked(construct()), self._health, owner)
+            return Link(variant.info, self.context, variant.checked(construct()), self.health, owner)
 
         self.links.append(self.call_in_time(connect, Link.shut_down, owner))
         return self.links[-1]
@@ -91,45 +91,61 @@ class Connection:
     @lending_main_thread()
     def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object], owner: Owner | None = None) -> T:
         """Run `connect` on a helper. One that sticks is left behind, and calls `undo` if it ever returns."""
-        health, limit = self._health, self.context.timeout.total_seconds()
-        deadline = time.monotonic() + limit + _MARGIN_SECONDS
+        health, limit = self.health, self.context.timeout.total_seconds()
+        first_poll = time.monotonic() + POLL_SECONDS
+
+        def gives_up() -> bool:
+            if time.monotonic() > first_poll:
+                self.notices.poll()
+            if user_insists():
+                health.fail(Failure(Kind.COMM_ERROR, health.rank, "the user pressed Ctrl-C again", True), None)
+            return health.failure is not None and health.failure.while_connecting
+
         connect = _as_on_this_thread(connect, self.context.device)
-        call = Attempt(partial(owner.construct, connect) if owner else connect)
-        try:
-            while not has_ended(call.ended, POLL_SECONDS):
-                self.seat.board.poll()
-                if time.monotonic() > deadline:
-                    health.fail(
-                        Failure(Kind.TIMEOUT, health.rank, f"connecting timed out after {limit:g} s", True), None
-                    )
-                elif user_insists():
-                    health.fail(Failure(Kind.COMM_ERROR, health.rank, "the user pressed Ctrl-C again", True), None)
-                if health.failure is not None and (health.failure.while_connecting or time.monotonic() > deadline):
-                    raise health.error_for("connecting")
-        except BaseException:
-            call.abandon(lambda result: pool.run_surely(lambda: undo(result)))
-            raise
-        return call.result()
+        call = partial(owner.construct, connect) if owner else connect
+        with contextlib.suppress(Late):
+            return call_bounded(call, limit + _MARGIN_SECONDS, gives_up=gives_up, on_late=undo)
+        health.fail(Failure(Kind.TIMEOUT, health.rank, f"connecting timed out after {limit:g} s", True), None)
+        raise health.error_for("connecting")
 
     def give_up(self, error: BaseException) -> BaseException:
         """Tell the peers that the group could not be made here. Return `error`, or the failure that it only echoes."""
-        health, is_ours = self._health, self._health.told
+        health, is_ours = self.health, self.health.told
         own = Failure(Kind.COMM_ERROR, health.rank, f"connecting raised {summary(error)}", True)
-        first = self.seat.publish(health.failure or own)
-        if first.kind is not Kind.REMOTE_ERROR and self.context.size > 1 and not self.seat.board.lost:
+        first = self.notices.publish(health.failure or own)
+        if first.kind is not Kind.REMOTE_ERROR and self.context.size > 1 and not self.notices.store_error:
             time.sleep(3 * POLL_SECONDS)  # This rank may host the store, which the others have yet to read.
-        self.leave_store()
+        self._leave_store()
         for link in self.links:
-            has_ended(pool.submit(link.shut_down, surely=True), _MARGIN_SECONDS)
+            run_bounded(link.shut_down, _MARGIN_SECONDS)
         if is_ours or first.reason == own.reason or not isinstance(error, Exception):
             return error
         health.fail(first, error)
         return health.error_for("connecting")
 
-    def leave_store(self) -> None:
-        if self._health.told and self._health.failure is None:  # Another group replaces this one.
-            self.seat.announce_retiring(self._health.why_closed)
-        self.seat.leave()
+    def abort(self) -> None:
+        """Abort the links side by side: a device's library may wait for the kernels that the other has stuck."""
+        self._leave_store()
+        aborting = self.links.copy()
+
+        def abort(link: Link) -> None:
+            link.abort()
+            aborting.remove(link)
+
+        for link in self.links[1:]:
+            pool.run_surely(partial(abort, link))
+        abort(self.links[0])
+        wait_until(lambda: not aborting)
+
+    def shut_down(self) -> None:
+        self._leave_store()
+        for link in self.links:
+            link.shut_down()
+
+    def _leave_store(self) -> None:
+        if self.health.told and self.health.failure is None:  # Another group replaces this one.
+            self.notices.announce_retiring(self.health.why_closed)
+        self.notices.unsubscribe()
         self.store = None
 
 

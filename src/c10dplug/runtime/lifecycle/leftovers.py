@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import json
 import os
 import re
 import uuid
@@ -19,13 +18,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, peek, root_of
-from c10dplug.runtime.process.threads import has_ended, pool
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, peek, root_of, set_default, table_in
+from c10dplug.runtime.process.threads import call_bounded
 
 HEALTHY = "healthy"  # A group's state until a notice replaces it.
-BELL = "c10dplug/board/bell"  # It changes after any state has.
 
-_ARCHIVE = "c10dplug/board/archive"  # The latest notices of deleted groups, for ranks that have yet to read them.
+_ARCHIVE = "c10dplug/notices/archive"  # The latest notices of deleted groups, for ranks that have yet to read them.
 _ARCHIVED = 64
 _ENDED = "c10dplug/ended/"
 _DEBT = "c10dplug/debt"  # The members of the groups whose keys are yet to be listed.
@@ -45,12 +43,8 @@ def key_of(token: str, name: str = "state") -> str:
     return f"c10dplug/{token}/{name}"
 
 
-def ring(root: Any) -> None:
-    root.set(BELL, uuid.uuid4().hex)
-
-
 def archived(root: Any, token: str) -> str:
-    return str(_parsed(peek(root, _ARCHIVE)).get(token, ""))
+    return str(table_in(peek(root, _ARCHIVE)).get(token, ""))
 
 
 def address_of(store: Any) -> Hashable:
@@ -82,18 +76,18 @@ def sweep(store: Any) -> None:
                 _closed.remove(entry)
                 groups.append(entry[1:])
     if groups:
-        has_ended(pool.submit(lambda: _sweep(root_of(store), groups)), STORE_SECONDS)
+        with contextlib.suppress(Exception):  # The store may be slow, gone, or unable to delete.
+            call_bounded(lambda: _sweep(root_of(store), groups), STORE_SECONDS)
 
 
 def _sweep(root: Any, groups: list[tuple[str, int]]) -> None:
-    with contextlib.suppress(RuntimeError):  # The store is gone, or cannot delete.
-        ended = [(token, size) for token, size in groups if _end(root, token, size)]
-        if ended and _can_list(root):
-            root.multi_set([_ENDED + token for token, _ in ended], [""] * len(ended))
-            debt = root.add(_DEBT, sum(size for _, size in ended))
-            if debt * _LISTED_PER_MEMBER >= root.num_keys():
-                root.set(_DEBT, "0")
-                _delete_ended(root)
+    ended = [(token, size) for token, size in groups if _end(root, token, size)]
+    if ended and _can_list(root):
+        root.multi_set([_ENDED + token for token, _ in ended], [""] * len(ended))
+        debt = root.add(_DEBT, sum(size for _, size in ended))
+        if debt * _LISTED_PER_MEMBER >= root.num_keys():
+            root.set(_DEBT, "0")
+            _delete_ended(root)
 
 
 def _end(root: Any, token: str, size: int) -> bool:
@@ -101,10 +95,7 @@ def _end(root: Any, token: str, size: int) -> bool:
     if not (state := peek(root, key_of(token))):
         return False
     if state != HEALTHY:
-        text = ""
-        while token not in (notices := _parsed(text)):
-            latest = dict([*notices.items(), (token, state)][-_ARCHIVED:])
-            text = root.compare_set(_ARCHIVE, text, json.dumps(latest)).decode()
+        set_default(root, _ARCHIVE, token, state, _ARCHIVED)
     elif size > 1 and root.add(key_of(token, "closed"), 1) < size:
         return False
     if not root.delete_key(key_of(token)):
@@ -129,9 +120,3 @@ def _can_list(root: Any) -> bool:
     if isinstance(root, dist.TCPStore | dist.FileStore | dist.HashStore):
         return hasattr(root, "list_keys")
     return inspect.isfunction(getattr(type(root), "list_keys", None))
-
-
-def _parsed(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, TypeError):  # Anyone can write to the store.
-        return dict(json.loads(text))
-    return {}

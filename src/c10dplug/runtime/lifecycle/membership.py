@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import json
 import secrets
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +16,7 @@ from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.lifecycle.rendezvous import in_time_to_meet, meet
-from c10dplug.runtime.lifecycle.stores import in_time, own_client, root_of
+from c10dplug.runtime.lifecycle.stores import in_time, own_client, root_of, set_default
 from c10dplug.runtime.process.signals import held
 
 _UUIDS_REMEMBERED = 256
@@ -95,11 +94,8 @@ class Membership:
             raise RuntimeError(f"{self._name}: the reconfigure uuid {uuid} was already used by this process. {advice}")
 
         def claim() -> tuple[Any, str]:
-            client, text = own_client(self._context.store, timeout), ""
-            while str(uuid) not in (claims := json.loads(text or "{}")):
-                latest = dict([*claims.items(), (str(uuid), members)][-_UUIDS_REMEMBERED:])
-                text = client.compare_set("reconfigure/claims", text, json.dumps(latest)).decode()
-            return client, claims[str(uuid)]
+            client = own_client(self._context.store, timeout)
+            return client, set_default(client, "reconfigure/claims", str(uuid), members, _UUIDS_REMEMBERED)
 
         client, first = in_time(root_of(self._context.store), timeout.total_seconds(), claim)
         if first != members:

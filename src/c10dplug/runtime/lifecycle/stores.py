@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
+import threading
 import time
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from c10dplug.runtime.process.threads import has_ended, pool
+from c10dplug.runtime.process.threads import Late, call_bounded, wait_until
 
 T = TypeVar("T")
 
@@ -19,7 +22,8 @@ STORE_SECONDS = 0.5  # How long anyone waits for a request that can be done with
 _PING_SECONDS = 0.1
 _NO_VALUE = b"?"
 
-_stuck: dict[int, Future[None]] = {}  # By the store's id. The call keeps the store alive.
+# The end of the request that hangs, by the store's id. The request keeps both alive.
+_stuck = weakref.WeakValueDictionary[int, threading.Event]()
 os.register_at_fork(after_in_child=_stuck.clear)
 
 
@@ -35,6 +39,21 @@ def peek(store: Any, key: str) -> str:
     return "" if value == _NO_VALUE else value.decode(errors="replace")
 
 
+def table_in(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError):  # Anyone can write to the store.
+        return dict(json.loads(text))
+    return {}
+
+
+def set_default(store: Any, key: str, name: str, value: str, limit: int) -> Any:
+    """Like `dict.setdefault`, in a table under one key that keeps its latest `limit` entries."""
+    text = ""
+    while name not in (table := table_in(text)):
+        latest = dict([*table.items(), (name, value)][-limit:])
+        text = store.compare_set(key, text, json.dumps(latest)).decode()
+    return table[name]
+
+
 def for_connecting(timeout: timedelta) -> timedelta:
     """Sockets in Python and torch's stores count milliseconds in 32 bits, so a longer time may become none."""
     return min(timeout, timedelta(days=20))
@@ -48,8 +67,8 @@ def own_client(store: Any, timeout: timedelta) -> Any:
     if not isinstance(root := root_of(store), dist.TCPStore):
         return store
     # A new client would go on trying to reach a dead server, of which the old one knows at once, unless it is busy.
-    if has_ended(ping := pool.submit(lambda: root.check(["c10dplug"])), _PING_SECONDS) and ping.exception():
-        root.check(["c10dplug"])
+    with contextlib.suppress(Late):
+        call_bounded(lambda: root.check(["c10dplug"]), _PING_SECONDS)
     client = store.clone()
     client.set_timeout(for_connecting(timeout))
     return client
@@ -60,37 +79,16 @@ def in_time(store: Any, seconds: float, requests: Callable[[], T], margin: float
 
     A helper that sticks is left behind, and the next call for this `store` waits for it instead of adding another.
     """
-    deadline, key = time.monotonic() + seconds + margin, id(store)
-    if (earlier := _stuck.get(key)) is None or has_ended(earlier, seconds):
-        call = Attempt(requests)
-        if has_ended(call.ended, deadline - time.monotonic()):
-            return call.result()
-        _stuck[key] = call.ended
-        call.ended.add_done_callback(lambda _: _stuck.pop(key, None))
-        call.abandon(bool)
-    raise dist.DistStoreError(f"timed out after {seconds:g} s while waiting for the store to answer")
+    deadline, ended = time.monotonic() + seconds + margin, threading.Event()
 
-
-class Attempt(Generic[T]):
-    """A call on a helper. A future would form a cycle with its error, whose frames keep a store's client open."""
-
-    def __init__(self, function: Callable[[], T]) -> None:
-        self._results: list[T] = []
-        self._errors: list[BaseException] = []
-        self.ended = pool.submit(lambda: self._make(function))
-
-    def _make(self, function: Callable[[], T]) -> None:
+    def call() -> T:
         try:
-            self._results.append(function())
-        except BaseException as error:
-            self._errors.append(error)
+            return requests()
+        finally:
+            ended.set()
 
-    def result(self) -> T:
-        """Call it once, after the end."""
-        if self._errors:
-            raise self._errors.pop()
-        return self._results.pop()
-
-    def abandon(self, undo: Callable[[T], object]) -> None:
-        """Have `undo` called with the result, if one ever comes."""
-        self.ended.add_done_callback(lambda _: undo(self._results.pop()) if self._results else self._errors.clear())
+    if (earlier := _stuck.get(id(store))) is None or wait_until(earlier.is_set, seconds):
+        with contextlib.suppress(Late):
+            return call_bounded(call, deadline - time.monotonic())
+        _stuck[id(store)] = ended
+    raise dist.DistStoreError(f"timed out after {seconds:g} s while waiting for the store to answer")

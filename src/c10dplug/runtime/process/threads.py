@@ -5,6 +5,7 @@ They are daemons, unlike those of ``concurrent.futures``, so that a call stuck i
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import logging
 import math
@@ -249,6 +250,12 @@ def call_bounded(
     if errors:
         raise errors.pop()
     return results.pop()
+
+
+def run_bounded(job: Job, seconds: float) -> None:
+    """For a step of failing or closing, after which the caller goes on whatever has happened."""
+    with contextlib.suppress(Late):
+        call_bounded(lambda: run_logged(job), seconds, surely=True)
 
 
 def wait_until(condition: Callable[[], object], seconds: float = math.inf) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ import torch
 
 from c10dplug.hookspec import GroupContext
 from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.process.variables import setting
 
 _SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _DEFAULT_SIZE = 2000
@@ -24,11 +24,6 @@ _LONGEST_LIST = 8
 _numbers = itertools.count()
 #: By the group's name, which torch reuses when it initialises again. An entry keeps its log alive.
 logs: weakref.WeakValueDictionary[str, Log] = weakref.WeakValueDictionary()
-
-
-def setting(*variables: str) -> tuple[str, str]:
-    """Return the first of these variables that is set, and its value."""
-    return next(((name, value) for name in variables if (value := os.environ.get(name, "").strip())), ("", ""))
 
 
 @functools.cache

@@ -2,61 +2,59 @@
 
 from __future__ import annotations
 
+import math
 import threading
 
 from c10dplug.runtime.engine.callbacks import Callbacks
 from c10dplug.runtime.engine.executor import Executor
 from c10dplug.runtime.engine.gate import Gate
 from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.health import Failure, Health, Phase, summary
-from c10dplug.runtime.lifecycle.board import POLL_SECONDS, STORE_SECONDS
+from c10dplug.runtime.engine.streams import StreamExecutor
+from c10dplug.runtime.health import Failure, Phase, summary
 from c10dplug.runtime.lifecycle.connection import Connection
-from c10dplug.runtime.lifecycle.mismatch import MismatchCheck
-from c10dplug.runtime.lifecycle.post_mortem import LOOK_SECONDS
+from c10dplug.runtime.lifecycle.diagnosis import MismatchCheck
+from c10dplug.runtime.lifecycle.dump import IDLE_POLL_SECONDS
+from c10dplug.runtime.lifecycle.notices import POLL_SECONDS
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
 from c10dplug.runtime.process import signals
 from c10dplug.runtime.process.threads import Recurring, pool, wait_until
 
 
-class Inspection:
+class Monitor:
     """Finds the failures that no call returns: timeouts, the library's background errors, and those of peers.
 
     Every group shares the watchdog's thread, so whatever could block, logging included, is given to a helper.
     """
 
     def __init__(
-        self,
-        connection: Connection,
-        executor: Executor,
-        ledger: Ledger,
-        health: Health,
-        callbacks: Callbacks,
-        gate: Gate,
-        looks_when_idle: bool,
+        self, connection: Connection, ledger: Ledger, executor: Executor, callbacks: Callbacks, gate: Gate
     ) -> None:
-        self._board, self._executor, self._ledger, self._health = connection.seat.board, executor, ledger, health
-        self._callbacks, self._gate = callbacks, gate
+        self._notices, self._health, self._ledger = connection.notices, connection.health, ledger
+        self._executor, self._callbacks, self.gate = executor, callbacks, gate
         self._links = [link for link in connection.links if link.has("get_error")]
         self._asking = Recurring(self._ask_library)
-        self._mismatch = MismatchCheck(connection, ledger, health)
+        self._mismatch = MismatchCheck(connection, ledger)
         self._oldest, self._oldest_since = 0, 0.0
-        self._next_idle_look = 0.0 if looks_when_idle else float("inf")
+        self._next_idle_poll = 0.0 if self._notices.outside_listeners else math.inf
 
-    def has_callbacks_left(self) -> bool:
-        return not self._callbacks.is_idle()
+    def is_idle(self) -> bool:
+        return self._callbacks.is_idle()
 
     def check(self, now: float) -> None:
-        ledger = self._ledger
-        if self.has_callbacks_left() or self._gate.held:
+        ledger, health = self._ledger, self._health
+        if not self._callbacks.is_idle() or self.gate.held:
             self._callbacks.advance()
-            if self._gate.held and self._callbacks.stalled_for(now) > ledger.timeout:
+            if self.gate.held and self._callbacks.stalled_for(now) > ledger.timeout:
                 self._time_out(f"a future's callback in the backward pass timed out after {ledger.timeout:g} s")
-        if now >= self._next_idle_look and self._health.phase is Phase.OPEN:
-            self._next_idle_look = now + LOOK_SECONDS
-            self._board.poll()
+        if isinstance(self._executor, StreamExecutor) and health.phase in (Phase.OPEN, Phase.DRAINING):
+            self._executor.look_for_notices(now)
+        if now >= self._next_idle_poll and health.phase is Phase.OPEN:
+            self._next_idle_poll = now + IDLE_POLL_SECONDS
+            self._notices.poll()
         if (oldest := ledger.oldest()) is None:
             return
         self._executor.check()
-        if self._health.failure is not None:
+        if health.failure is not None:
             return
         if self._links:
             self._asking.wake()
@@ -66,12 +64,12 @@ class Inspection:
         if oldest.ticket != self._oldest:
             self._oldest, self._oldest_since = oldest.ticket, now
         elif now - self._oldest_since >= POLL_SECONDS:  # Only a group that is kept waiting costs the store anything.
-            self._board.poll()
+            self._notices.poll()
         if signals.user_insists() and self._keeps_main_thread():
-            pool.run_surely(lambda: self._health.give_up("the user pressed Ctrl-C again during a call"))
+            pool.run_surely(lambda: health.give_up("the user pressed Ctrl-C again during a call"))
 
     def _time_out(self, reason: str) -> None:
-        lost = f"; the store was lost too ({self._board.lost})" if self._board.lost else ""
+        lost = f"; the store was lost too ({error})" if (error := self._notices.store_error) else ""
         pool.run_surely(lambda: self._health.time_out(reason + lost))
 
     def _keeps_main_thread(self) -> bool:
@@ -81,15 +79,16 @@ class Inspection:
         return is_inside or self._health.phase is Phase.DRAINING
 
     def failure(self) -> Failure | None:
-        """Look now, for the program's `get_error`."""
+        """For the program's `get_error`."""
         if self._health.phase is Phase.OPEN:
-            self._board.poll(STORE_SECONDS)
-            self.ask_library()
+            self.check_now()
         if (failure := self._health.failure) is not None:
             self._health.tell()
         return failure
 
-    def ask_library(self) -> None:
+    def check_now(self) -> None:
+        """Ask the peers and the library, and wait a moment for their answers."""
+        self._notices.poll(STORE_SECONDS)
         if self._links:
             wait_until(self._asking.wake(), 2 * STORE_SECONDS)
 

@@ -1,0 +1,99 @@
+"""What follows a group's failure: the end of the process, or else the abort of the library.
+
+With streams a wait returns before its operation has run. Raising at the next call is too late: the abort releases the
+kernels that are queued behind the operation, and they read what it left. Nor is it enough to watch what was waited for
+here, since an aborted kernel also lets those of the peers finish, with garbage. So the process ends without an abort,
+unless the program has said that it handles failures.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from c10dplug.runtime.engine.executor import Executor
+from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.runner import Runner
+from c10dplug.runtime.engine.streams import StreamExecutor
+from c10dplug.runtime.health import Failure, Kind, Stopped
+from c10dplug.runtime.lifecycle.connection import Connection
+from c10dplug.runtime.lifecycle.dump import Dump
+from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
+from c10dplug.runtime.process import exiting
+from c10dplug.runtime.process.threads import pool
+from c10dplug.runtime.process.variables import HANDLE_FAILURES, variables_spare_the_process
+
+_IDLE_LAG_SECONDS = 0.2
+_WHILE_IDLE = ", with nothing in flight"  # Such an end spoils no result of a peer.
+
+
+class Aborter:
+    """Acts once, on a helper, since the plugin may be stuck for good."""
+
+    def __init__(self, connection: Connection, ledger: Ledger, executor: Executor, runner: Runner, dump: Dump) -> None:
+        self._connection, self._ledger, self._runner, self._dump = connection, ledger, runner, dump
+        self._health, self._streams = connection.health, executor if isinstance(executor, StreamExecutor) else None
+        self.is_spared = self._streams is None or variables_spare_the_process(connection.info.device)
+        self.is_retired = self.has_aborted = False
+        self._deciding = threading.RLock()
+        self._health.before_telling(self._stop_unless_safe)
+
+    def give_up_on_purpose(self, reason: str) -> None:
+        if self._streams is not None:
+            self._streams.retire_now()
+        self._health.give_up(reason + _WHILE_IDLE if self._streams and not self._may_have_kernels() else reason)
+
+    def _may_have_kernels(self) -> bool:
+        return bool(self._ledger.pending or self._ledger.has_graphs)
+
+    def on_failure(self, failure: Failure) -> None:
+        if self._streams and (self._may_have_kernels() or not failure.reason.endswith(_WHILE_IDLE)):
+            self._health.insist()  # The program may be using what an unfinished operation has left.
+        pool.run_surely(lambda: self._abort(failure))
+
+    def _abort(self, failure: Failure) -> None:
+        self._stop_unless_safe()
+        self._tell_peers(failure)  # First, so that those who see their connections close can tell why.
+        if self._streams and self._connection.context.size > 1:
+            time.sleep(self._pause(failure))
+        self._connection.abort()
+        if self._streams is not None:
+            self._streams.device_finishes()  # What the abort has released still writes to the program's tensors.
+        self.has_aborted = True
+        self._runner.library_aborted()
+
+    def _tell_peers(self, failure: Failure) -> None:
+        if failure.kind is not Kind.REMOTE_ERROR:
+            self._connection.notices.publish(failure)
+
+    def _pause(self, failure: Failure) -> float:
+        if self._may_have_kernels():  # The abort lets the peers' kernels end with garbage, so they have to know first.
+            return NOTICE_SECONDS
+        if self.is_retired or (failure.kind is Kind.REMOTE_ERROR and failure.reason.endswith(_WHILE_IDLE)):
+            return 0.0
+        return NOTICE_SECONDS + _IDLE_LAG_SECONDS  # Or the library of a peer that is pausing sees a network error.
+
+    def _stop_unless_safe(self) -> None:
+        """Decide once whether the process lives. The abort and every error wait for that."""
+        health = self._health
+        with self._deciding:
+            if self.is_spared or health.is_handled or health.failure is None or not self._has_unfinished_results():
+                self.is_spared = True
+                return
+            try:
+                self._tell_peers(health.failure)
+                exiting.say_last(
+                    f"{health.backend}: ending the process, so that no unfinished result is used. The group failed "
+                    f"{health.where}: {health.reason()}. To get an error instead, set {HANDLE_FAILURES}=1"
+                )
+                self._dump.let_peers_dump()
+            finally:  # This process may host the store, so it stays until the peers have read that.
+                exiting.freeze_and_exit(NOTICE_SECONDS)
+
+    def _has_unfinished_results(self) -> bool:
+        if self._ledger.has_graphs:  # Nothing tells us of a replay.
+            return True
+        pending = list(self._ledger.pending)  # After a failure, those that reached the device stay until the abort.
+        if self._streams and any(not isinstance(each.error, Stopped | None) for each in pending):
+            return not self._streams.device_finishes()  # A hook has raised, so its call can.
+        return bool(pending)

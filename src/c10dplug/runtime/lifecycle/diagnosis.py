@@ -1,0 +1,106 @@
+"""Finds out through the store why a collective is late: ranks that disagree, or ranks that are absent."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any
+
+from c10dplug.hookspec import GroupContext
+from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.lifecycle.connection import Connection
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, in_time
+from c10dplug.runtime.process.threads import Recurring
+from c10dplug.signatures import OBSERVER, Disagreement, may_agree, sequence_of, signature_of
+
+_WAITING_SECONDS = 0.5
+_KEYS = 8  # Ranks that got through the call may be waiting in a later one.
+_COUNTING_SECONDS = 2.0
+
+
+class MismatchCheck:
+    """For derived collectives in which no message meets another, as when each rank takes itself for the root.
+
+    The first rank that is kept waiting leaves its signature in the store, and the others compare.
+    """
+
+    def __init__(self, connection: Connection, ledger: Ledger) -> None:
+        self._connection, self._ledger, self._health = connection, ledger, connection.health
+        self._sequence, self._due = 0, math.inf
+        self._comparing = Recurring(self._compare)
+
+    def check(self, now: float) -> None:
+        if (operation := self._oldest_derived()) is None:
+            return
+        if operation.sequence != self._sequence:
+            self._sequence, self._due = operation.sequence, now + _WAITING_SECONDS
+        elif now >= self._due:
+            self._due = math.inf
+            self._comparing.wake()
+
+    def _oldest_derived(self) -> Operation | None:
+        with self._ledger.lock:
+            oldest = next(iter(self._ledger.timed), None)
+        return None if oldest is None or oldest.compared is None else oldest
+
+    def _compare(self) -> None:
+        operation, store, rank = self._oldest_derived(), self._connection.store, self._health.rank
+        if operation is None or store is None or (call := operation.call)[0] == OBSERVER:
+            return
+        mine, posted = signature_of(call, operation.sequence), ""
+        with contextlib.suppress(Exception):  # Without the store, the timeout ends the call.
+            while True:
+                posted = store.compare_set(
+                    f"waiting/{operation.sequence % _KEYS}", posted, f"{rank} {mine.hex()}"
+                ).decode()
+                peer, digits = posted.split()
+                if sequence_of(theirs := bytes.fromhex(digits)) >= operation.sequence:
+                    break
+            if not may_agree(theirs, mine) and sequence_of(theirs) == operation.sequence:
+                self._health.report(str(error := Disagreement({int(peer): theirs, rank: mine})), error)
+
+
+class Arrivals:
+    """Who has come to one `monitored_barrier`. The texts have stock Gloo's phrases, in which ranks are the group's."""
+
+    def __init__(self, context: GroupContext, store: Any, number: int, seconds: float, names_all: bool) -> None:
+        self._context, self._store, self._number = context, store, number
+        self._seconds, self._names_all = seconds, names_all
+
+    def arrive(self) -> None:
+        with contextlib.suppress(RuntimeError):  # A barrier that is on time needs no store.
+            key, store = f"arrivals/{self._context.rank}", self._store
+            in_time(store, STORE_SECONDS, lambda: store.set(key, str(self._number)))
+
+    def complaint(self) -> str:
+        """Name the ranks that have not arrived as often as this one, if there are any."""
+        rank, ranks, milliseconds = self._context.rank, self._context.global_ranks, round(self._seconds * 1000)
+        parts = []
+        if absent := self._absent():
+            named = f"Ranks {', '.join(map(str, absent))}" if self._names_all else f"Rank {absent[0]}"
+            late = ", ".join(f"rank {ranks[peer]}" for peer in absent)
+            parts.append(f"{late} did not arrive within {self._seconds:g} s")
+            parts.append(f"{named} failed to pass monitoredBarrier in {milliseconds} ms")
+        if not self._seconds and len(ranks) > 1:
+            parts.append(f"Rank {rank} timed out in monitoredBarrier after 0 ms")
+        return ". ".join(parts)
+
+    def own_part(self) -> str:
+        """Say what became of this rank. On stock Gloo, rank 0 is the monitor."""
+        if (rank := self._context.rank) == 0:
+            return self.complaint()
+        return (
+            f"Rank {rank} successfully reached monitoredBarrier, "
+            "but received errors while waiting for send/recv from rank 0"
+        )
+
+    def _absent(self) -> list[int]:
+        peers, store = range(self._context.size), self._store
+
+        def ask() -> list[int]:
+            return [each for each in peers if store.add(f"arrivals/{each}", 0) < self._number]
+
+        with contextlib.suppress(Exception):
+            return in_time(store, _COUNTING_SECONDS + len(peers) / 100, ask)
+        return []
