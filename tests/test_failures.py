@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import recording
 from c10dplug import backend_of, hookimpl
 from c10dplug.runtime.lifecycle.notices import POLL_SECONDS
-from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
+from c10dplug.runtime.lifecycle.rendezvous import meet
 from commands import ROOT, run
 from ranks import init_method, run_ranks
 from recording import Sockets, eventually, names, note
@@ -215,11 +215,11 @@ def test_forked_child_cannot_end_its_parents_group(backend):
 def test_rank_that_gave_up_joining_can_try_again():
     store, patient = dist.HashStore(), timedelta(seconds=30)
     with ThreadPoolExecutor(2) as threads:
-        tokens = [threads.submit(agree_on_token, store, 0, 3, patient)]
+        tokens = [threads.submit(meet, store, 0, 3, patient)]
         eventually(lambda: store.num_keys() >= 2)
         with pytest.raises(dist.DistStoreError):
-            agree_on_token(store, 1, 3, timedelta(seconds=0.1))
-        tokens.append(threads.submit(agree_on_token, store, 2, 3, patient))
+            meet(store, 1, 3, timedelta(seconds=0.1))
+        tokens.append(threads.submit(meet, store, 2, 3, patient))
         time.sleep(0.2)
-        own = agree_on_token(store, 1, 3, patient)
+        own = meet(store, 1, 3, patient)
     assert [token.result() for token in tokens] == [own, own]

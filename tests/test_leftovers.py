@@ -17,7 +17,7 @@ import c10dplug
 import recording
 from c10dplug import backend_of
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
-from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
+from c10dplug.runtime.lifecycle import rendezvous
 from c10dplug.runtime.process.threads import pool
 from ranks import init_method, run_ranks
 from recording import eventually
@@ -163,7 +163,7 @@ def test_ranks_meet_again_in_a_store_that_cannot_delete():
     store = Plain()
 
     def member(rank):
-        return [time.sleep(0.05 * (rank == 0)) or agree_on_token(store, rank, 3, TIMEOUT) for _ in range(3)]
+        return [time.sleep(0.05 * (rank == 0)) or rendezvous.meet(store, rank, 3, TIMEOUT) for _ in range(3)]
 
     with ThreadPoolExecutor(3) as threads:
         first, *others = threads.map(member, range(3))

@@ -22,6 +22,7 @@ from c10dplug.derive.over_p2p import OverP2P
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.lifecycle import connection
 from c10dplug.runtime.lifecycle.closing import Closing
+from c10dplug.runtime.lifecycle.rendezvous import Agreement
 from c10dplug.runtime.plan.requests import Requests
 from c10dplug_faults.data import spoil_last_element
 from c10dplug_faults.model import around, disable, fault
@@ -72,7 +73,7 @@ def worker_writes_outside_inference_mode() -> None:
 @fault("PROC-4")
 def name_drawn_from_the_programs_generator() -> None:
     """Making a group draws a number from Python's shared generator."""
-    around(connection, "agree_on_token")(lambda good, *args, **more: f"{good(*args, **more)}{random.random() * 0}")
+    around(connection, "meet")(lambda good, *args, **more: (random.random(), good(*args, **more))[1])
 
 
 @fault("PROC-5[new]")
@@ -86,7 +87,7 @@ def rank_kept_from_the_first_life() -> None:
 @fault("STORE-2", "PROC-5[same]")
 def second_life_finds_the_first_ones_keys() -> None:
     """A group's keys in the store are the same in each of its lives."""
-    disable(connection, "agree_on_token", result="always")
+    disable(connection, "meet", result=Agreement("always", 0))
 
 
 @fault("PROC-6[many_files]")

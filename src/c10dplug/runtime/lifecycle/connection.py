@@ -22,7 +22,7 @@ from c10dplug.operations import COLLECTIVES
 from c10dplug.runtime.health import Failure, Health, Kind, summary
 from c10dplug.runtime.lifecycle import leftovers
 from c10dplug.runtime.lifecycle.notices import POLL_SECONDS, Notices
-from c10dplug.runtime.lifecycle.rendezvous import agree_on_token
+from c10dplug.runtime.lifecycle.rendezvous import meet
 from c10dplug.runtime.lifecycle.stores import for_connecting
 from c10dplug.runtime.link.link import Link
 from c10dplug.runtime.link.observers import Observed
@@ -45,7 +45,7 @@ class Connection:
         self._variant, self.info = variant, variant.info
         self.context = dataclasses.replace(context, store=None)
         if token is None:  # torch gives no two open groups one name, except when it splits.
-            token = agree_on_token(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent)
+            token = meet(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent).token
         self.store: Any = dist.PrefixStore(token, context.store)
         self.notices = Notices(context, token)
         rank = context.global_ranks[context.rank]

@@ -8,6 +8,7 @@ import secrets
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -15,8 +16,8 @@ import torch.distributed as dist
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.lifecycle.rendezvous import in_time_to_meet, meet
-from c10dplug.runtime.lifecycle.stores import in_time, own_client, root_of, set_default
+from c10dplug.runtime.lifecycle.rendezvous import meet
+from c10dplug.runtime.lifecycle.stores import in_time, own_client, set_default
 from c10dplug.runtime.process.signals import held
 
 _UUIDS_REMEMBERED = 256
@@ -82,7 +83,7 @@ class Membership:
         context = dataclasses.replace(
             self._context, store=store, rank=rank, size=size, global_ranks=tuple(range(size)), timeout=timeout
         )
-        token, most_named = in_time_to_meet(store, size, timeout, lambda: meet(store, rank, size, timeout, named))
+        token, most_named = meet(store, rank, size, timeout, named)
         group = _connect(self._variant, context, self._observers, token)
         group.inherit_settings(old)
         return Life(group, dist.PrefixStore(prefix, self._context.store), most_named)
@@ -92,12 +93,9 @@ class Membership:
         advice = "Give all members the same handles, and a uuid that no group of this store has had"
         if uuid in self._used:
             raise RuntimeError(f"{self._name}: the reconfigure uuid {uuid} was already used by this process. {advice}")
-
-        def claim() -> tuple[Any, str]:
-            client = own_client(self._context.store, timeout)
-            return client, set_default(client, "reconfigure/claims", str(uuid), members, _UUIDS_REMEMBERED)
-
-        client, first = in_time(root_of(self._context.store), timeout.total_seconds(), claim)
+        client = own_client(self._context.store, timeout)
+        claim = partial(set_default, client, "reconfigure/claims", str(uuid), members, _UUIDS_REMEMBERED)
+        first = in_time(client, timeout.total_seconds(), claim)
         if first != members:
             raise RuntimeError(f"{self._name}: the reconfigure uuid {uuid} was already used for other ranks. {advice}")
         self._used.append(uuid)
@@ -131,12 +129,8 @@ def shrink(parent: Group, store: Any, excluded: Collection[int], is_default: boo
 @held
 def found(variant: Variant, context: GroupContext, observers: Mapping[str, Manager]) -> Group:
     """Make a group that torch has not named. Its members give it a name that no other group has."""
-
-    def connect_and_meet() -> tuple[Any, str]:
-        client = own_client(context.store, context.timeout)
-        return client, meet(client, context.rank, context.size, context.timeout).token
-
-    client, token = in_time_to_meet(context.store, context.size, context.timeout, connect_and_meet)
+    client = own_client(context.store, context.timeout)
+    token = meet(client, context.rank, context.size, context.timeout).token
     name = f"{variant.plugin.name}-{token[:12]}"
     return _connect(variant, dataclasses.replace(context, store=client, name=name), observers, token)
 

@@ -20,7 +20,7 @@ from c10dplug.hookspec import GroupContext
 from c10dplug.runtime.health import Failure, Health, Kind, Phase, summary
 from c10dplug.runtime.lifecycle import leftovers
 from c10dplug.runtime.lifecycle.leftovers import HEALTHY, key_of, new_token
-from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, in_time, own_client, peek, root_of
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, own_client, peek, root_of
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import Job, Recurring, pool, wait_until
 
@@ -61,8 +61,7 @@ class Notices:
                     _pollers[id(poller.root)] = poller
                     poller.groups.add(self)
                     return
-            connect = partial(own_client, root, context.timeout)
-            new = _Poller(root, in_time(root, context.timeout.total_seconds(), connect))
+            new = _Poller(root, own_client(root, context.timeout))
 
     @held
     def unsubscribe(self) -> None:

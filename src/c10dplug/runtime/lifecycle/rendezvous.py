@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from c10dplug.runtime.lifecycle import leftovers
 from c10dplug.runtime.lifecycle.stores import for_connecting, in_time, root_of
-
-T = TypeVar("T")
 
 _VOID = b"void"
 _MARGIN_SECONDS = 1.0  # In which a store that works tells who is missing.
@@ -27,25 +25,16 @@ class Agreement(NamedTuple):
     highest: int
 
 
-def agree_on_token(store: Any, rank: int, size: int, timeout: timedelta, *, is_exclusive: bool = False) -> str:
-    """With `is_exclusive`, no earlier group of this store's prefix is still in use."""
-    return in_time_to_meet(store, size, timeout, lambda: meet(store, rank, size, timeout, 0, is_exclusive)).token
-
-
-def in_time_to_meet(store: Any, size: int, timeout: timedelta, requests: Callable[[], T]) -> T:
-    margin = _MARGIN_SECONDS + size * _MARGIN_SECONDS_PER_RANK
-    return in_time(root_of(store), timeout.total_seconds(), requests, margin)
-
-
 def meet(store: Any, rank: int, size: int, timeout: timedelta, offer: int = 0, is_exclusive: bool = False) -> Agreement:
-    """Call it through `in_time_to_meet`.
+    """With `is_exclusive`, no earlier group of this store's prefix is still in use.
 
     torch reuses group names, and so store keys, when a job restarts or initialises again. So rank 0 opens the meeting
     under a new token, waits until all are there, and gives the verdict. Any other rank joins the meeting that is open,
     and moves on if that is declared void. One that succeeds leaves no key under the prefix.
     """
     meeting = _Meeting(dist.PrefixStore(f"c10dplug/{size}", store), size, for_connecting(timeout))
-    return meeting.lead(offer, is_exclusive) if rank == 0 else meeting.attend(rank, offer)
+    take_part = partial(meeting.lead, offer, is_exclusive) if rank == 0 else partial(meeting.attend, rank, offer)
+    return in_time(store, timeout.total_seconds(), take_part, _MARGIN_SECONDS + size * _MARGIN_SECONDS_PER_RANK)
 
 
 class _Meeting:

@@ -22,7 +22,7 @@ STORE_SECONDS = 0.5  # How long anyone waits for a request that can be done with
 _PING_SECONDS = 0.1
 _NO_VALUE = b"?"
 
-# The end of the request that hangs, by the store's id. The request keeps both alive.
+# The end of the request that hangs, by the root store's id. The request keeps both alive.
 _stuck = weakref.WeakValueDictionary[int, threading.Event]()
 os.register_at_fork(after_in_child=_stuck.clear)
 
@@ -60,26 +60,27 @@ def for_connecting(timeout: timedelta) -> timedelta:
 
 
 def own_client(store: Any, timeout: timedelta) -> Any:
-    """A TCP client serves one request at a time, so a call left waiting in a shared one would block the rest.
-
-    Call it through `in_time`.
-    """
+    """A TCP client serves one request at a time, so a call left waiting in a shared one would block the rest."""
     if not isinstance(root := root_of(store), dist.TCPStore):
         return store
-    # A new client would go on trying to reach a dead server, of which the old one knows at once, unless it is busy.
-    with contextlib.suppress(Late):
-        call_bounded(lambda: root.check(["c10dplug"]), _PING_SECONDS)
-    client = store.clone()
-    client.set_timeout(for_connecting(timeout))
-    return client
+
+    def connect() -> Any:
+        # A new client would go on trying to reach a dead server. The old one knows of that at once, unless it is busy.
+        with contextlib.suppress(Late):
+            call_bounded(lambda: root.check(["c10dplug"]), _PING_SECONDS)
+        client = store.clone()
+        client.set_timeout(for_connecting(timeout))
+        return client
+
+    return in_time(store, timeout.total_seconds(), connect)
 
 
 def in_time(store: Any, seconds: float, requests: Callable[[], T], margin: float = 0.0) -> T:
     """Make the requests on a helper, since no timeout of torch's covers a server that hangs.
 
-    A helper that sticks is left behind, and the next call for this `store` waits for it instead of adding another.
+    A helper that sticks is left behind, and the next call for this store waits for it instead of adding another.
     """
-    deadline, ended = time.monotonic() + seconds + margin, threading.Event()
+    deadline, key, ended = time.monotonic() + seconds + margin, id(root_of(store)), threading.Event()
 
     def call() -> T:
         try:
@@ -87,8 +88,8 @@ def in_time(store: Any, seconds: float, requests: Callable[[], T], margin: float
         finally:
             ended.set()
 
-    if (earlier := _stuck.get(id(store))) is None or wait_until(earlier.is_set, seconds):
+    if (earlier := _stuck.get(key)) is None or wait_until(earlier.is_set, seconds):
         with contextlib.suppress(Late):
             return call_bounded(call, deadline - time.monotonic())
-        _stuck[id(store)] = ended
+        _stuck[key] = ended
     raise dist.DistStoreError(f"timed out after {seconds:g} s while waiting for the store to answer")

@@ -50,7 +50,8 @@ def start_helper(job: Job) -> None:
     """Run the job on a new thread, or raise `NoThread`."""
 
     def main() -> None:
-        _this_thread.is_helper, threading.current_thread().name = True, _NAME
+        _this_thread.is_helper = True
+        threading.current_thread().name = _NAME
         # A thread inherits this mode, and so do a library's. Ranks must get the same bits whichever thread adds.
         torch.set_flush_denormal(False)
         job()
@@ -98,14 +99,14 @@ class Pool:
                 return
         inbox = Inbox()
         inbox.put(job)
-        self._start(self._serve, inbox)
+        self._start(inbox, is_reserve=False)
 
     def run_surely(self, job: Job) -> None:
         """Fall back on the reserve thread. It is for what tells users of a failure, and for closing."""
         try:
             self.run(job)
         except NoThread:
-            if hasattr(_this_thread, "is_reserve"):  # It may be about to wait for the job.
+            if getattr(_this_thread, "is_reserve", False):  # It may be about to wait for the job.
                 run_logged(job)
                 return
             with self._lock:
@@ -129,7 +130,7 @@ class Pool:
     def keep_reserve(self) -> None:
         with self._lock:
             if self._reserve is None:
-                self._start(self._serve_reserve, inbox := Inbox())
+                self._start(inbox := Inbox(), is_reserve=True)
                 self._reserve = inbox
 
     def dismiss_reserve(self) -> None:
@@ -154,30 +155,23 @@ class Pool:
 
         return wait_until(have_ended, seconds)
 
-    def _start(self, serve: Callable[[Inbox], None], inbox: Inbox) -> None:
-        def main() -> None:
-            serve(inbox)
-            self._inboxes.discard(inbox)
-
+    def _start(self, inbox: Inbox, is_reserve: bool) -> None:
         self._inboxes.add(inbox)  # Before it runs, so that `join` cannot miss it.
         try:
-            start_helper(main)
+            start_helper(lambda: self._serve(inbox, is_reserve))
         except NoThread:
             self._inboxes.discard(inbox)
             raise
 
-    def _serve(self, inbox: Inbox) -> None:
+    def _serve(self, inbox: Inbox, is_reserve: bool) -> None:
+        _this_thread.is_reserve = is_reserve
         while (job := self._next(inbox)) is not None:
             run_logged(job)
             del job  # An idle thread must not keep tensors alive.
-            with self._lock:
-                self._idle.append(inbox)
-
-    def _serve_reserve(self, inbox: Inbox) -> None:
-        _this_thread.is_reserve = True
-        for job in iter(inbox.get, None):
-            run_logged(job)
-            del job
+            if not is_reserve:
+                with self._lock:
+                    self._idle.append(inbox)
+        self._inboxes.discard(inbox)
 
     def _next(self, inbox: Inbox) -> Job | None:
         try:
