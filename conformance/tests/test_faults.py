@@ -19,6 +19,7 @@ SAMPLE = {
     *("callback_keeps_the_work", "one_op_never_unregisters", "abort_kills_the_process"),
     *("batch_deadlocks_above_1024_floats", "allocations_leak", "inputs_released_when_queued"),
     *("event_outlives_its_graph", "repeated_output_is_torn", "sums_of_16_bits_truncated"),
+    *("repeat_uses_the_first_tensor", "plan_is_kept_by_shape"),
 }
 TIME_SCALE = 0.5  # Hangs end sooner. The control below shows that a good backend needs no more.
 ON_STAND_IN = "plug-nccl"

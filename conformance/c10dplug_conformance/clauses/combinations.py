@@ -83,12 +83,16 @@ def _check(rank: Rank, row: Mapping[str, str]) -> None:
     choices |= _supported_arithmetic(rank, row, choices)
     columns, itemsize = draw.randrange(2, 6), getattr(torch, choices["dtype"]).itemsize
     choices["shape"] = max(2, draw.randrange(*_SIZES[row["size"]]) // itemsize // columns), columns
-    call = _attempt_in_turn(rank, row, choices)
+    call, was_accepted = _attempt_in_turn(rank, row, choices)
     if row["then"] == "overwrite":
         with making_tensors(row["mode"]):
             for buffer in call.inputs + call.outputs:
                 buffer.tensor.zero_()
     rank.post("finished")
+    if row["then"] == "more" and row["size"] in ("tiny", "small") and was_accepted:
+        with making_tensors(row["mode"]):
+            repeat = call.again()
+        repeat.check(_finish(repeat, {**row, "late": "together"}))
     if row["then"] == "destroy":
         dist.destroy_process_group(group)
     elif row["then"] != "exit":
@@ -114,7 +118,7 @@ def _supported_arithmetic(rank: Rank, row: Mapping[str, str], choices: Mapping[s
     return {"dtype": "float32", "reduction": "sum"}
 
 
-def _attempt_in_turn(rank: Rank, row: Mapping[str, str], choices: Mapping[str, Any]) -> Call:
+def _attempt_in_turn(rank: Rank, row: Mapping[str, str], choices: Mapping[str, Any]) -> tuple[Call, bool]:
     """A rank that is refused has sent nothing, and its peers are waiting. So it tries again with plainer memory."""
     me = dist.get_rank(choices["group"])
     is_the_one = me == (choices["group"].size() - 1 if choices["root"] is None else choices["root"])
@@ -133,15 +137,15 @@ def _attempt_in_turn(rank: Rank, row: Mapping[str, str], choices: Mapping[str, A
         finish = functools.partial(_finish, call, row)
         if arrangement == plain and oracle.is_core(choices["dtype"], choices["reduction"]):
             call.check(finish())
-            return call
+            return call, True
         if call.attempt(finish):
-            return call
+            return call, True
     if row["form"] != "batched":  # A dtype or a size may be refused, but not a mode or a way of waiting.
         error = rank.notes["refused"]
         is_refused = not Call(rank, row["op"], **choices).attempt()
         rank.expect(is_refused, f"{row['op']}, which works as a blocking call in no special mode", "no error", error)
     expect_usable(rank, call.group)  # Or else it was a failure, and no refusal.
-    return call
+    return call, False
 
 
 def _finish(call: Call, row: Mapping[str, str]) -> list[torch.Tensor]:

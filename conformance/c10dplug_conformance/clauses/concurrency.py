@@ -136,7 +136,7 @@ def _pass_a_listener(rank: Rank, ring: _Ring, size: str) -> None:
 
 def _collectives(rank: Rank, size: str) -> None:
     for op in _TURNS:
-        Call(rank, op, shape=(_SIZES[size] // 7,)).verify()
+        Call(rank, op, shape=(_SIZES[size] // 7,)).verify_once()
 
 
 def _collectives_in_turn(rank: Rank, size: str) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import itertools
 from typing import Any
 
-from ..kit.call import Call
+from ..kit.call import Call, verify_or_refuse
 from ..kit.failing import await_failure, call_to_break
 from ..kit.rank import Rank
 from ..model import MUST, clause, grid
@@ -32,12 +33,15 @@ _STUCK_SECONDS = 3
     fix="Send a description of the call with its data, and compare. Let an empty tensor take its turn like any other.",
     needs=["agreement"],
     ranks=2,
-    cases=grid(about=_PROGRAMS),
+    cases=grid(about=_PROGRAMS) + grid(about=("swapped", "reduction"), call_is=("repeated",)),
     quick=1,
     destructive=True,
 )
-def noticed(rank: Rank, about: str) -> None:
+def noticed(rank: Rank, about: str, call_is: str = "new") -> None:
     group = call_to_break(rank, "all_reduce", "blocking").group
+    if call_is == "repeated":
+        for arguments in itertools.chain(*_PROGRAMS[about]):
+            verify_or_refuse(Call(rank, group=group, **arguments))
     calls = [Call(rank, group=group, **arguments) for arguments in _PROGRAMS[about][not rank.is_last]]
 
     def run() -> bool:

@@ -30,9 +30,9 @@ from .workload_support import DEADLINE, PARALLELISM, WIDTH, blocks, loss_of
 _SHORT = 0.05  # Seconds. Only operations that can never finish are given so few.
 
 
-def _time_out(rank: Rank, op: str, way: str = "wait") -> tuple[Call, Exception | None]:
+def _time_out(rank: Rank, op: str, way: str = "wait", call_is: str = "repeated") -> tuple[Call, Exception | None]:
     """One rank calls alone, with a short timeout."""
-    call = call_to_break(rank, op, way)
+    call = call_to_break(rank, op, way, call_is)
     if not is_witness(call):
         return call, None
     internals.set_timeout(call.group, rank.device, _SHORT)
@@ -87,8 +87,8 @@ def _block_on(call: Call, handles: list[dist.Work]) -> None:
     quick=2,
     destructive=True,
 )
-def set_timeout(rank: Rank, op: str, way: str) -> None:
-    call, error = _time_out(rank, op, way)
+def set_timeout(rank: Rank, op: str, way: str, call_is: str = "repeated") -> None:
+    call, error = _time_out(rank, op, way, call_is)
     if error is not None:
         rank.expect_equal("get_error() after a timeout", internals.error_state(call.group, rank.device), "TIMEOUT")
     rank.meet()
@@ -188,15 +188,16 @@ def _twice(call: Call) -> None:
     cases=[
         *grid(peer=("killed",), op=("all_reduce", "broadcast", "gather", "barrier", OPERATIONS["send_recv"].name)),
         *grid(peer=("stopped", "killed_with_store", "stopped_with_store"), op=("all_reduce",)),
+        *grid(peer=("killed",), op=("all_reduce",), call_is=("new",)),
     ],
     quick=0,
     bare=True,
     exits=True,
 )
-def lost_peer(rank: Rank, peer: str, op: str) -> None:
+def lost_peer(rank: Rank, peer: str, op: str, call_is: str = "repeated") -> None:
     rank.keep(store := rank.new_store(host=rank.size - 1 if peer.endswith("with_store") else 0))
     rank.init_process_group(store)
-    call = needing_last_rank(rank, op)
+    call = needing_last_rank(rank, op, call_is=call_is)
     if rank.is_last:
         rank.become_victim(signal.SIGKILL if peer.startswith("killed") else signal.SIGSTOP)
     internals.set_timeout(rank.world, rank.device, 0.5)

@@ -19,7 +19,7 @@ from ..kit.call import Call
 from ..kit.failing import abort_soon, await_failure, call_to_break, needing_last_rank
 from ..kit.operations import OPERATIONS
 from ..kit.rank import Rank
-from ..kit.waiting import complete, others
+from ..kit.waiting import complete, others, warm_up
 from ..model import MUST, Choice, clause, grid
 
 _SHORT = 0.1  # Seconds. The early ranks' calls can never finish.
@@ -133,15 +133,24 @@ def _outwait_the_last_rank(call: Call, memory: _Memory, way: str, ended_by: str)
             op=("all_reduce", "all_gather_into_tensor"), memory=(_ALLOCATED,), size=("large",), ended_by=("timeout",)
         ),
         *grid(op=("all_reduce", "two_shot"), memory=(_SYMMETRIC,), size=("large",), ended_by=("timeout",)),
+        *grid(
+            op=("all_reduce", _RECEIVE),
+            memory=("view",),
+            size=("large",),
+            ended_by=("timeout", _ABORT),
+            call_is=("repeated",),
+        ),
     ],
     quick=1,
     destructive=True,
 )
-def nothing_is_written(rank: Rank, op: str, memory: str, size: str, ended_by: str) -> None:
+def nothing_is_written(rank: Rank, op: str, memory: str, size: str, ended_by: str, call_is: str = "new") -> None:
     warm = call_to_break(rank, "all_reduce" if op == "two_shot" else op, "blocking")
     if memory == "allocated" and not can_allocate(rank, internals.backend_of(warm.group, rank.device)):
         return
     call = _call_in(watched := _Memory(rank, warm.group, memory), warm, memory, size)
+    if call_is == "repeated":
+        warm_up(call)
     if op == "two_shot":
         reduce: Any = torch.ops.symm_mem.two_shot_all_reduce_
         call.instead("two_shot_all_reduce_", lambda: reduce(call.results[0], "sum", call.group.group_name))

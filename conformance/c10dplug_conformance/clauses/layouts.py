@@ -15,7 +15,6 @@ from ..kit.waiting import complete_with_late_peer
 from ..model import MUST, SHOULD, Choice, clause, grid
 
 _SIDES = ("input", "output")
-_OTHER_FORMS = [op for op in DATA_OPS if op not in BASIC_OPS]
 #: When all ranks share a dense layout, a backend that ignores it still gets some operations right.
 _ON_ONE_RANK = Choice("one_rank", ranks=2)
 
@@ -52,7 +51,9 @@ def _right_or_refused(rank: Rank, op: str, side: str, layout: str, on: str = "al
     chosen = plain.root - 1 if (op, side) == ("send_recv", "output") else plain.root
     if on != "all_ranks" and plain.me != chosen:
         plain.verify()
-    elif not _call(rank, op, side, layout, special=True).attempt():
+    elif (special := _call(rank, op, side, layout, special=True)).attempt():
+        special.verify_a_repeat()
+    else:
         plain.verify()  # Nothing may have been sent, so the peers that accepted are still waiting for this.
 
 
@@ -65,7 +66,6 @@ def _right_or_refused(rank: Rank, op: str, side: str, layout: str, on: str = "al
     cases=grid(_has_side, op=BASIC_OPS, side=_SIDES, layout=STRIDED_LAYOUTS[:-1], on=("all_ranks",))
     + grid(_has_side, op=DATA_OPS, side=_SIDES, layout=("transposed",), on=(_ON_ONE_RANK,))
     + grid(_has_side, op=BASIC_OPS, side=_SIDES, layout=("channels_last",), on=(_ON_ONE_RANK,)),
-    retired=grid(_has_side, op=_OTHER_FORMS, side=_SIDES, layout=STRIDED_LAYOUTS[:-1], on=("all_ranks",)),
 )
 def strided(rank: Rank, op: str, side: str, layout: str, on: str) -> None:
     _right_or_refused(rank, op, side, layout, on)
@@ -132,7 +132,7 @@ def supported(rank: Rank, op: str, side: str, layout: str) -> None:
 def copied_back_in_time(rank: Rank, op: str) -> None:
     accepted = Call(rank, op, output_layout="stepped", seed=1).attempt()
     if not accepted:
-        Call(rank, op, seed=1).verify()
+        Call(rank, op, seed=1).verify_once()
     if all(rank.exchange(accepted)):
         call = Call(rank, op, output_layout="stepped")
         call.check(complete_with_late_peer(call, "callback"))

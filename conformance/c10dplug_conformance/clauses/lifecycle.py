@@ -35,8 +35,8 @@ from ..model import MUST, clause, grid
     quick=2,
     destructive=True,
 )
-def ends_waits(rank: Rank, op: str, way: str) -> None:
-    call = call_to_break(rank, op, way)
+def ends_waits(rank: Rank, op: str, way: str, call_is: str = "repeated") -> None:
+    call = call_to_break(rank, op, way, call_is)
     if is_witness(call):
         expect_failure(call, way, "after abort(), with a peer absent", 1, lambda: abort_soon(rank, call.group))
         with rank.promptly("abort()", seconds=1):

@@ -56,7 +56,7 @@ def dropped_tensors(rank: Rank, op: str, dropping: str) -> None:
         elif stay_away(call, "issued"):  # Collecting garbage can take any time.
             for member in others(call):
                 rank.fetch(member, "dropped")
-        call.verify()
+        call.verify_once()
         strangers = []
     else:
         sizes = [buffer.tensor.untyped_storage().nbytes() for buffer in call.inputs + call.outputs]

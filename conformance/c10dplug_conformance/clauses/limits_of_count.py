@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ..kit.call import Call, expect_usable
+from ..kit.operations import DATA_OPS
 from ..kit.rank import Rank
 from ..kit.waiting import stay_away
 from ..model import MUST, Choice, clause, grid
@@ -21,6 +22,7 @@ _TRAFFIC = {
     "messages": ("send_recv",) * 4,
     "batches": ("batch_isend_irecv",),
 }
+_COMMONEST = "all_reduce", "broadcast", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"
 _ELEMENTS = 1, 1, 3, 3, 40, 1100
 _PAST_10_BITS, _PAST_16_BITS = 1100, 66_000
 _MESSAGES, _BATCHES = (Choice(name, ["p2p"], ranks=2) for name in ("messages", "batches"))
@@ -37,32 +39,31 @@ class _Repeatable:
         self._call = call = Call(rank, op, group=group, dtype="int64", shape=(numel,), data=_small)
         sources = call.inputs if "input" in call.operation.takes else call.outputs
         self._sources = [(buffer.tensor, buffer.tensor.clone()) for buffer in sources]
-        pairs = zip(call.results, call.expected, strict=True)
-        self._results = [(result, expected.to(rank.device)) for result, expected in pairs if expected is not None]
+        self._expected = [None if expected is None else expected.to(rank.device) for expected in call.expected]
 
     def verify(self, factor: int) -> None:
         call = self._call
         for tensor, original in self._sources:
             torch.mul(original, factor, out=tensor)
         call.run()
-        for result, expected in self._results:
-            if not torch.equal(result, expected * factor):
+        for result, expected in zip(call.results, self._expected, strict=True):
+            if expected is not None and not torch.equal(result, expected * factor):
                 call.rank.expect_tensor(f"the result of {call.name} in call {factor}", result, expected * factor)
 
 
 @clause(
     "VAL-25",
     MUST,
-    rule="Hundreds of calls in a row on the same tensors are each right.",
+    rule="Calls in a row on the same tensors are each right, even hundreds of them.",
     why="Training repeats its calls. Counters wrap, and whatever is cached by address goes stale.",
     fix="Read the tensors afresh in every call, and let sequence numbers wrap correctly.",
-    cases=grid(op=("all_reduce", "broadcast", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")),
+    cases=grid(op=_COMMONEST) + grid(op=[op for op in DATA_OPS if op not in _COMMONEST]),
     quick=0,
     deadline=120,
 )
 def repeated(rank: Rank, op: str) -> None:
     call = _Repeatable(rank, op, 15)
-    for factor in range(1, 261):  # More than a byte can count.
+    for factor in range(1, 261 if op in _COMMONEST else 4):  # More than a byte can count.
         call.verify(factor)
 
 

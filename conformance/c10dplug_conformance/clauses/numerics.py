@@ -34,7 +34,7 @@ class _InexactCall(Call):
         self._kind = "factors" if reduction == "product" else kind
         self._exact: list[tuple[torch.Tensor, torch.Tensor]] = []
         super().__init__(rank, op, group=group, dtype=dtype, reduction=reduction, shape=(numel,))
-        self.expected = [None] * len(self.expected)
+        self.expected, self.is_repeated = [None] * len(self.expected), False
 
     def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
         common = hash((self.rank.seed, part, *self.shape)) % 2**32

@@ -14,7 +14,7 @@ from ..kit.compiling import COMPILER, compile_graph
 from ..kit.internals import functional, in_flight_context, registry_size, wait_tensor
 from ..kit.operations import ALL_OPS, COLLECTIVES, EAGER_OPS, FUNCTIONAL_OPS, OPERATIONS, WORK_OPS
 from ..kit.rank import Rank
-from ..kit.waiting import can_wait, complete_with_late_peer, stay_away
+from ..kit.waiting import can_wait, stay_away, verify_with_late_peer
 from ..model import MUST, clause, grid
 from .workload_support import PARALLELISM
 
@@ -107,8 +107,8 @@ def popped_by_wait(rank: Rank, op: str) -> None:
     cases=grid(op=_REGISTERING, way=("wait_tensor", "wait_tensor_thread")),
 )
 def popped_by_wait_tensor(rank: Rank, op: str, way: str) -> None:
-    call, expect_entries = Call(rank, op), _counter(rank)
-    call.check(complete_with_late_peer(call, way))
+    expect_entries = _counter(rank)
+    call = verify_with_late_peer(rank, op, way)
     if call.outputs or way == "wait_tensor":  # The context is per thread, and a plain wait() outside it pops nothing.
         expect_entries("after wait_tensor", 0)
 

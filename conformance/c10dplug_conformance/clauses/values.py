@@ -42,12 +42,13 @@ def _has_mode(op: str, mode: str, **_: object) -> bool:
     + grid(_has_mode, op=_MOVING, dtype=oracle.CORE_DTYPES, mode=_MODES),
 )
 def core(rank: Rank, op: str, dtype: str, mode: str, reduction: str = "sum") -> None:
-    call = Call(rank, op, dtype=dtype, reduction=reduction)
-    if mode == "sync":
-        call.run()
-    else:
-        call.wait(call.start())
-    call.check()
+    first = Call(rank, op, dtype=dtype, reduction=reduction)
+    for call in first, first.again():
+        if mode == "sync":
+            call.run()
+        else:
+            call.wait(call.start())
+        call.check()
 
 
 @clause(
@@ -88,7 +89,9 @@ def roots(rank: Rank, op: str) -> None:
 )
 def sizes(rank: Rank, op: str, sizes: str) -> None:
     for size in _SIZES[sizes]:
-        Call(rank, op, shape=(size,), seed=size).verify()
+        (call := Call(rank, op, shape=(size,), seed=size)).verify_once()
+        if size % 16 == 1:  # A repeat at every size would cost too much.
+            call.verify_a_repeat()
 
 
 @clause(
@@ -144,12 +147,6 @@ def _is_optional(dtype: str, reduction: str, **_: object) -> bool:
     fix="Check dtype and reduction before the first transfer. On bool, SUM and MAX are OR; PRODUCT and MIN are AND. "
     "Integer AVG truncates towards zero.",
     cases=grid(_is_optional, op=_BASIC_REDUCING, dtype=oracle.DTYPES, reduction=(*oracle.REDUCTIONS, "premul_sum")),
-    retired=grid(
-        _is_optional,
-        op=[op for op in REDUCING_OPS if op not in BASIC_OPS],
-        dtype=("bfloat16", "float32"),
-        reduction=("sum", "avg", "product"),
-    ),
 )
 def optional_reductions(rank: Rank, op: str, dtype: str, reduction: str) -> None:
     verify_or_refuse(Call(rank, op, dtype=dtype, reduction=reduction, shape=(3, 11)))
@@ -313,12 +310,22 @@ def _split(pattern: str, sender: int, receiver: int) -> int:
     why="Mixture-of-experts routing sends each peer a different number of tokens, often none.",
     fix="Multiply splits by the row's element count. An empty list means equal splits, for that side alone.",
     cases=grid(form=("eager", "functional"), splits=("equal", "uneven", "some_zero", "one_silent", "all_zero"))
-    + grid(form=("default_input", "default_output"), splits=("equal",)),
+    + grid(form=("default_input", "default_output"), splits=("equal",))
+    + grid(form=("eager", "functional"), splits=("rotating",)),
 )
 def all_to_all_splits(rank: Rank, form: str, splits: str) -> None:
+    for turn in range(4 if splits == "rotating" else 2):
+        _all_to_all(rank, form, splits, turn)
+
+
+def _all_to_all(rank: Rank, form: str, splits: str, turn: int) -> None:
+    """Rotating splits change at every other turn, and the shapes of the tensors do not."""
+
     def rows(sender: int, receiver: int) -> torch.Tensor:
-        seed = rank.seed + sender * rank.size + receiver
-        return oracle.values((_split(splits, sender, receiver), 3), torch.float32, seed, "max", rank.size)
+        seed = rank.seed + (turn * rank.size + sender) * rank.size + receiver
+        rotating = 1 + (sender + receiver + turn // 2) % rank.size
+        count = rotating if splits == "rotating" else _split(splits, sender, receiver)
+        return oracle.values((count, 3), torch.float32, seed, "max", rank.size)
 
     sent = [rows(rank.index, peer) for peer in range(rank.size)]
     received = [rows(peer, rank.index) for peer in range(rank.size)]
@@ -397,7 +404,8 @@ def other_shapes(rank: Rank, form: str, dtype: str = "float32", group: str = "wo
     cases=_SHAPE_FORMS,
 )
 def other_shapes_supported(rank: Rank, form: str) -> None:
-    _reshaped_call(rank, form).verify()
+    for seed in range(2):
+        _reshaped_call(rank, form, seed=seed).verify()
 
 
 @clause(
@@ -443,13 +451,13 @@ def repeated_output_on_one_rank(rank: Rank, op: str) -> None:
     for seed in range(2):
         choices: dict[str, Any] = {"shape": (2**21,), "seed": seed}
         if not rank.is_last:
-            Call(rank, op, **choices).verify()
+            Call(rank, op, **choices).verify_once()
             continue
         try:
             ArrangedCall(rank, op, "repeated_output", Memory(), Memory(), repeats=False, **choices).run()
         except (RuntimeError, ValueError, TypeError) as error:  # Its peers are still waiting.
             rank.note_refusal(error)
-            Call(rank, op, **choices).verify()
+            Call(rank, op, **choices).verify_once()
 
 
 @clause(

@@ -22,23 +22,18 @@ from ..kit.waiting import (
     WAYS,
     can_wait,
     complete,
-    complete_with_late_peer,
     future_of,
     has_futures,
     is_complete,
     post_from_thread,
     shows_completion,
     stay_away,
+    verify_with_late_peer,
     warm_up,
 )
 from ..model import MUST, SHOULD, clause, grid
 
 _PLAIN_WAYS = ("blocking", "wait", "wait_timeout", "thread")
-
-
-def _late_peer(rank: Rank, op: str, way: str) -> None:
-    call = Call(rank, op)
-    call.check(complete_with_late_peer(call, way))
 
 
 @clause(
@@ -52,7 +47,7 @@ def _late_peer(rank: Rank, op: str, way: str) -> None:
     + grid(op=[op for op in DATA_OPS if op not in EAGER_OPS], way=("wait_tensor",)),
 )
 def waits(rank: Rank, op: str, way: str) -> None:
-    _late_peer(rank, op, way)
+    verify_with_late_peer(rank, op, way)
 
 
 @clause(
@@ -67,7 +62,7 @@ def waits(rank: Rank, op: str, way: str) -> None:
 )
 def futures(rank: Rank, op: str, way: str) -> None:
     with rank.promptly("waiting on the future", seconds=5):
-        _late_peer(rank, op, way)
+        verify_with_late_peer(rank, op, way)
 
 
 @clause(
@@ -81,7 +76,7 @@ def futures(rank: Rank, op: str, way: str) -> None:
     quick=6,
 )
 def polling(rank: Rank, op: str) -> None:
-    _late_peer(rank, op, "poll")
+    verify_with_late_peer(rank, op, "poll")
 
 
 @clause(

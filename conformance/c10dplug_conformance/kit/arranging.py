@@ -60,14 +60,18 @@ class ArrangedCall(Call):
         self, rank: Rank, op: str, aliasing: str, inputs: Memory, outputs: Memory, repeats: bool, **choices: Any
     ) -> None:
         """With ``repeats`` all the inputs of a rank hold the same values, whether or not they share memory."""
-        self._aliasing, self._repeats, self._operands = aliasing, repeats, list[_Operand]()
+        self._aliasing, self._repeats, self._memories = aliasing, repeats, (inputs, outputs)
+        super().__init__(rank, op, **choices)
+
+    def _build(self) -> None:
+        self._operands: list[_Operand] = []
         self._placed: list[_Operand] = []
         self._make_data = functools.cache(super().data)
-        super().__init__(rank, op, **choices)
+        super()._build()
         for sharing in self._share():
-            self._allocate(sharing, inputs, outputs)
+            self._allocate(sharing, *self._memories)
         self._placed, self.expected = list(self._operands), []
-        self._issue = self.operation.build(self)
+        super()._build()
 
     def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
         return self._make_data(member, 0 if self._repeats else part, shape)

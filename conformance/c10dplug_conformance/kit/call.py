@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,9 @@ from .buffers import Allocate
 from .operands import Data, Operands
 from .operations import OPERATIONS
 from .rank import Rank
+
+#: The most elements in a rank's share of a call that ``verify`` repeats. Larger ones would cost the suite much time.
+_MOST_REPEATED = 2048
 
 
 class Call(Operands):
@@ -46,13 +51,26 @@ class Call(Operands):
         super().__init__(rank, group, dtype, shape, reduction, root, layouts, seed, data, uneven, lengths, allocate)
         self.name, self.operation = op, OPERATIONS[op]
         self.tolerance = oracle.tolerance(self.dtype, reduction, self.size)
+        #: Whether ``verify`` makes the call twice. All members have to agree on it.
+        self.is_repeated = (sum(lengths) or math.prod(shape)) <= _MOST_REPEATED
         #: The tensors that a functional operation gave back.
         self.returned: list[torch.Tensor] = []
+        self._build()
+
+    def _build(self) -> None:
         self._issue = self.operation.build(self)
+
+    def again(self) -> Call:
+        """An equal call on other tensors, with new data unless that was given. Not for one made with ``instead``."""
+        repeat = copy.copy(self)
+        repeat.inputs, repeat.outputs, repeat.expected, repeat.returned = [], [], [], []
+        repeat.repetition += 1
+        repeat._build()
+        return repeat
 
     def instead(self, name: str, action: Callable[[], object]) -> Call:
         """Make this a one-off blocking call. Start from a barrier, which has no buffers, and add your own."""
-        self.name, self._issue = name, lambda _: action()
+        self.name, self._issue, self.is_repeated = name, lambda _: action(), False
         return self
 
     @property
@@ -114,7 +132,8 @@ class Call(Operands):
         return [_copy(tensor.detach()) for tensor in self.results]
 
     def check(self, snapshot: list[torch.Tensor] | None = None) -> None:
-        name, results = self.name, self.results if snapshot is None else snapshot
+        name = f"{self.name} (repeated)" if self.repetition else self.name
+        results = self.results if snapshot is None else snapshot
         self.rank.expect_equal(f"number of results of {name}", len(results), len(self.expected))
         for index, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
             if expected is not None:
@@ -125,8 +144,17 @@ class Call(Operands):
             self.rank.expect(buffer.is_untouched(), f"input {index} of {name}", "unchanged", "overwritten")
 
     def verify(self) -> None:
+        """A backend may take another path once it has seen a call, so this makes two. Every member has to use it."""
+        self.verify_once()
+        self.verify_a_repeat()
+
+    def verify_once(self) -> None:
         self.run()
         self.check()
+
+    def verify_a_repeat(self) -> None:
+        if self.is_repeated:
+            self.again().verify_once()
 
     def attempt(self, finish: Callable[[], list[torch.Tensor]] | None = None) -> bool:
         """Verify something optional. Returns False if it was refused, which has to leave every buffer as it was.
@@ -147,7 +175,7 @@ class Call(Operands):
 
 def expect_usable(rank: Rank, group: dist.ProcessGroup | None = None) -> None:
     """An ordinary collective on the group still gives the right result."""
-    Call(rank, "all_reduce", group=group, seed=-2).verify()
+    Call(rank, "all_reduce", group=group, seed=-2).verify_once()
 
 
 def verify_or_refuse(call: Call) -> bool:
@@ -158,6 +186,8 @@ def verify_or_refuse(call: Call) -> bool:
     if False in answers:
         call.rank.expect(True not in answers, "which ranks accepted the call", "all or none", answers)
         expect_usable(call.rank, call.group)
+    else:
+        call.verify_a_repeat()
     return False not in answers
 
 

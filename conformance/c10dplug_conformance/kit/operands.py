@@ -47,6 +47,8 @@ class Operands:
         self.outputs: list[Buffer] = []
         #: What each output should hold; None where that is not defined.
         self.expected: list[torch.Tensor | None] = []
+        #: How many equal calls this one follows. Each has other data.
+        self.repetition = 0
         self._layouts, self._seed, self._data, self._allocator = layouts, seed, data, allocate
 
     def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
@@ -54,7 +56,7 @@ class Operands:
         shape = self.shape if shape is None else shape
         if self._data:
             return self._data(member, part, shape)
-        seed = hash((self.rank.seed, self._seed, self.members[member], part)) % 2**32
+        seed = hash((self.rank.seed, self._seed, self.repetition, self.members[member], part)) % 2**32
         return oracle.values(shape, self.dtype, seed, self.reduction, self.size)
 
     def block(self, sender: int, receiver: int) -> torch.Tensor:

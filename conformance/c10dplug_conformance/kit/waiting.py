@@ -80,10 +80,24 @@ def has_futures(call: Call, handles: list[Any]) -> bool:
 
 def complete_with_late_peer(call: Call, way: str) -> list[torch.Tensor]:
     """As ``complete``, but the member whose data the others need starts only when they are waiting."""
+    key = f"waiting in repetition {call.repetition}"
     if call.me != call.awaited:
-        return complete(call, way, lambda: call.rank.post("waiting"))
-    stay_away(call, "waiting")
+        return complete(call, way, lambda: call.rank.post(key))
+    stay_away(call, key)
     return complete(call, way)
+
+
+def verify_with_late_peer(rank: Rank, op: str, way: str) -> Call:
+    """Judge a way of waiting for a call that is new to the group, and then for its repeat."""
+    first = Call(rank, op, shape=new_shape(rank))
+    for call in first, first.again():
+        call.check(complete_with_late_peer(call, way))
+    return first
+
+
+def new_shape(rank: Rank) -> tuple[int, int]:
+    """A small one that earlier cases are unlikely to have used for the operation."""
+    return 3, 6 + rank.seed % 90
 
 
 def stay_away(call: Call, key: str) -> bool:
@@ -108,8 +122,8 @@ def others(call: Call) -> list[int]:
 
 
 def warm_up(call: Call) -> None:
-    """Run the same operation once, since a backend may block while it makes its connections on first use."""
-    Call(call.rank, call.operation.name, group=call.group, root=call.root, seed=-3).run()
+    """Run an equal call, which makes this one a repeat. A backend may block while it connects on first use."""
+    call.again().run()
     call.rank.meet(call.members)
 
 
