@@ -1,6 +1,6 @@
 """Ranks serve many cases, and no case pays for what an earlier one did."""
 
-import socket
+import contextlib
 import threading
 import time
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from c10dplug_conformance.pool import job
-from c10dplug_conformance.pool.channel import Channel
+from c10dplug_conformance.pool.channel import channel_pair
 from c10dplug_conformance.profile import Deviation, Profile
 from judging import judge, outcomes
 
@@ -34,10 +34,9 @@ def test_after_a_broken_group_only_the_want_of_another_is_excused(backend, secon
 
 @pytest.mark.parametrize(("progresses", "failures"), [(True, []), (False, ["hang"])])
 def test_a_slow_case_that_makes_progress_has_not_hung(progresses, failures, monkeypatch):
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        rank = Channel(theirs)
-        running = job.Job([SimpleNamespace(channel=Channel(ours), stacks=str)], seconds=60)
+    driver, rank = channel_pair()
+    with contextlib.closing(driver), contextlib.closing(rank):
+        running = job.Job([SimpleNamespace(channel=driver, stacks=str)], seconds=60)
         monkeypatch.setattr(job, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 61))
         if progresses:
             rank.send("progress")

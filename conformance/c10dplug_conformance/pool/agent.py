@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,9 +12,9 @@ from .launcher import Host
 from .local import LocalLauncher, LocalProcess
 
 
-def serve_driver(local: LocalLauncher, dial: Callable[..., socket.socket], host: Mapping[str, Any]) -> int:
+def serve_driver(local: LocalLauncher, dial: Callable[..., Channel], host: Mapping[str, Any]) -> int:
     """Returns the exit status of the run."""
-    channel = Channel(dial(**host))
+    channel = dial(**host)
     ranks: list[LocalProcess] = []
     with contextlib.closing(channel), contextlib.suppress(EOFError, OSError):
         while request := channel.receive():
@@ -23,10 +22,11 @@ def serve_driver(local: LocalLauncher, dial: Callable[..., socket.socket], host:
             match request["type"]:
                 case "dismiss":
                     return request["status"]
+                case "preload":
+                    local.preload(request["modules"])
                 case "launch":
-                    local.preload(request["preload"])
-                    connections = [dial(rank=host["rank"] + index) for index in range(host["ranks"])]
-                    ranks = [local.fork(index, each, each) for index, each in enumerate(connections)]
+                    channels = [dial(rank=host["rank"] + index) for index in range(host["ranks"])]
+                    ranks = [local.fork(index, each, each) for index, each in enumerate(channels)]
                 case "stacks":
                     value = ranks[request["index"]].stacks()
                 case "output":

@@ -1,16 +1,17 @@
-"""Messages over a stream socket, as one JSON object per line."""
+"""Messages between the suite's processes, as JSON over ``multiprocessing.connection``. Nothing is pickled."""
 
 from __future__ import annotations
 
 import contextlib
-import hmac
 import json
 import secrets
-import select
 import socket
+import struct
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 from typing import Any
 
 from ..errors import CannotRunError
@@ -19,25 +20,30 @@ Message = dict[str, Any]
 
 _CONNECT_SECONDS = 60
 _GREETING_SECONDS = 10
+#: A sender that stops for this long in the middle of a message counts as gone.
+_STALL_SECONDS = 30
 _LONGEST_POLL_SECONDS = 2**31 // 1000
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+#: Before Python 3.12, a malformed challenge fails an assertion.
+_HANDSHAKE_ERRORS = AuthenticationError, AssertionError, EOFError, OSError
 
 
 class Channel:
     """Any thread may send. One thread at a time may receive."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self._unread = bytearray()
+    def __init__(self, connected: socket.socket) -> None:
+        """It takes over the socket."""
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _STALL_SECONDS, 0))
+        self.connection: Connection[Any, Any] = Connection(connected.detach())
         self._sending = threading.Lock()
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self.connection.fileno()
 
     def send(self, kind: str, /, **fields: Any) -> None:
-        line = json.dumps({"type": kind, **fields}).encode() + b"\n"
+        encoded = json.dumps({"type": kind, **fields}).encode()
         with self._sending:
-            self._socket.sendall(line)
+            self.connection.send_bytes(encoded)
 
     def answer(self, request: Message, /, **fields: Any) -> None:
         """Reply to what a ``Requester`` sent."""
@@ -45,23 +51,28 @@ class Channel:
 
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next message, or None if none came in time. Raises EOFError once the other end is gone."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while (end := self._unread.find(b"\n")) < 0:
-            if deadline is not None and not readable([self], deadline - time.monotonic()):
-                return None
-            try:
-                chunk = self._socket.recv(1 << 16)
-            except ConnectionError:
-                chunk = b""
-            if not chunk:
-                raise EOFError
-            self._unread += chunk
-        message = json.loads(self._unread[:end])
-        del self._unread[: end + 1]
-        return message
+        if not readable([self], timeout):
+            return None
+        try:
+            encoded = self.connection.recv_bytes()
+        except OSError as error:
+            raise EOFError from error
+        return json.loads(encoded)
 
     def close(self) -> None:
-        self._socket.close()
+        self.connection.close()
+
+
+def channel_pair() -> tuple[Channel, Channel]:
+    one, other = socket.socketpair()
+    return Channel(one), Channel(other)
+
+
+def readable(channels: list[Channel], timeout: float | None) -> list[Channel]:
+    """The channels on which a message, or the end of the stream, arrives in time."""
+    is_finite = timeout is not None and timeout < _LONGEST_POLL_SECONDS
+    ready = wait([channel.connection for channel in channels], timeout if is_finite else None)
+    return [channel for channel in channels if channel.connection in ready]
 
 
 class Requester:
@@ -108,39 +119,57 @@ class Door:
         while (left := deadline - time.monotonic()) > 0:
             self._listener.settimeout(left)
             try:
-                connection, (address, _) = self._listener.accept()
+                connected, (address, _) = self._listener.accept()
             except TimeoutError:
                 break
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            channel = Channel(connection)
-            with contextlib.suppress(EOFError, ValueError, TypeError, KeyError):  # A stray client is dropped.
-                greeting = channel.receive(_GREETING_SECONDS)
-                if greeting and hmac.compare_digest(greeting["secret"], self._secret):
-                    return channel, address, greeting
-            channel.close()
+            # A stray client is dropped.
+            with contextlib.suppress(*_HANDSHAKE_ERRORS), _handshake(connected, _GREETING_SECONDS) as channel:
+                deliver_challenge(channel.connection, self._secret.encode())
+                answer_challenge(channel.connection, self._secret.encode())
+                return channel, address, json.loads(channel.connection.recv_bytes())
         return None
 
     def close(self) -> None:
         self._listener.close()
 
 
-def connect(address: str, port: int, secret: str, greeting: Mapping[str, Any]) -> socket.socket:
-    connection = socket.create_connection((address, port), _CONNECT_SECONDS)
-    connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+def connect(address: str, port: int, secret: str, greeting: Mapping[str, Any]) -> Channel:
+    """Returns once the driver has admitted it. Raises OSError."""
+    connected = socket.create_connection((address, port), _CONNECT_SECONDS)
+    connected.settimeout(None)
     # A case may take long, so only a host that has vanished ends the wait for the next request.
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
     for option, value in _KEEPALIVE.items():
         if hasattr(socket, option):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-    Channel(connection).send("greeting", secret=secret, **greeting)
-    return connection
+            connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    try:
+        with _handshake(connected, _CONNECT_SECONDS) as channel:
+            channel.connection.poll(None)  # The driver may be admitting others.
+            answer_challenge(channel.connection, secret.encode())
+            deliver_challenge(channel.connection, secret.encode())
+            channel.send("greeting", **greeting)
+    except _HANDSHAKE_ERRORS as error:
+        raise ConnectionError(f"the handshake failed with {error!r}") from None
+    return channel
 
 
-def readable(channels: list[Channel], timeout: float) -> list[Channel]:
-    """The channels on which new bytes, or the end of the stream, arrive in time."""
-    poller = select.poll()
-    for channel in channels:
-        poller.register(channel, select.POLLIN)
-    ready = dict(poller.poll(max(timeout, 0) * 1000 if timeout < _LONGEST_POLL_SECONDS else None))
-    return [channel for channel in channels if channel.fileno() in ready]
+@contextlib.contextmanager
+def _handshake(connected: socket.socket, seconds: float) -> Iterator[Channel]:
+    """The challenges have no deadline of their own, and nor have ``Listener`` and ``Client``."""
+
+    def hang_up() -> None:
+        with contextlib.suppress(OSError):
+            connected.shutdown(socket.SHUT_RDWR)
+
+    with connected:
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        channel, timer = Channel(connected.dup()), threading.Timer(seconds, hang_up)
+        timer.start()
+        try:
+            yield channel
+        except BaseException:
+            channel.close()
+            raise
+        finally:
+            timer.cancel()
+            timer.join()

@@ -84,13 +84,16 @@ class Cluster:
         """``count`` is the world size, or 1 for a process on the first host."""
         starters = self._starters if count > 1 else []
         for starter in starters:
-            starter.request("launch", preload=list(preload))
+            starter.request("preload", modules=list(preload))
         own = self._local.launch(min(count, self.hosts[0]["ranks"]), preload)
         for process in own:
             process.address = self._address
         for starter in starters:
             starter.reply()
+            starter.request("launch")
         arrivals = [self._accept("a rank") for starter in starters for _ in range(starter.host["ranks"])]
+        for starter in starters:
+            starter.reply()
         channels = {greeting["rank"]: channel for channel, _, greeting in arrivals}
         remote = [
             RemoteProcess(starter, index, channels[starter.first_rank + index])

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import CannotRunError
-from .channel import Channel, Message, Requester
+from .channel import Channel, Message, Requester, channel_pair
 from .console import STACKS_SIGNAL, Console, appending_file, tail
 from .launcher import Host
 from .placement import environment_without_a_place
@@ -44,18 +44,19 @@ class LocalLauncher:
 
     def launch(self, count: int, preload: Sequence[str] = ()) -> list[LocalProcess]:
         self.preload(preload)
-        return [self.fork(index, *socket.socketpair()) for index in range(count)]
+        return [self.fork(index, *channel_pair()) for index in range(count)]
 
     def preload(self, modules: Sequence[str]) -> None:
         if modules:
             self.ask("preload", modules=list(modules))
 
-    def fork(self, index: int, ours: socket.socket, theirs: socket.socket) -> LocalProcess:
+    def fork(self, index: int, ours: Channel, theirs: Channel) -> LocalProcess:
         """The new rank takes over ``theirs``."""
         self._has_launched, console = True, Console(self._live)
-        with theirs, contextlib.suppress(ConnectionError):  # The request below reports a dead server.
+        # The request below reports a dead server.
+        with contextlib.closing(theirs), contextlib.suppress(ConnectionError):
             socket.send_fds(self._descriptors, [b"."], [theirs.fileno(), *console.descriptors()])
-        return LocalProcess(self, self.ask("fork")["pid"], Channel(ours), console, index)
+        return LocalProcess(self, self.ask("fork")["pid"], ours, console, index)
 
     def ask(self, request: str, **fields: Any) -> Message:
         self._requests.send(request, **fields)

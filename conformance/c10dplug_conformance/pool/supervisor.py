@@ -25,7 +25,7 @@ _LOOK_SECONDS = 0.02
 
 
 class Supervisor:
-    def __init__(self, control: Channel, connection: socket.socket, start: Message) -> None:
+    def __init__(self, control: Channel, connection: Channel, start: Message) -> None:
         self._control, self._console = control, Console(start["live"])
         stdout, stderr, *more = self._console.descriptors()
         inherited, parent = [connection.fileno(), *more], os.getpid()
@@ -36,7 +36,7 @@ class Supervisor:
             os.setpgid(0, 0)
             die_with(parent)
 
-        with connection:
+        with contextlib.closing(connection):
             self._rank = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.worker", *map(str, inherited)],
                 env=start["defaults"] | dict(os.environ) | start["variables"],
@@ -93,7 +93,7 @@ def main() -> int | str:
         return "the launcher set none of RANK, OMPI_COMM_WORLD_RANK, PMI_RANK, PMIX_RANK and SLURM_PROCID"
     try:
         greeting = {"rank": place[0], "size": place[1], "host": socket.gethostname()}
-        control = Channel(connect(address, port, secret, greeting | {"role": "supervisor"}))
+        control = connect(address, port, secret, greeting | {"role": "supervisor"})
         connection = connect(address, port, secret, greeting | {"role": "rank"})
         start = control.receive()
     except EOFError:
