@@ -66,14 +66,10 @@ class Clause:
     exits: bool
     fatal: bool
     large: bool
-    retired: tuple[Params, ...]
     shrink: Shrinker | None
 
     def cases(self) -> list[Case]:
         return [Case(self, params) for params in self.variants]
-
-    def retired_cases(self) -> list[Case]:
-        return [Case(self, params) for params in self.retired]
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +126,6 @@ def clause(
     exits: bool = False,
     fatal: bool = False,
     large: bool = False,
-    retired: Iterable[Params] = (),
     shrink: Shrinker | None = None,
 ) -> Callable[[Callable[..., None]], Clause]:
     """Turn ``check(rank, **params)``, which every rank runs, into a clause.
@@ -148,7 +143,6 @@ def clause(
     :param exits: after the check each process leaves through the interpreter's shutdown, and its status has to be 0.
     :param fatal: the check provokes a failure that it does not offer to handle, so the backend may end its ranks.
     :param large: it needs much memory or time, and runs only with ``--large``.
-    :param retired: cases that a release had. Profiles may still name them.
     :param shrink: turns a failure into a script.
     """
     if not re.fullmatch(r"[A-Z][A-Z0-9]*-[1-9][0-9]*", id):
@@ -173,7 +167,6 @@ def clause(
             exits=exits,
             fatal=fatal,
             large=large,
-            retired=tuple(retired),
             shrink=shrink,
         )
         for case in defined.cases():

@@ -11,10 +11,19 @@ from typing import Any
 from . import toml_file
 from .capabilities import CAPABILITIES
 from .errors import UsageError
+from .migration import migrate_profile
 from .model import Case
 
 SCHEMA = 1
 _SHIPPED = Path(__file__).with_name("profiles")
+_FORM = toml_file.table_of(
+    {
+        "schema": {"title": f"{SCHEMA}, which this version of c10dplug reads", "const": SCHEMA},
+        "backend": toml_file.TEXT,
+        "capabilities": toml_file.list_of(toml_file.TEXT),
+        "deviation": toml_file.listings_of(intermittent={"title": "true or false", "type": "boolean"}),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -44,24 +53,17 @@ def load_profile(path: Path) -> Profile:
     """A bare name that is no file, such as ``gloo``, stands for a profile that ships with the suite."""
     shipped = _SHIPPED / f"{path.name.lower()}.toml"
     file = shipped if str(path) == path.name and not path.is_file() and shipped.is_file() else path
-    table = toml_file.read(file, "profile", ("schema", "backend", "capabilities", "deviation"))
-    if str(table.get("schema", SCHEMA)) != str(SCHEMA):
-        raise UsageError(f"{path}: 'schema' is {table['schema']!r}, and this version of c10dplug reads {SCHEMA}")
-    backend = table.get("backend")
-    if backend is not None and not isinstance(backend, str):
-        raise UsageError(f"{path}: 'backend' has to be a string")
-    capabilities = [name.lower().replace("_", "-") for name in toml_file.strings(table, "capabilities", str(path))]
+    table = toml_file.read(file, "profile", _FORM)
+    migrate_profile(table)
+    capabilities = [name.lower().replace("_", "-") for name in toml_file.strings(table, "capabilities")]
     for name in capabilities:
         if name not in CAPABILITIES:
             hint = toml_file.suggest(name, CAPABILITIES) or f"; there are {', '.join(CAPABILITIES)}"
-            raise UsageError(f"{path}: 'capabilities': unknown capability {name!r}{hint}")
-    deviations = tuple(_deviation(*entry) for entry in toml_file.entries(table, "deviation", str(path)))
-    return Profile(str(path), backend, frozenset(capabilities), deviations)
+            raise UsageError(f"{path}: capabilities: unknown capability {name!r}{hint}")
+    deviations = tuple(map(_deviation, table.get("deviation", ())))
+    return Profile(str(path), table.get("backend"), frozenset(capabilities), deviations)
 
 
-def _deviation(entry: Any, where: str) -> Deviation:
-    table = toml_file.table(entry, ("cases", "reason", "torch", "intermittent"), where)
-    listed = toml_file.listing(table, where, "why the backend deviates")
-    if not isinstance(intermittent := table.get("intermittent", False), bool):
-        raise UsageError(f"{where}: 'intermittent' has to be true or false")
-    return Deviation(listed.cases, listed.reason, listed.releases, intermittent)
+def _deviation(table: dict[str, Any]) -> Deviation:
+    listed = toml_file.listing(table)
+    return Deviation(listed.cases, listed.reason, listed.releases, table.get("intermittent", False))

@@ -91,6 +91,8 @@ class Failure:
     observed: str
     #: A traceback, or the stacks of a process that hung or crashed. For one that left none, its last output.
     detail: str = ""
+    #: The frames of an exception and of those that caused it: the original error first, its innermost frame first.
+    tracebacks: list[list[dict[str, Any]]] = field(default_factory=list)
 
 
 @dataclass

@@ -83,8 +83,7 @@ def _accept(request: Request, facts: Message, report: Report) -> None:
     if described := facts["described"]:
         report.environment |= {name: described[name] for name in ("plugin", "library")}
         report.environment["sources"] += described["sources"]
-        if described["variables"] is not None:
-            report.environment["variables"] = described["variables"] | shown_variables(OF_TORCH_AND_THE_SUITE)
+        report.environment["variables"] = described["variables"] | shown_variables(OF_TORCH_AND_THE_SUITE)
         report.capabilities |= frozenset(described["capabilities"])
         report.environment |= {"distribution": described["distribution"], "device": described["device"]}
         if described["unavailable"]:

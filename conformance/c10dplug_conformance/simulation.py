@@ -11,6 +11,7 @@ from . import toml_file
 from .model import Case
 
 VARIABLE = "C10DPLUG_SIMULATION"
+_FORM = toml_file.table_of({"description": toml_file.TEXT, "cannot_run": toml_file.listings_of()}, ["description"])
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,5 @@ def current_simulation() -> Simulation | None:
     """None on real hardware."""
     if not (path := os.environ.get(VARIABLE)):
         return None
-    table = toml_file.read(Path(path), f"file of {VARIABLE},", ("description", "cannot_run"))
-    listings = tuple(
-        toml_file.listing(toml_file.table(entry, ("cases", "reason", "torch"), where), where, "what is not simulated")
-        for entry, where in toml_file.entries(table, "cannot_run", path)
-    )
-    return Simulation(path, toml_file.text(table, "description", path, "what stands in for the device"), listings)
+    table = toml_file.read(Path(path), f"file of {VARIABLE},", _FORM)
+    return Simulation(path, table["description"].strip(), tuple(map(toml_file.listing, table.get("cannot_run", ()))))

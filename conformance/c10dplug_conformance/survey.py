@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 OF_TORCH_AND_THE_SUITE = "TORCH_DISTRIBUTED_", "C10DPLUG_"
 _BUILT_IN = "gloo", "nccl", "mpi", "ucc", "xccl"
-#: For a backend that does not name its own.
+#: For a backend that is no plugin.
 _OF_LIBRARIES = "GLOO_", "NCCL_", "CCL_", "TORCH_NCCL_"
 
 

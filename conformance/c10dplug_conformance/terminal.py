@@ -198,8 +198,7 @@ def describe_cause(cause: Cause, clause: Document) -> list[tuple[str | None, str
     lines += [("bold", f"  hint: {cause.hint}")] if cause.hint else []
     lines.append((None, f"  {case['id']} failed on {document.describe_failure(failure, in_full=False)}"))
     if cause.breaks_its_clause:
-        basis = f" ({bases.label(clause['basis'])})" if "basis" in clause else ""
-        lines.append(("dim", f"  {clause['level']}{basis}: {clause['rule']}"))
+        lines.append(("dim", f"  {clause['level']} ({bases.label(clause['basis'])}): {clause['rule']}"))
     if cause.has_a_fix:
         lines.append((None, f"  fix: {clause['fix']}"))
     output = case.get("output", {})

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
-import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,18 +12,17 @@ from typing import Any, TypeVar
 from .errors import UsageError
 from .model import Case
 from .patterns import compiled
-from .reading import MOST_DEPTH, check_values, read_bytes, too_deep
 
 if sys.version_info >= (3, 11):
     import tomllib as tomllib
 else:
     import tomli as tomllib
 
-_MOST_MIB = 4
-_MOST_WILDCARDS = 2000
-_LONGEST_PATTERN = 300
-#: The parser takes quadratic time over a key of many dotted parts.
-_DEEP_KEY = re.compile(rf"(?:\.[ \t]*(?:[\w-]+|\"[^\"\n]*\"|'[^'\n]*')[ \t]*){{{MOST_DEPTH}}}")
+#: A JSON schema. Its ``title`` says, in an error, what was expected.
+Schema = dict[str, Any]
+
+TEXT: Schema = {"title": "a text", "type": "string", "pattern": r"\S"}
+_RELEASE: Schema = {"title": 'a release in quotes, such as "2.13"', "type": "string", "pattern": r"^\d+\.\d+$"}
 
 
 @dataclass(frozen=True)
@@ -41,83 +38,52 @@ class Listing:
 L = TypeVar("L", bound=Listing)
 
 
-def read(path: Path, kind: str, keys: tuple[str, ...]) -> dict[str, Any]:
+def table_of(keys: dict[str, Schema], required: Sequence[str] = ()) -> Schema:
+    return {"type": "object", "properties": keys, "propertyNames": {"enum": list(keys)}, "required": list(required)}
+
+
+def list_of(item: Schema, least: int = 0) -> Schema:
+    """One item may stand for a list of one."""
+    return {"if": {"type": "array"}, "then": {"items": item, "minItems": least}, "else": item}
+
+
+def listings_of(**more_keys: Schema) -> Schema:
+    keys = {"cases": list_of(TEXT, least=1), "reason": TEXT, "torch": list_of(_RELEASE), **more_keys}
+    return {"title": "tables in [[double brackets]]", "type": "array", "items": table_of(keys, ["cases", "reason"])}
+
+
+def read(path: Path, kind: str, schema: Schema) -> dict[str, Any]:
+    import jsonschema  # Slow to import, and most runs read no such file.
+
     try:
-        raw = read_bytes(path, _MOST_MIB)
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if _DEEP_KEY.search(content := raw.decode("utf-16" if utf16 else "utf-8-sig")):
-            raise too_deep(path)
-        check_values(path, document := tomllib.loads(content))
-        return table(document, keys, str(path))
-    except RecursionError:
-        raise too_deep(path) from None
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UsageError(f"cannot read the {kind} {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UsageError(f"{path}: line {line} is not UTF-8") from None
-    except ValueError as error:
-        raise UsageError(f"{path}: {str(error).partition(';')[0]}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not TOML in UTF-8: {error}") from None
+    for mistake in jsonschema.Draft202012Validator(schema).iter_errors(document):
+        place = "".join(f" {step + 1}" if isinstance(step, int) else f": {step}" for step in mistake.absolute_path)
+        broken: Any = mistake.schema
+        problem = f"expected {broken['title']}, not {mistake.instance!r}" if "title" in broken else mistake.message
+        raise UsageError(f"{path}{place}: {problem:.200}")
+    return document
 
 
-def table(value: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise UsageError(f"{where}: expected a table with the keys {', '.join(keys)}")
-    found: dict[str, Any] = {}
-    for key, item in value.items():
-        if key.lower() not in keys:
-            hint = suggest(key, keys) or f"; the keys are {', '.join(keys)}"
-            raise UsageError(f"{where}: unknown key {key!r}{hint}")
-        if key.lower() in found:
-            raise UsageError(f"{where}: the key {key!r} is given twice, in different letter case")
-        found[key.lower()] = item
-    return found
+def strings(table: dict[str, Any], key: str) -> tuple[str, ...]:
+    value = table.get(key, [])
+    return tuple(item.strip() for item in ([value] if isinstance(value, str) else value))
 
 
-def entries(parent: dict[str, Any], key: str, where: str) -> list[tuple[Any, str]]:
-    """Each ``[[key]]`` table, with its place for messages."""
-    found = parent.get(key, [])
-    if not isinstance(found, list):
-        raise UsageError(f"{where}: {key!r} has to be written as [[{key}]] tables")
-    return [(entry, f"{where}: {key} {number}") for number, entry in enumerate(found, 1)]
-
-
-def strings(parent: dict[str, Any], key: str, where: str) -> tuple[str, ...]:
-    value = parent.get(key, [])
-    values = [value] if isinstance(value, str) else value
-    if not isinstance(values, list) or not all(isinstance(item, str) for item in values):
-        raise UsageError(f"{where}: {key!r} has to be a string or a list of strings")
-    return tuple(item.strip() for item in values)
-
-
-def text(parent: dict[str, Any], key: str, where: str, purpose: str) -> str:
-    value = parent.get(key)
-    if not isinstance(value, str) or not value.strip():
-        raise UsageError(f"{where}: {key!r} has to say {purpose}")
-    return value.strip()
-
-
-def listing(entry: dict[str, Any], where: str, purpose: str) -> Listing:
-    cases, releases = strings(entry, "cases", where), strings(entry, "torch", where)
-    if not cases:
-        raise UsageError(f"{where}: 'cases' has to name a clause or a case")
-    if max(map(len, cases)) > _LONGEST_PATTERN:
-        raise UsageError(f"{where}: 'cases' has an entry of more than {_LONGEST_PATTERN} characters")
-    for release in releases:
-        if not re.fullmatch(r"\d+\.\d+", release):
-            raise UsageError(f"{where}: 'torch' takes releases such as \"2.13\", not {release!r}")
-    return Listing(cases, text(entry, "reason", where, purpose), releases)
+def listing(table: dict[str, Any]) -> Listing:
+    return Listing(strings(table, "cases"), table["reason"].strip(), strings(table, "torch"))
 
 
 def listings_by_case(listings: Sequence[L], cases: Collection[Case], release: str, where: str) -> dict[str, L]:
-    """The first listing that names each case. A pattern that names none, not even a retired one, is a mistake."""
-    retired = [case for clause in dict.fromkeys(case.clause for case in cases) for case in clause.retired_cases()]
-    by_name: dict[str, list[str]] = {case.id.lower(): [] for case in retired}
+    """The first listing that names each case. A pattern that names none is a mistake."""
+    by_name: dict[str, list[str]] = {}
     for case in cases:
         for name in {case.id, case.clause.id}:
             by_name.setdefault(name.lower(), []).append(case.id)
-    if sum("*" in pattern for listed in listings for pattern in listed.cases) > _MOST_WILDCARDS:
-        raise UsageError(f"{where}: more than {_MOST_WILDCARDS} patterns have a *")
     found: dict[str, L] = {}
     for number, listed in enumerate(listings, 1):
         if listed.releases and release not in listed.releases:

@@ -49,8 +49,6 @@ def test_conform(cases, few_packages, tmp_path):
     report = document.load(tmp_path / "report.json")
     assert (report["part"]["stopped"], report["counts"]["failed"]) == (None, 0)
     assert report["counts"]["passed"] > 5
-    error = c10dplug("report", "--merge", tmp_path / "report.json", status=2, **few_packages)
-    assert "reading a report needs the package jsonschema" in error
 
 
 def test_bench(few_packages, tmp_path):

@@ -25,8 +25,8 @@ def load(tmp_path, data):
     [
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        TEXT.upper().encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.replace('["VAL-16"]', '"VAL-16"').encode(),
         TEXT.lower().replace("any-", "any_").encode(),
         f"schema = 1\n{TEXT}".encode(),
     ],
@@ -39,28 +39,32 @@ def test_as_people_type_them(data, tmp_path):
     ("old", "new", "message"),
     [
         ('"gloo"', "gloo", "line 1"),
-        ("capabilities", "capabilites", "unknown key 'capabilites'; did you mean 'capabilities'"),
+        ("capabilities", "capabilites", "'capabilites' is not one of .*'capabilities'"),
         ("p2p", "p3p", "unknown capability 'p3p'"),
         ("VAL-16", "VAL-160", "deviation 1: no clause or case is 'VAL-160'; did you mean 'VAL-16'"),
-        ('"ü"', '""', "deviation 1: 'reason'"),
-        ('"ü"', "[" * 5000 + "]" * 5000, "nested deeper than 32 levels"),
-        ("backend", "a." * 100_000 + "b", "nested deeper than 32 levels"),
+        ('"ü"', '""', "deviation 1: reason: expected a text, not ''"),
+        ('reason = "ü"', "", "deviation 1: 'reason' is a required"),
+        ('"ü"', '"ü"\ntorch = [2.13]', "deviation 1: torch 1: expected a release in quotes"),
+        ('"ü"', '"ü"\nintermittent = "yes"', "intermittent: expected true or false"),
+        ('["VAL-16"]', "[]", "deviation 1: cases: "),
+        ("[[deviation]]", "[deviation]", "deviation: expected tables in"),
+        ('"ü"', "[" * 5000 + "]" * 5000, "is not TOML"),
         ('"ü"', "9" * 5000, "digits"),
-        ('"ü"', '"' + "a" * 2**22 + '"', "larger than 4 MiB"),
         ("VAL-16", "*" + "a*" * 40 + "#", "no clause or case"),
-        ("backend", "schema = 2\nbackend", "'schema' is 2"),
+        ("backend", "schema = 2\nbackend", "schema: expected 1, which this version of c10dplug reads, not 2"),
     ],
     ids=lambda text: text[:20],
 )
 def test_mistakes_name_the_line_or_key(old, new, message, tmp_path):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(UsageError, match=message) as raised:
         load(tmp_path, TEXT.replace(old, new).encode())
+    assert "\n" not in str(raised.value)
 
 
-def test_a_case_that_a_release_had_may_still_be_listed(tmp_path):
-    retired = "LAY-1[functional.all_reduce-input-stepped-all_ranks]"
-    assert retired not in all_cases()
-    assert load(tmp_path, TEXT.replace("VAL-16", retired).encode())[1] == []
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_another_encoding_is_refused(encoding, tmp_path):
+    with pytest.raises(UsageError, match="is not TOML in UTF-8"):
+        load(tmp_path, TEXT.encode(encoding))
 
 
 def test_deviations_still_run_and_still_count(launcher):

@@ -124,11 +124,11 @@ def test_breaches_are_told_apart_by_their_basis():
     assert list(document.breaches(report).values()) == [["VAL-3"], ["NUM-2"], ["WORK-8"]]
 
 
-def test_a_huge_report_is_refused_unread(tmp_path, capsys):
-    with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(3 << 30)
-    assert main(["report", str(tmp_path / "huge.json")]) == 2
-    assert "larger than 256 MiB" in capsys.readouterr().err
+@pytest.mark.parametrize("text", ["", "{", "[" * 100_000], ids=len)
+def test_what_is_not_json_is_refused(text, tmp_path, capsys):
+    (path := tmp_path / "report.json").write_text(text)
+    assert main(["report", str(path)]) == 2
+    assert "is not JSON" in capsys.readouterr().err
 
 
 def test_sharing_is_named_beside_the_verdict(every_format):
@@ -160,8 +160,7 @@ def test_conversion(tmp_path):
         (lambda report: report.update(verdict="conformant"), "contradicts itself"),
         (lambda report: report["cases"].append(report["cases"][0]), "lists a case twice"),
         (lambda report: report.update(out_of_reach=[MUST]), "is out of reach, but ran"),
-        (lambda report: report.update(seconds=10**400), "beyond 64 bits"),
-        (lambda report: report.update(deep=json.loads("[" * 40 + "]" * 40)), "nested deeper than 32"),
+        (lambda report: report.update(seconds=10**400), "$.seconds"),
         (lambda report: report.update(schema=2), "has schema 2"),
         (lambda report: report["cases"][0].pop("outcome"), "$.cases[0]"),
     ],

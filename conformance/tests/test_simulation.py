@@ -38,9 +38,9 @@ def test_listed_cases_do_not_run(file, launcher):
     ("text", "message"),
     [
         (None, "cannot read the file of C10DPLUG_SIMULATION"),
-        ("", "'description' has to say"),
-        (TEXT.replace("cannot_run", "cannot-run"), "did you mean 'cannot_run'"),
-        (TEXT.replace("it has no reduce", ""), "cannot_run 1: 'reason'"),
+        ("", "'description' is a required"),
+        (TEXT.replace("cannot_run", "cannot-run"), "'cannot-run' is not one of"),
+        (TEXT.replace("it has no reduce", ""), "cannot_run 1: reason: expected"),
         (TEXT.replace("[reduce]", "[reduc]"), "cannot_run 1: no clause or case is"),
     ],
 )

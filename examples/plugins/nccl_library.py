@@ -22,6 +22,7 @@ plugin = LibraryPlugin(
     },
     reduce_ops={ReduceOp.SUM: 0, ReduceOp.PRODUCT: 1, ReduceOp.MAX: 2, ReduceOp.MIN: 3, ReduceOp.AVG: 4},
     connects_lazily=True,
+    variables=["NCCL_"],
     sharing_variables={"NCCL_HOSTID": "c10dplug-rank-{rank}"},  # NCCL refuses two ranks on one GPU of one host.
 )
 register_plugin("nccl-library", plugin)

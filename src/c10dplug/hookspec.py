@@ -167,7 +167,7 @@ class BackendInfo:
 
     variables: Sequence[str] | None = None
     """How the names of the environment variables that configure the library begin, such as ``"FI_"``. Reports show
-    their values. Without it they show those of Gloo, NCCL and oneCCL."""
+    their values."""
 
     symmetric_memory: object = None
     """A module or an object with the symmetric memory hooks. With ``streams``, the communicator also needs

@@ -66,7 +66,7 @@ class Cause:
     def trace(self) -> list[str]:
         """A few frames, innermost first. A backend in C++ has none, and gets those that lead to it."""
         frames = self.frames
-        if not frames and "plugin" not in self.environment and (found := stacks(self.failure["detail"])):
+        if not frames and "plugin" not in self.environment and (found := stacks(self.failure)):
             frames = found[-1 if self.failure["kind"] == "hang" else 0]  # The main thread is listed last.
         return [str(frame) for frame in frames[:_NAMED]]
 
@@ -151,7 +151,7 @@ def is_derived(op: str, dtype: str, plugin: Document) -> bool:
 def _origin(failures: list[Document], sources: Iterable[str]) -> tuple[Document, list[Frame]]:
     """Of the ranks that hang in the backend's code, the odd one out is the likeliest to hold up the others."""
     candidates = [each for each in failures if each["kind"] != "blocked"] or failures
-    found = [(each, own_frames(each["detail"], tuple(sources))) for each in candidates]
+    found = [(each, own_frames(each, tuple(sources))) for each in candidates]
     places = Counter(frames[0] for _, frames in found if frames)
 
     def rank(candidate: tuple[Document, list[Frame]]) -> tuple[bool, bool, bool, int]:

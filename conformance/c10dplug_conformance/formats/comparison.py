@@ -95,7 +95,7 @@ def troubled_clauses(reports: Sequence[Document]) -> list[list[str]]:
 
 
 def _standing(clause: Document) -> str:
-    return f"{clause['level']} ({clause['basis']['kind']})" if "basis" in clause else clause["level"]
+    return f"{clause['level']} ({clause['basis']['kind']})"
 
 
 def _result(cases: list[Document]) -> str:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
+from ..migration import migrate_report
 from ..model import id_order
-from ..reading import check_values, read_bytes, too_deep
 from ..report import SCHEMA, SIMULATED, Evidence, Outcome
 
 #: A whole report, or one of its clauses, cases or failures, as ``report.schema.json`` describes it.
@@ -23,7 +23,6 @@ OUTCOMES = tuple(outcome.value for outcome in Outcome)
 #: The outcomes that count against the backend.
 BROKEN = tuple(outcome.value for outcome in Outcome if outcome.counts_against)
 
-_MOST_MIB = 256
 _CASES_NAMED = 4
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -37,28 +36,23 @@ def to_json(report: Document) -> str:
 
 
 def load(path: Path) -> Document:
-    try:
-        import jsonschema  # Slow to import, and a run does not need it.
-    except ImportError:
-        raise UsageError("reading a report needs the package jsonschema; install it, or read it elsewhere") from None
+    import jsonschema  # Slow to import, and a run does not need it.
 
     try:
-        report = json.loads(read_bytes(path, _MOST_MIB))
+        report = json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except RecursionError:
-        raise too_deep(path) from None
     except MemoryError:
         raise UsageError(f"{path} does not fit in memory") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {str(error).partition(';')[0]}") from None
-    check_values(path, report)
     if not isinstance(report, dict) or "schema" not in report:
         raise UsageError(f"{path} is no report of `c10dplug conform --json`")
     if report["schema"] != SCHEMA:
         raise UsageError(f"{path} has schema {report['schema']!r}, and this version of c10dplug reads {SCHEMA}")
     for mistake in jsonschema.Draft202012Validator(json.loads(schema_text())).iter_errors(report):
         raise UsageError(f"{path}: {mistake.json_path}: {mistake.message[:200]}")
+    migrate_report(report)
     if contradiction := _contradiction(report):
         raise UsageError(f"{path} contradicts itself: {contradiction}")
     return report
@@ -76,7 +70,7 @@ def _contradiction(report: Document) -> str | None:
     if counts(report["cases"]) != {outcome: count for outcome, count in report["counts"].items() if count}:
         return "its counts are not those of its cases"
     declined = {case["id"] for case in report["cases"] if case["outcome"] == "not-run" and "reason" in case}
-    if unexplained := set(report.get("out_of_reach", ())) - declined:
+    if unexplained := set(report["out_of_reach"]) - declined:
         return f"{min(unexplained)} is out of reach, but ran or does not say why"
     if part := report.get("part"):
         judged = {case["id"] for case in report["cases"] if case["outcome"] != "not-run"}
@@ -92,8 +86,8 @@ def _contradiction(report: Document) -> str | None:
 
 def evidence(report: Document, shortfalls: Sequence[str]) -> Evidence:
     must = {case["id"]: Outcome(case["outcome"]) for case in report["cases"] if case["level"] == "MUST"}
-    excused = {*report["needing_more_ranks"], *report.get("out_of_reach", ()), *_beyond_simulation(report)}
-    excused.update(report.get("needing_large", ()))
+    excused = {*report["needing_more_ranks"], *report["out_of_reach"], *_beyond_simulation(report)}
+    excused.update(report["needing_large"])
     return Evidence(must, report["world_size"], excused, shortfalls, "simulation" in report)
 
 
@@ -139,7 +133,7 @@ def breaches(report: Document) -> dict[str, list[str]]:
     for clause, _ in by_clause(report):
         if clause["id"] in failed and clause["level"] == "SHOULD":
             advice.append(clause["id"])
-        elif clause["id"] in failed and "basis" in clause:
+        elif clause["id"] in failed:
             basis = clause["basis"]
             kind = of_the_project if basis["kind"] == "project" else extended if basis.get("extended") else of_torch
             kind.append(clause["id"])
@@ -157,7 +151,7 @@ def left_out(report: Document) -> list[str]:
     if more := set(report["needing_more_ranks"]):
         clauses = ", ".join(clauses_of(report, more))
         said.append(f"{len(more)} cases need a world size above {report['world_size']}, in {clauses}")
-    if large := set(report.get("needing_large", ())):
+    if large := set(report["needing_large"]):
         said.append(f"{len(large)} cases run only with --large, in {', '.join(clauses_of(report, large))}")
     return said
 
@@ -172,7 +166,7 @@ def caveats(report: Document) -> list[str]:
     if sharing := report.get("sharing"):
         said.append(f"ranks shared a device: up to {sharing['ranks_per_device']} on one")
     said += left_out(report)
-    out_of_reach = set(report.get("out_of_reach", ()))
+    out_of_reach = set(report["out_of_reach"])
     by_reason: dict[str, list[str]] = {}
     for case in report["cases"]:
         if case["id"] in out_of_reach:

@@ -23,7 +23,7 @@ def check_destinations(outputs: Mapping[str, Path], inputs: Mapping[str, Path]) 
     for name, path in outputs.items():
         if path.is_dir():
             raise UsageError(f"cannot write {path}: it is a directory")
-        if is_stream(path):
+        if _is_stream(path):
             continue
         if taken.setdefault(path.resolve(), name) != name:
             raise UsageError(f"{name} would overwrite {path}, which is also {taken[path.resolve()]}")
@@ -48,14 +48,14 @@ def write_reports(report: Document, paths: Mapping[str, Path]) -> None:
         raise UsageError("; ".join(errors))
 
 
-def is_stream(path: Path) -> bool:
-    """A pipe or a device has to be written to, not replaced. So has /dev/stdout, even if it leads to a file."""
-    return path.exists() and (not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/")))
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device has to be written to, not replaced."""
+    return path.exists() and not path.is_file()
 
 
 def write(path: Path, content: bytes) -> None:
     try:
-        if is_stream(path):
+        if _is_stream(path):
             with path.open("ab") as stream:
                 stream.write(content)
         else:

@@ -29,7 +29,7 @@ def _add_case(suite: ElementTree.Element, report: Document, clause: Document, ca
     element = _add(suite, "testcase", name=case["id"], classname=classname, time=str(case["seconds"]))
     if case["outcome"] == "failed":
         lines = [f"{clause['level']}: {clause['rule']}", f"fix: {clause['fix']}", f"rerun: {case['rerun']}"]
-        lines += [f"basis: {bases.describe(clause['basis'])}"] if "basis" in clause else []
+        lines.append(f"basis: {bases.describe(clause['basis'])}")
         lines += [f"\n{describe_failure(failure)}\n{failure['detail']}".rstrip() for failure in case["failures"]]
         lines += [f"\nrank {rank} wrote:\n{text}" for rank, text in case.get("output", {}).items()]
         message = describe_failure(case["failures"][0], in_full=False)

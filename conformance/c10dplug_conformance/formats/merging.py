@@ -25,11 +25,10 @@ def merge(reports: Sequence[Document], names: Sequence[str]) -> Document:
         "seconds": round(sum(part["seconds"] for part in parts), 1),
         "counts": dict.fromkeys(document.OUTCOMES, 0) | document.counts(cases),
         "cases": cases,
+        "invocation": "\n".join(dict.fromkeys(part["invocation"] for part in parts)),
     }
-    if "invocation" in base:
-        merged["invocation"] = "\n".join(dict.fromkeys(part.get("invocation") or part["command"] for part in parts))
     for key in "out_of_reach", "stale_deviations":
-        listed = {case_id for part in parts for case_id in part.get(key, ())}
+        listed = {case_id for part in parts for case_id in part[key]}
         merged[key] = [case["id"] for case in cases if case["id"] in listed]
     evidence = document.evidence(merged, _shortfalls(parts))
     return merged | {"verdict": evidence.verdict().value, "incomplete_because": evidence.incomplete_because()}

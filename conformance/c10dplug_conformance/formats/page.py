@@ -85,8 +85,8 @@ def _facts(report: Document) -> dict[str, str]:
         "Variables": _assignments(environment.get("variables", {})),
         "Set for sharing": _assignments(report.get("sharing", {}).get("variables", {})),
         "Merged from": f"{environment['parts']} parts" if "parts" in environment else None,
-        "Large cases": "included" if report.get("large") else None,
-        "Command": report.get("invocation", report["command"]),
+        "Large cases": "included" if report["large"] else None,
+        "Command": report["invocation"],
     }
     return {name: str(value) for name, value in facts.items() if value}
 

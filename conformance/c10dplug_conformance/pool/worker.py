@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import importlib
 import os
@@ -17,6 +18,7 @@ from dataclasses import asdict
 import torch
 
 from ..catalog import all_cases
+from ..formats.frames import tracebacks_of
 from ..kit.rank import AbandonedError, Rank, Seat
 from ..model import Case, Params
 from ..report import Failure
@@ -90,10 +92,8 @@ class Worker:
         except BaseException as error:  # Distributed checkpoints raise one that is no Exception.
             if isinstance(error, SystemExit) and job["type"] == "call":
                 raise
-            summary = f"{type(error).__name__}: {error}"
-            rank.failures.append(
-                Failure(rank.index, "exception", "the calls of the case", "no error", summary, traceback.format_exc())
-            )
+            observed = f"{type(error).__name__}: {error}", traceback.format_exc(), tracebacks_of(error)
+            rank.failures.append(Failure(rank.index, "exception", "the calls of the case", "no error", *observed))
         failures = [asdict(failure) for failure in rank.failures]
         self._channel.send("done", finished=finished, failures=failures, notes=rank.notes, result=result)
         if rank.leaves and rank.index:
@@ -142,8 +142,9 @@ def serve(connection: int, output: int, stacks: int, keys: int) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(stacks)
     faulthandler.register(STACKS_SIGNAL, stacks)
-    with socket.socket(fileno=connection) as driver, open(keys, encoding="utf-8") as typed:
-        debugger = Debugger(channel := Channel(driver), typed)
+    channel = Channel(socket.socket(fileno=connection))
+    with contextlib.closing(channel), open(keys, encoding="utf-8") as typed:
+        debugger = Debugger(channel, typed)
         if "PYTHONBREAKPOINT" not in os.environ:
             sys.breakpointhook = debugger.set_trace
         try:

@@ -31,8 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     options = parser.parse_args(arguments, argparse.Namespace(invocation=(parser.prog, *arguments)))
-    if sys.stdout is None:  # It was closed, and the next file to be opened would get its number.
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     os.environ.pop("C10DPLUG_REPLACE", None)  # Or a report on one backend would be of another.
     try:
         return options.run(options)

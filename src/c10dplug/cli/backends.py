@@ -47,7 +47,7 @@ def describe(name: str, device: str | None) -> dict[str, Any] | None:
 
 
 def _for_reports(variant: Variant, description: Description) -> dict[str, Any]:
-    info, prefixes = variant.info, variant.info.variables
+    info = variant.info
     modules = {cls.__module__.partition(".")[0] for cls in info.communicator.__mro__} - {"c10dplug", "builtins"}
     files = (getattr(sys.modules.get(name), "__file__", None) for name in modules - sys.stdlib_module_names)
     return {
@@ -57,7 +57,7 @@ def _for_reports(variant: Variant, description: Description) -> dict[str, Any]:
             "warnings": doubts(info, variant.hooks),
         },
         "library": None if description.unavailable else variant.library_version(),
-        "variables": None if prefixes is None else shown_variables(tuple(prefixes)),
+        "variables": shown_variables(tuple(info.variables or ())),
         "sources": sorted(file.removesuffix("__init__.py") for file in files if file),
     }
 

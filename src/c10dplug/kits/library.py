@@ -58,6 +58,7 @@ class LibraryPlugin(LibraryDescription):
             streams=self.streams,
             connects_lazily=self.connects_lazily,
             sharing_variables=self.sharing_variables,
+            variables=self.variables,
         )
 
     def _unusable_hooks(self) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -57,6 +57,9 @@ class LibraryDescription:
     """As in ``BackendInfo``. It also lets a group without ``device_id`` connect for the device of its first tensor."""
 
     sharing_variables: Mapping[str, str] | None = None
+    """As in ``BackendInfo``."""
+
+    variables: Sequence[str] | None = None
     """As in ``BackendInfo``."""
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ def describe_backend() -> BackendInfo:
     return BackendInfo(
         spec_version=2,
         device="cpu",
+        variables=("GLOO_",),
         communicator=GlooCommunicator,
         blocking=False,
         reduce_ops=(ReduceOp.SUM, ReduceOp.PRODUCT),  # Gloo's MIN and MAX keep or lose a NaN by its position.

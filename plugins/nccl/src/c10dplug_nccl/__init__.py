@@ -20,6 +20,7 @@ def describe_backend() -> BackendInfo:
         streams=True,
         connects_lazily=True,
         sharing_variables={"NCCL_HOSTID": "c10dplug-rank-{rank}"},  # NCCL refuses two ranks on one GPU of one host.
+        variables=("NCCL_", "TORCH_NCCL_"),
         exports=EXPORTS,
     )
 

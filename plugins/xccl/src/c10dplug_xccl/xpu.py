@@ -35,6 +35,7 @@ INFO = BackendInfo(
     reduce_ops=(ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX),
     streams=True,
     connects_lazily=True,  # Also with device_id: XCCL has no eager connection.
+    variables=("CCL_",),
 )
 
 
