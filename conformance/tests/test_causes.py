@@ -60,7 +60,8 @@ def test_a_broken_core_stops_the_run_with_one_cause(run_oops):
     assert "the core is broken" in report["incomplete_because"][0]
     (cause,) = causes_of(report)
     assert (cause.headline, len(cause.cases), shown.count("hint:")) == ("broadcast gives wrong values", 8, 1)
-    assert cause.cases[0]["output"] == {"0": "rank 0 says <hello>", "1": "rank 1 says <hello>"}
+    said = {rank: text.splitlines() for rank, text in cause.cases[0]["output"].items()}
+    assert said == {rank: [f"rank {rank} says <hello>"] * 2 for rank in "01"}  # The case repeats its call.
     assert report["environment"]["variables"]["MISTAKE"] == "wrong"
     html = page.to_html(report)
     assert html.index("FSDP2") < html.index("broadcast gives wrong values") < html.index("liboops 1.2")
@@ -85,7 +86,8 @@ def test_a_backend_that_cannot_start_fails_a_must_whatever_is_selected(run_oops)
 
 
 def test_output_of_a_passing_case_is_mentioned_once(run_oops):
-    assert run_oops("talks", keyword="VAL-1 and broadcast")[1].count("says <hello>") == 1
+    shown = run_oops("talks", keyword="VAL-1 and broadcast")[1]
+    assert (shown.count("wrote this in"), shown.count("says <hello>")) == (1, 2)  # The case repeats its call.
 
 
 def test_options_reach_every_group(run_oops):
