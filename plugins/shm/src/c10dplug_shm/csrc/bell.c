@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -47,6 +48,11 @@ bool bell_spin(struct bell *bell, uint32_t seen, int64_t deadline) {
         }
     } while (nanoseconds_now() < deadline);
     return false;
+}
+
+bool bell_yield(struct bell *bell, uint32_t seen, int64_t deadline) {
+    while (bell_read(bell) == seen && nanoseconds_now() < deadline) sched_yield();
+    return bell_read(bell) != seen;
 }
 
 void bell_sleep(struct bell *bell, uint32_t seen, int64_t deadline) {

@@ -23,14 +23,16 @@ struct bell {
     /* 0 while the rank takes part, and then the ticket of the first collective that it did not finish. It has a line of
      * its own, which stays in the peers' caches. */
     alignas(LINE) _Atomic int64_t gave_up_at;
+    _Atomic int32_t core; /* Where the rank last began to wait, plus 1. It seldom changes. */
 };
 
 int64_t nanoseconds_now(void);
 
 uint32_t bell_read(struct bell *bell);
 void bell_ring(struct bell *bell, uint32_t topic);
-/* Returns whether it rang before the deadline. */
+/* These two return whether it rang before the deadline. The second lets other threads have the core meanwhile. */
 bool bell_spin(struct bell *bell, uint32_t seen, int64_t deadline);
+bool bell_yield(struct bell *bell, uint32_t seen, int64_t deadline);
 /* May return early. */
 void bell_sleep(struct bell *bell, uint32_t seen, int64_t deadline);
 

@@ -1,6 +1,7 @@
 #include "progress.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 
 #include "messages.h"
@@ -83,14 +84,30 @@ void note_who_is_gone(struct plugshm *group) {
         if (group->sockets[rank].revents) group->peers[rank].is_gone = true;
 }
 
+static int32_t publish_core(const struct plugshm *group) {
+    int32_t core = sched_getcpu() + 1;
+    if (atomic_load(&group->bell->core) != core) atomic_store(&group->bell->core, core);
+    return core;
+}
+
+static bool shares_its_core(const struct plugshm *group) {
+    int32_t core = publish_core(group);
+    for (int rank = 0; core && rank < group->size; rank++)
+        if (rank != group->rank && atomic_load(&bell_of(&group->table, rank)->core) == core) return true;
+    return false;
+}
+
+/* Linux may put two ranks on one core although there are enough, and spinning would then keep the peer from running.
+ * Yielding, unlike sleeping, leaves both runnable, so the scheduler has a reason to move one. */
 static void await_news(struct plugshm *group, uint32_t seen, int64_t now, int64_t deadline) {
-    int64_t patience = now + CALLER_SPIN_NANOSECONDS;
-    if (!group->spins || !bell_spin(group->bell, seen, patience < deadline ? patience : deadline))
-        bell_sleep(group->bell, seen, deadline);
+    int64_t patience = now + CALLER_SPIN_NANOSECONDS < deadline ? now + CALLER_SPIN_NANOSECONDS : deadline;
+    if (group->spins && (shares_its_core(group) ? bell_yield : bell_spin)(group->bell, seen, patience)) return;
+    bell_sleep(group->bell, seen, deadline);
 }
 
 void progress_until(struct plugshm *group, struct goal goal, int microseconds) {
     int64_t deadline = nanoseconds_now() + (int64_t)microseconds * 1000;
+    if (group->spins) publish_core(group);
     attend(group);
     while (!has_failed(group) && !is_reached(group, goal)) {
         advance_briefly(group);
