@@ -308,7 +308,7 @@ def _compares_quietly(rank):
     tensor = torch.full((2,), 1 << rank, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     dist.all_reduce(tensor, dist.ReduceOp.BOR)
-    eventually(backend_of()._group.ledger.is_empty)
+    eventually(backend_of()._group.queue.is_empty)
     torch.cuda.set_sync_debug_mode("default")
     assert backend_of().get_error().name == "SUCCESS" and tensor.tolist() == [3, 3]
     assert cuda_stand_in.open_contexts() == [rank]
@@ -324,7 +324,7 @@ def _aborts_all(rank):
     groups = [dist.new_group() for _ in range(3)]
     for group in groups:
         total("sim", group)
-        eventually(backend_of(group)._group.ledger.is_empty)
+        eventually(backend_of(group)._group.queue.is_empty)
     store = dist.distributed_c10d._get_default_store()
     if rank == 1:
         post("idle")

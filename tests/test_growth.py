@@ -58,11 +58,11 @@ def _many_pending(rank, kind, count):
             issue(number).wait() if kind == "batches" else dist.send(sent, 0, tag=count - 1 - number)
         return
     before, works = threading.active_count(), [issue(number) for number in range(10)]
-    ledger = backend_of()._group.ledger
+    deadlines = backend_of()._group._deadlines
 
     def cost():
-        ledger._next_look = 0
-        return lines_run(lambda: (works.append(issue(len(works))), ledger.overdue(time.monotonic())))
+        deadlines._next_look = 0
+        return lines_run(lambda: (works.append(issue(len(works))), deadlines.overdue(time.monotonic())))
 
     early = cost()
     works += [issue(number) for number in range(len(works), count - 1)]

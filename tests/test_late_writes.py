@@ -154,7 +154,7 @@ def _library_gives_up(rank):
     if rank == 0:
         work = dist.irecv(tensor, 1, group)
         work.get_future_result()
-        recording.eventually(lambda: backend_of(group)._group.ledger.is_empty())
+        recording.eventually(lambda: backend_of(group)._group.queue.is_empty())
         with pytest.raises(dist.DistBackendError, match="TimeoutError"):
             work.wait()
         GivesUp.posted[0].fill_(1)

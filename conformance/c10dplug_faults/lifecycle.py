@@ -7,7 +7,7 @@ from typing import Any
 
 from c10dplug.bridge.common.backend import Common
 from c10dplug.bridge.common.work import Work
-from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase
 from c10dplug.runtime.lifecycle.closing import Closing
@@ -75,17 +75,17 @@ def destroy_leaves_the_communicator() -> None:
 def messages_have_no_timeout() -> None:
     """A send or a receive waits for ever."""
 
-    @around(Ledger, "admit")
-    def admit(good: Any, self: Ledger, operation: Any, *args: Any, **more: Any) -> None:
+    @around(Queue, "admit")
+    def admit(good: Any, self: Queue, operation: Any, *args: Any, **more: Any) -> None:
         operation.timeout = 1e9 if operation.messages else operation.timeout
         good(self, operation, *args, **more)
 
 
 def _time_first_operations(seconds: float) -> None:
-    used: set[Ledger] = set()
+    used: set[Queue] = set()
 
-    @around(Ledger, "admit")
-    def admit(good: Any, self: Ledger, operation: Any, *args: Any, **more: Any) -> None:
+    @around(Queue, "admit")
+    def admit(good: Any, self: Queue, operation: Any, *args: Any, **more: Any) -> None:
         if self not in used:
             operation.timeout = seconds
         used.add(self)

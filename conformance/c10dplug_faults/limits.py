@@ -10,7 +10,7 @@ import torch
 
 from c10dplug.derive import collectives
 from c10dplug.derive.collectives import Collectives
-from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.plan.fusion import Fusion
 from c10dplug.runtime.plan.requests import Reduction, Requests
 from c10dplug_faults.data import spoil_last_element
@@ -60,7 +60,7 @@ def last_slot_exactly_full() -> None:
 @fault("LIM-6[32_bits_of_ms]")
 def timeout_of_32_bits() -> None:
     """The group's timeout is kept as 32 bits of milliseconds."""
-    around(Ledger, "__init__")(
+    around(Queue, "__init__")(
         lambda good, self, info, health, seconds, log: good(self, info, health, seconds * 1000 % 2**32 / 1000, log)
     )
 

@@ -11,11 +11,11 @@ from c10dplug.bridge.common import coalescing
 from c10dplug.bridge.common.backend import Common
 from c10dplug.bridge.common.work import Work
 from c10dplug.runtime.engine import batch
-from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.engine.order import Order
 from c10dplug.runtime.link.link import Link
 from c10dplug.runtime.link.mailbox import Mailbox
 from c10dplug.runtime.link.wire import DerivedWire
+from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.plan.requests import Requests
 from c10dplug_faults.model import around, disable, fault
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 import c10dplug_gloo
-from c10dplug.runtime.engine.reclaiming import Reclaimer
+from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.lifecycle.closing import Closing
 from c10dplug.runtime.link import link
@@ -22,7 +22,7 @@ from c10dplug_gloo.communicator import GlooCommunicator
 def failed_receive_stays_posted() -> None:
     """A failure ends the waits, and leaves their calls with the library."""
     around(c10dplug_gloo, "BackendInfo")(lambda good, **fields: good(**fields | {"interruptible": False}))
-    disable(Reclaimer, "reclaim")
+    disable(Cleanup, "reclaim")
     disable(GlooCommunicator, "abort")
 
 

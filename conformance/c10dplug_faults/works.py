@@ -14,9 +14,9 @@ from c10dplug.bridge.common.work import Work
 from c10dplug.derive.collectives import Collectives
 from c10dplug.runtime.engine.callbacks import Callbacks
 from c10dplug.runtime.engine.completions import Completions
-from c10dplug.runtime.engine.operation import ENDED
 from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import ENDED
 from c10dplug.runtime.plan import requests
 from c10dplug.runtime.plan.requests import Requests
 from c10dplug_faults.model import around, disable, fault

@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import models
 from c10dplug import backend_of
 from c10dplug.bridge.version import HOLDER_FORWARDS_ALL
-from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.queue import Queue
 from engine import violations
 from recording import eventually
 
@@ -44,18 +44,18 @@ class Puppet:
         self.rank, self.peer, self.random = rank, 1 - rank, random.Random(rank)
         self.issuers = [ThreadPoolExecutor(1) for _ in range(2)]
         self.admitted, self.armed, self.interrupts = threading.local(), False, 0
-        admit = Ledger.admit
+        number = Queue._number
 
-        def counting(ledger, operation):
-            admit(ledger, operation)
+        def counting(queue, is_collective):
             self.admitted.now = True
+            return number(queue, is_collective)
 
         def handler(number, frame):
             if self.armed:
                 self.armed, self.interrupts = False, self.interrupts + 1
                 raise KeyboardInterrupt
 
-        Ledger.admit = counting
+        Queue._number = counting
         signal.signal(signal.SIGALRM, handler)
 
     def begin(self, model, slots):

@@ -31,6 +31,11 @@ class Collectives:
         self._derived = self._over_p2p or OverAllGather(self, library=library)
         self._streams, self._takes_signature = info.streams, library.takes_signature
 
+    def is_native(self, hook: str, dtype: torch.dtype | None, op: ReduceOp | None) -> bool:
+        """Say whether tensors that are not empty go to this hook as they are."""
+        is_known = dtype is None or dtype in self._dtypes if op is None else (dtype, op) in self._native
+        return is_known and self._has_hook(hook)
+
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
         if not tensor.numel():

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from c10dplug.hookspec import GroupContext
+from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.engine.batch import Batches
-from c10dplug.runtime.engine.callbacks import Callbacks, running, waiting
-from c10dplug.runtime.engine.completions import Completions
+from c10dplug.runtime.engine.callbacks import letting_others_pass
+from c10dplug.runtime.engine.completions import CompletionHook, Completions
+from c10dplug.runtime.engine.deadlines import Deadlines, in_gloos_words
 from c10dplug.runtime.engine.executor import Executor
-from c10dplug.runtime.engine.gate import Gate
 from c10dplug.runtime.engine.host import HostExecutor
-from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.engine.operation import ENDED, Operation
+from c10dplug.runtime.engine.lone import LoneCalls
+from c10dplug.runtime.engine.queue import Lone, Queue
 from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Failure, Health, Phase, Stopped
@@ -29,12 +31,16 @@ from c10dplug.runtime.lifecycle.diagnosis import Arrivals
 from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
+from c10dplug.runtime.link.wire import derived_tag
+from c10dplug.runtime.operation import ENDED, FAILED, Operation
 from c10dplug.runtime.plan.fusion import Fusion
+from c10dplug.runtime.plan.plans import Plan, can_plan
 from c10dplug.runtime.plan.requests import Requests
 from c10dplug.runtime.plan.validation import Validator
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import Job
-from c10dplug.runtime.recorder.recorder import open_log
+from c10dplug.runtime.recorder.recorder import Log
+
+__all__ = ["Group", "Lone", "letting_others_pass"]
 
 
 class Group:
@@ -55,6 +61,7 @@ class Group:
         self._connection: Connection = Connection(variant, context, parent._connection if parent else None, token)
         self.context = self._connection.context
         self.health: Health = self._connection.health
+        self.where = self.health.where
         self.health.is_handled = parent is not None and parent.health.is_handled
         try:
             dump = Dump(self.health)
@@ -62,50 +69,68 @@ class Group:
         except BaseException as error:
             raise self._connection.give_up(error)  # noqa: B904
 
-    def _wire(self, collectives: object, dump: Dump) -> None:
+    def _wire(self, collectives: Any, dump: Dump) -> None:
         info, context, health, connection = self.info, self.context, self.health, self._connection
         self.link = connection.links[0]
-        check = Validator(self.variant, context.device, context.size)
+        check = Validator(self.variant, context.device, context.size, derived_tag(info))
         self.requests = Requests(check, collectives, self.link, context)
         fuses = not self.link.coalesces and not self.observers  # Observers compare the user's own sizes.
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
-        self.ledger = ledger = Ledger(info, health, context.timeout.total_seconds(), open_log(self.name, context))
+        self.queue = queue = Queue(info, health, context.timeout.total_seconds(), Log(self.name, context))
         dump.listen(connection.notices)
-        self._runner = runner = Runner(self.link, ledger, health, partial(connection.notices.poll, STORE_SECONDS))
+        self._runner = runner = Runner(self.link, queue, health, partial(connection.notices.poll, STORE_SECONDS))
         self.executor: Executor = (
-            StreamExecutor(info, connection, runner, ledger, health)
+            StreamExecutor(info, connection, runner, queue, health)
             if info.streams
-            else HostExecutor(self.variant, runner, ledger, health)
+            else HostExecutor(self.link, runner, queue, health)
         )
-        self.batches, self.callbacks = Batches(self.name), Callbacks()
+        if isinstance(self.executor, HostExecutor):
+            lone_calls = LoneCalls(self.link, runner, self.executor, queue)
+            self.call_alone, self.wait_alone, self.operation_of = lone_calls.call, lone_calls.wait, queue.operation_of
+        self.has_finished, self.follow = self.executor.has_finished, self.executor.follow
+        self.watch_owner, self.promise = self.executor.watch_owner, queue.callbacks.promise
+        self.batches, self._callbacks, self._deadlines = Batches(self.name), queue.callbacks, Deadlines(queue)
+        self._collectives = collectives
+        self._registers = self.link.has("register_work") or self.link.has("release_work")
+        self.plans: dict[Hashable, Any] = {}  # The bridge's, which knows what makes calls alike.
         self.completions: Completions | None = None
-        self._gate = Gate(self.callbacks, self.executor, runner, health)
         self._monitored_barriers = itertools.count(1)
-        self.monitor = Monitor(connection, ledger, self.executor, self.callbacks, self._gate)
-        self.closing = Closing(connection, ledger, self.executor, runner, self.monitor, dump)
+        self.monitor = Monitor(connection, queue, self.executor, self._deadlines)
+        self.closing = Closing(connection, queue, self.executor, runner.cleanup, self.monitor, dump)
 
     def inherit_settings(self, earlier: Group) -> None:
         """Take over what the program has set on an earlier life of the group."""
-        self.ledger.timeout, self.completions = earlier.ledger.timeout, earlier.completions
+        self.queue.timeout, self.completions = earlier.queue.timeout, earlier.completions
         self.health.abort_hooks.update(earlier.health.abort_hooks)
-        if self.ledger.log is not None and earlier.ledger.log is not None:
-            self.ledger.log.description = earlier.ledger.log.description
+        self.describe(earlier.queue.log.description)
+
+    def plan_for(self, model: Operation) -> Plan | None:
+        if not can_plan(model):
+            return None
+        plan = Plan(model, self._collectives, self.context.rank)
+        _, _, dtype, op, _, _ = plan.call
+        plan.goes_alone = (
+            self.link.fitter.leaves_alone
+            and not (self._registers or self.link.only_tests or self.completions)
+            and (plan.message is None or plan.message.peer not in (None, self.context.rank))
+            and (torch.is_inference_mode_enabled() or not plan.inference)
+            and self._collectives.is_native(plan.name, dtype, ReduceOp.__members__.get(op or ""))
+        )
+        return plan
 
     @held
     def issue(self, operation: Operation, async_op: bool) -> None:
         """Set an operation going. Without `async_op`, also wait for it."""
-        operation.is_async, gate = async_op, self._gate
-        if (turn := running.turn) is not None and operation.is_collective:
-            self.callbacks.before_collective(turn, operation)
+        operation.is_async = async_op
+        if self._callbacks.turns and operation.is_collective:
+            self._callbacks.before_collective(operation)
         if self.completions is not None:
             self.completions.follow(operation)
-        if async_op and self._runner.tells_of_works:
+        if async_op and self._registers:
             self._runner.register(operation)
-        may_be_held = (gate.open_futures or gate.held) and (operation.is_collective or not self.info.concurrent_p2p)
         was_told, is_refused = self.health.told, False
         try:
-            if not (may_be_held and gate.holds(operation)):
-                self.executor.submit(operation)
+            self.executor.submit(operation)
         except BaseException as error:
             self._runner.refuse(operation, error)
             if not (is_refused := isinstance(error, Stopped)):
@@ -116,51 +141,54 @@ class Group:
             if was_told or self.health.failure is None or self.info.streams:
                 raise self.health.error_for(operation)
         if not async_op:
-            if operation.state is not ENDED:
-                self.wait(operation, None)
-            if operation.failed:
-                raise self.health.error_for(operation)
+            self.finish(operation)
 
-    def wait(self, operation: Operation, seconds: float | None) -> bool:
-        if operation.ticket or running.turn is None:
+    def finish(self, operation: Operation) -> None:
+        """Wait as a blocking call does."""
+        self.wait(operation, inf)
+        if operation.state is FAILED:
+            raise self.health.error_for(operation)
+
+    def wait(self, operation: Operation, seconds: float) -> bool:
+        """Return True when the caller may use the results, or the operation has failed. Return False if time is up."""
+        if operation.state >= ENDED:
+            return True
+        if operation.ticket:
             return self.executor.wait(operation, seconds)
-        with waiting(running.turn, lambda: bool(operation.ticket)):  # The gate holds it.
+        with self._callbacks.waiting_for(operation):
             return self.executor.wait(operation, seconds)
 
-    @held
-    def promise(self, operation: Operation, complete: Job, gates: bool) -> None:
-        """Have `complete` called, in its turn, when the operation has ended. For `gates`, see `Gate`."""
-        gates = gates and operation.is_collective and not self.info.streams
-        if gates:
-            self._gate.count_future(operation)
-        self.callbacks.promise(operation, complete, gates)
+    def wait_expired(self, operation: Operation, seconds: float) -> BaseException:
+        words = f"Operation timed out! {in_gloos_words(operation, seconds)}"
+        what = f"{self.name}: {operation} {self.where}"
+        return dist.DistBackendError(f"{what}: wait timed out after {seconds:g} s; it is still running. {words}")
 
     def wait_for_all(self, *, messages: bool) -> None:
-        with self.ledger.lock:
-            pending = list(self.ledger.pending if messages else self.ledger.timed)
-        for operation in (*pending, *self._gate.held.copy()):
-            self.executor.follow(operation)
-            operation.await_end(None)
+        with self.queue.lock:
+            pending = list(self.queue.pending if messages else (*self.queue.timed, *self._callbacks.deferred))
+        for operation in pending:
+            self.follow(operation)
+            operation.await_end(inf)
         if self.completions is not None:
-            self.completions.flush(self.ledger.timeout)
+            self.completions.flush(self.queue.timeout)
 
     @held
     def monitored_barrier(self, seconds: float, names_all: bool) -> None:
         if self.health.phase is not Phase.OPEN:
             raise self.health.error_for("monitored_barrier")
         operation = self.requests.barrier()
-        operation.timeout = seconds + self.ledger.timeout
+        operation.timeout = seconds + self.queue.timeout
         arrivals = Arrivals(self.context, self._connection.store, next(self._monitored_barriers), seconds, names_all)
         arrivals.arrive()
         if not seconds and (complaint := arrivals.complaint()):
             self.health.time_out(complaint)
         else:
             self.issue(operation, True)
-            if operation.state is not ENDED and not self.wait(operation, seconds):
+            if not self.wait(operation, seconds):
                 if complaint := arrivals.complaint():
                     self.health.time_out(complaint)
-                self.wait(operation, None)
-            if not operation.failed:
+                self.wait(operation, inf)
+            if operation.state is not FAILED:
                 return
         raise self.health.error_for("monitored_barrier", arrivals.own_part())
 
@@ -184,24 +212,27 @@ class Group:
 
     @property
     def timeout(self) -> float:
-        return self.ledger.timeout
+        return self.queue.timeout
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self.ledger.timeout = seconds
+        self.queue.timeout = seconds
 
     def extend_timeout(self, seconds: float) -> None:
         """Add torch's ephemeral timeout."""
-        self.ledger.extend_timeout(seconds)
+        self._deadlines.extend(seconds)
+
+    def set_completion_hook(self, hook: CompletionHook) -> None:
+        self.completions = Completions(hook)
+        self.plans.clear()  # A lone call would not report to it.
 
     @property
     def last_sequence(self) -> int:
-        return self.ledger.last_sequence
+        return self.queue.last_sequence
 
     def describe(self, description: str) -> None:
         """Give the flight recorder torch's description of the group."""
-        if self.ledger.log is not None:
-            self.ledger.log.description = description
+        self.queue.log.description = description
 
     # Failing and closing
 
@@ -225,6 +256,11 @@ class Group:
     def failure(self) -> Failure | None:
         """Ask the peers and the library now. The program counts as told."""
         return self.monitor.failure()
+
+    def settle(self) -> Failure | None:
+        """Call it before the program learns that an operation has ended. Return the failure, if there is one."""
+        self.health.settle()
+        return self.health.failure
 
     def error_for(self, what: object) -> BaseException:
         return self.health.error_for(what)

@@ -20,9 +20,8 @@ from c10dplug.bridge.common.work import Work
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import Allocator
-from c10dplug.runtime.engine.completions import Completions
-from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import FAILED, SUCCEEDED, Operation
 from c10dplug.runtime.process.signals import held
 
 _OP_TYPES = {
@@ -91,14 +90,14 @@ class Common(Calls):
             batch.members.append(operation)
             return batch.work if async_op else None
         work = Work(group, operation) if async_op else None
-        if operation.messages and group.info.blocking:  # Only a call that waits anyway may run such a hook itself.
+        if operation.messages:
             operation.waited_at_once = inside_send_or_recv()
         if profiling():
             issue_profiled(group, operation, async_op)
         else:
             group.issue(operation, async_op)
         if operation.messages:  # It has none once it has ended.
-            group.executor.watch_owner(operation, work)
+            group.watch_owner(operation, work)
         return work
 
     def send(self, tensors: Sequence[torch.Tensor], dstRank: int, tag: int) -> Any:
@@ -121,10 +120,10 @@ class Common(Calls):
         operation.absorb(batch.members)
         work.results, work.refusal = operation.outputs, None
         if batch.members:
-            self._group.executor.watch_owner(operation, work)
+            self._group.watch_owner(operation, work)
             issue_profiled(self._group, operation, True) if profiling() else self._group.issue(operation, True)
         else:
-            operation.end(failed=False)
+            operation.move_to(SUCCEEDED)
         return work
 
     @held
@@ -132,7 +131,7 @@ class Common(Calls):
         """Forget a batch that an exception cut short."""
         if (batch := self._group.batches.take()) is not None:
             batch.work.refusal = "was not sent, because its block raised"
-            batch.operation.end(failed=True)
+            batch.operation.move_to(FAILED)
 
     @held
     def _as_one_batch(self, issue_members: Callable[[], object]) -> Work:
@@ -222,7 +221,7 @@ class Common(Calls):
             times = datetime.fromtimestamp(start), datetime.fromtimestamp(end), timedelta(seconds=end - start)
             hook(WorkInfo(op_type, sequence, *times))
 
-        self._group.completions = Completions(report)
+        self._group.set_completion_hook(report)
 
     @property
     def mem_allocator(self) -> Any:

@@ -14,8 +14,8 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug.bridge.common.registry import in_flight_context
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.hookspec import ReduceOp
-from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.plan.requests import SUM, Reduction, coalesce
 
 Tensors = Sequence[torch.Tensor]
@@ -23,11 +23,11 @@ Tensors = Sequence[torch.Tensor]
 _REDUCTIONS = {int(getattr(dist.ReduceOp, op.name)): SUM if op is SUM.op else Reduction(op) for op in ReduceOp}
 _NO_TIMEOUT = timedelta(0)
 
-_is_thread_profiled, _profiler = torch._C._autograd._profiler_enabled, torch.autograd.profiler
+is_thread_profiled, profiler = torch._C._autograd._profiler_enabled, torch.autograd.profiler
 
 
 def profiling() -> bool:
-    return _profiler._is_profiler_enabled or _is_thread_profiled()  # The second misses a profiler of all threads.
+    return profiler._is_profiler_enabled or is_thread_profiled()  # The second misses a profiler of all threads.
 
 
 def _reduction(opts: Any) -> Reduction:
@@ -207,7 +207,7 @@ class Calls:
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         limit = getattr(timeout, "timeout", timeout)  # C++ passes options, and Python a duration.
         seconds = -1 if limit is None else _duration(limit).total_seconds()
-        self._group.monitored_barrier(seconds if seconds >= 0 else self._group.ledger.timeout, wait_all_ranks)
+        self._group.monitored_barrier(seconds if seconds >= 0 else self._group.timeout, wait_all_ranks)
 
     allreduce_sparse = allreduce
     _allgather_base = all_gather_single

@@ -16,24 +16,26 @@ import torch.distributed as dist
 
 from c10dplug.runtime.process.signals import in_backward_pass
 
-_BRIDGE = "c10dplug.bridge."
-_OURS = _BRIDGE, "c10dplug.runtime."
+_OURS = "c10dplug.bridge.", "c10dplug.runtime."
 _SEND_AND_RECV = frozenset(inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
 
 
 def inside_functional_op() -> bool:
     """Say whether the call comes from a functional collective, which registers the work itself."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and _module(frame).startswith(_BRIDGE):
+    while frame.f_back is not None and _module(frame).startswith(_OURS):
         if frame.f_code.co_name == "to_our_group":  # The kernel of an eager collective.
             return False
         frame = frame.f_back
     return frame.f_code.co_filename == torch._ops.__file__
 
 
-def inside_send_or_recv() -> bool:
-    """Say whether torch's `send` or `recv` makes the call. Each calls `isend` or `irecv`, and then waits."""
-    frame: FrameType | None = sys._getframe(2)
+def inside_send_or_recv(depth: int = 2) -> bool:
+    """Say whether torch's `send` or `recv` makes the call. Each calls `isend` or `irecv`, and then waits.
+
+    The frames below `depth` are known to be ours.
+    """
+    frame: FrameType | None = sys._getframe(depth)
     while frame is not None and _module(frame).startswith(_OURS):
         frame = frame.f_back
     return frame is not None and frame.f_back is not None and frame.f_back.f_code in _SEND_AND_RECV

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +12,10 @@ import torch
 from torch._C import _autograd
 
 from c10dplug.bridge.common.leases import Lease
-from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import pool
+from c10dplug.runtime.process.threads import call_bounded, pool
 
 # Completing one ends its event. Until then `stop` has to stay in place, although the group may have gone.
 _open: dict[torch.futures.Future[None], Lease] = {}
@@ -33,7 +34,7 @@ def issue_profiled(group: Group, operation: Operation, async_op: bool) -> None:
     if async_op and not group.info.streams:
         _end_with(operation, event)
         if operation.is_collective:  # Or its end would be seen only when something waits for it.
-            group.executor.follow(operation)
+            group.follow(operation)
     else:
         _autograd._record_function_with_args_exit(event)
 
@@ -59,6 +60,6 @@ def _end(*triggers: torch.futures.Future[None]) -> None:
 def stop(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """An event that ended after its profiler had stopped would write to freed memory."""
     if _open:
-        pool.submit(partial(_end, *_open.copy()), surely=True).result()
+        call_bounded(partial(_end, *_open.copy()), math.inf, surely=True)
     with _ending:
         return stock(*args, **kwargs)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from c10dplug.runtime.process.signals import held
 
 in_flight_context = c10d._allow_inflight_collective_as_graph_input
+set_in_flight_context = c10d._set_allow_inflight_collective_as_graph_input
 
 
 class _Removal(threading.local):
@@ -35,10 +36,10 @@ _put_back = 0  # How often works have been put back.
 def in_flight(on: bool) -> Iterator[None]:
     outer = in_flight_context()
     try:
-        c10d._set_allow_inflight_collective_as_graph_input(on)
+        set_in_flight_context(on)
         yield
     finally:
-        c10d._set_allow_inflight_collective_as_graph_input(outer)
+        set_in_flight_context(outer)
 
 
 def add(work: Any, tensors: Iterable[torch.Tensor]) -> None:

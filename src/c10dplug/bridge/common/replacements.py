@@ -10,7 +10,7 @@ import torch.distributed as dist
 from c10dplug.bridge.common.access import backends_in
 from c10dplug.bridge.common.backend import Common, creating, destroying
 from c10dplug.bridge.patching import is_ours
-from c10dplug.runtime.engine.callbacks import running, waiting
+from c10dplug.runtime.group import letting_others_pass
 from c10dplug.runtime.process.signals import held
 
 _python: Any = dist.distributed_c10d
@@ -54,7 +54,5 @@ def split_source(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def wait_for_future(stock: Any, future: Any) -> Any:
-    if running.turn is None or future.done():
-        return stock(future)
-    with waiting(running.turn, future.done):
+    with letting_others_pass(future.done):
         return stock(future)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -15,14 +17,13 @@ from torch._C._distributed_c10d import WorkResult
 from c10dplug.bridge.common import registry
 from c10dplug.bridge.common.frames import called_by_a_backward_hook, called_by_c10d, called_by_send_or_recv
 from c10dplug.bridge.dynamo import hide_methods
-from c10dplug.runtime.engine.callbacks import running
-from c10dplug.runtime.engine.ledger import in_gloos_words
-from c10dplug.runtime.engine.operation import ENDED, Operation
-from c10dplug.runtime.group import Group
-from c10dplug.runtime.health import Health, Kind
+from c10dplug.runtime.group import Group, Lone, letting_others_pass
+from c10dplug.runtime.operation import ENDED, FAILED, SUCCEEDED, Operation
 from c10dplug.runtime.process.signals import held
+from c10dplug.runtime.process.threads import wait_until
 
 _ZERO = timedelta(0)
+_init_work, _removal = dist.Work.__init__, registry.removal
 
 
 @hide_methods
@@ -39,50 +40,57 @@ class Work(dist.Work):
     def __init__(self, group: Group, operation: Operation) -> None:
         self.group, self.operation = group, operation
         self.results = operation.inputs if operation.name == "send" else operation.outputs
-        super().__init__()
+        _init_work(self)
 
     @classmethod
     def finished(cls, group: Group, results: Sequence[torch.Tensor]) -> Work:
         operation = Operation("the operation", (), results)
-        operation.end(failed=False)
+        operation.move_to(SUCCEEDED)
         return cls(group, operation)
 
     def __str__(self) -> str:
-        return f"{self.group.name}: {self.operation} {self.group.health.where}"
+        return f"{self.group.name}: {self.operation} {self.group.where}"
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        displaced = registry.removal.displaced
-        if displaced is not None:
-            displaced.append(self)
+        operation = self.operation
+        if _removal.displaced is not None:
+            _removal.displaced.append(self)
             return True
         if self.refusal is not None:
             raise RuntimeError(f"{self} {self.refusal}")
-        seconds = timeout.total_seconds() if timeout and timeout > _ZERO else None
-        if not self.operation.is_collective and called_by_send_or_recv():
+        seconds = timeout.total_seconds() if timeout and timeout > _ZERO else inf
+        deadline = seconds if self._future is None else time.monotonic() + seconds
+        if operation.state >= ENDED:
+            pass
+        elif not operation.is_collective and called_by_send_or_recv():
             self._await_as_a_blocking_call()
-        elif not self._await(seconds):
-            words = f"Operation timed out! {in_gloos_words(self.operation, seconds or 0)}"
-            raise dist.DistBackendError(f"{self}: wait timed out after {seconds:g} s; it is still running. {words}")
+        elif not self.group.wait(operation, seconds):
+            raise self.group.wait_expired(operation, seconds)
         self._seen_to_end = True
-        if self._future is not None and self.operation.state is ENDED:
-            with contextlib.suppress(RuntimeError):
-                self._future.wait()  # So that the future is done whenever wait() has returned.
+        if self._future is not None and operation.state >= ENDED:
+            self._await_future(deadline - time.monotonic())
         if self.registered:
             self._unregister()
-        if self.operation.failed:
-            if self.operation.fence is not None:  # A library without abort may yet write.
-                self.operation.fence.order_current_stream()
-            raise self.group.health.error_for(self.operation)
+        if operation.state is FAILED:
+            if operation.fence is not None:  # A library without abort may yet write.
+                operation.fence.order_current_stream()
+            raise self.group.error_for(operation)
         return True
-
-    def _await(self, seconds: float | None) -> bool:
-        return self.operation.state is ENDED or self.group.wait(self.operation, seconds)
 
     @held
     def _await_as_a_blocking_call(self) -> None:
         """Were a handler to raise out of it, the program would have no work to tell when the tensor is free."""
         self.operation.is_async = False
-        self._await(None)
+        self.group.wait(self.operation, inf)
+
+    def _await_future(self, seconds: float) -> None:
+        """So that it is done when `wait` returns, unless a slow callback before it outlasts the wait's limit."""
+        if seconds < inf:
+            with letting_others_pass(self._future.done):
+                wait_until(self._future.done, seconds)
+        else:
+            with contextlib.suppress(RuntimeError):
+                self._future.wait()
 
     @held
     def _unregister(self) -> None:
@@ -90,19 +98,19 @@ class Work(dist.Work):
         registry.remove(self, tensors)
 
     def is_completed(self) -> bool:
-        if self.operation.state is ENDED or self.group.executor.has_finished(self.operation):
+        if self.operation.state >= ENDED or self.group.has_finished(self.operation):
             self._seen_to_end = True
-            self.group.health.settle()
+            self.group.settle()
             return True
         return False
 
     def is_success(self) -> bool:
-        return not self.operation.failed
+        return self.operation.state is not FAILED
 
     def exception(self) -> BaseException | None:
-        if not self.operation.failed:
+        if self.operation.state is not FAILED:
             return None
-        return RuntimeError(f"{self} {self.refusal}") if self.refusal else self.group.health.error_for(self.operation)
+        return RuntimeError(f"{self} {self.refusal}") if self.refusal else self.group.error_for(self.operation)
 
     def result(self) -> list[torch.Tensor]:
         self._require_end("result")
@@ -117,7 +125,7 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def _require_end(self, method: str) -> None:
-        if self.operation.state is not ENDED and self.operation.fence is None:
+        if self.operation.state < ENDED and self.operation.fence is None:
             raise RuntimeError(f"{self} has not finished; call wait() before {method}()")
         if error := self.exception():
             raise error
@@ -134,34 +142,32 @@ class Work(dist.Work):
 
     @property
     def timeout(self) -> timedelta:
-        return timedelta(seconds=self.operation.timeout or self.group.ledger.timeout)
+        return timedelta(seconds=self.operation.timeout or self.group.timeout)
 
     def get_future(self) -> Any:
-        if self.operation.fence is not None and not self.operation.failed and not self.operation.blocks_host:
+        if self.operation.fence is not None and self.operation.state is not FAILED and not self.operation.blocks_host:
             return self.operation.fence.future(self.results)
-        gates = called_by_a_backward_hook() if running.turn is None else running.turn.gates
-        future = self._lazy_future("_future", self.result, gates)
-        self.group.executor.follow(self.operation)
+        future = self._lazy_future("_future", self.result, called_by_a_backward_hook())
+        self.group.follow(self.operation)
         return future
 
     def get_future_result(self) -> Any:
-        outcome = partial(self._outcome, self.group.health, self.operation)  # It must not keep a dropped work alive.
+        outcome = partial(self._outcome, self.group, self.operation)  # It must not keep a dropped work alive.
         future = self._lazy_future("_result_future", outcome, False)
         if not called_by_c10d():  # From 2.16 the flight recorder asks of every work.
-            self.group.executor.follow(self.operation)
+            self.group.follow(self.operation)
         return future
 
     @staticmethod
-    def _outcome(health: Health, operation: Operation) -> int:
-        if not operation.failed:
+    def _outcome(group: Group, operation: Operation) -> int:
+        if operation.state is not FAILED:
             return int(WorkResult.SUCCESS)
-        if health.failure is None:  # It was never sent.
+        if (failure := group.settle()) is None:  # It was never sent.
             return int(WorkResult.UNKNOWN)
-        health.settle()
-        return int(WorkResult.TIMEOUT if health.failure.kind is Kind.TIMEOUT else WorkResult.COMM_ERROR)
+        return int(WorkResult.TIMEOUT if failure.kind.name == "TIMEOUT" else WorkResult.COMM_ERROR)
 
     @held
-    def _lazy_future(self, attribute: str, value: Callable[[], object], gates: bool) -> Any:
+    def _lazy_future(self, attribute: str, value: Callable[[], object], in_hook: bool) -> Any:
         if (future := getattr(self, attribute)) is not None:
             return future
         # The value is produced inside then(), because torch 2.13 and 2.14 crash when DDP reads a future that was
@@ -172,8 +178,31 @@ class Work(dist.Work):
         if (first := self.__dict__.setdefault(attribute, future)) is not future:  # Another thread was quicker.
             producers.clear()
             return first
-        if self.operation.state is ENDED and (self._seen_to_end or self.group.callbacks.is_idle()):
+        if self._seen_to_end and self.operation.state >= ENDED:
             trigger.set_result(None)
         else:
-            self.group.promise(self.operation, lambda: trigger.set_result(None), gates)
+            self.group.promise(self.operation, lambda: trigger.set_result(None), in_hook)
         return future
+
+
+@hide_methods
+class LoneWork(Work):
+    """Of a lone call, which gets an operation only when something asks for more than its end."""
+
+    def __init__(self, group: Group, lone: Lone, results: Sequence[torch.Tensor]) -> None:
+        self.group, self._lone, self.results = group, lone, results
+        _init_work(self)
+
+    @property
+    def operation(self) -> Operation:  # type: ignore[override]
+        return self._lone.operation or self.group.operation_of(self._lone)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        lone = self._lone
+        if lone.operation is None and _removal.displaced is None:
+            if not lone.driver and not timeout:
+                self.group.wait_alone(lone)
+            if lone.entry.ended and lone.operation is None and not self.registered:
+                self._seen_to_end = True
+                return True
+        return super().wait(timeout)

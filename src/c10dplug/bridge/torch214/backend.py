@@ -15,10 +15,11 @@ from c10dplug.bridge.common import registry
 from c10dplug.bridge.common.backend import Common, registry_tensors
 from c10dplug.bridge.common.calls import collective_methods
 from c10dplug.bridge.common.overloads import by_position
+from c10dplug.bridge.common.repeats import MISS, READERS, repeat
 from c10dplug.bridge.common.work import Work
 from c10dplug.bridge.dynamo import hide, hide_methods
-from c10dplug.runtime.engine.operation import Operation
 from c10dplug.runtime.group import Group
+from c10dplug.runtime.operation import Operation
 
 
 class _Issued(threading.local):
@@ -56,7 +57,7 @@ class PluginBackend(Common, c10d.Backend):
         if not version.HOLDER_FORWARDS_ALL or work.refusal is not None:
             if operation.name == "barrier" and issued.expected:
                 # torch would register it under a tensor that nobody can reach. The patched method undoes this switch.
-                c10d._set_allow_inflight_collective_as_graph_input(False)
+                registry.set_in_flight_context(False)
                 tensors = [torch.empty(1)]
                 registry.add(work, tensors)
             work.registered = [*work.registered, *tensors]
@@ -92,9 +93,11 @@ class PluginBackend(Common, c10d.Backend):
 def _taking_keywords(name: str) -> Callable[..., Any]:
     """C++ passes arguments by position, but a program may call the backend itself."""
     plain = getattr(Common, name)
-    positional = by_position(name, plain)
+    positional, read = by_position(name, plain), READERS.get(name)
 
     def method(self: PluginBackend, *args: Any, **kwargs: Any) -> Any:
+        if read and (work := repeat(self._group, read, 0, args, kwargs)) is not MISS:
+            return self._hand_over(work)
         return plain(self, *(positional(args, kwargs) if kwargs else args))
 
     return hide(method)

@@ -8,6 +8,7 @@ from c10dplug.bridge.patching import (
     GroupMethod,
     Patch,
     Releases,
+    StaticMethod,
     names_in,
 )
 
@@ -21,7 +22,7 @@ RETURN_A_WORK = (
     *("reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"),
     *("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
     *("alltoall", "all_to_all_single", "alltoall_base"),
-    *("send", "recv", "recv_anysource", "_end_coalescing"),
+    *("barrier", "send", "recv", "recv_anysource", "_end_coalescing"),
 )
 
 PATCHES = (
@@ -49,14 +50,20 @@ PATCHES = (
         GroupMethod(*names_in(GROUP, *RETURN_A_WORK), label="The methods of `ProcessGroup` that return a work"),
         ONLY_2_14_AND_2_15,
         "The C++ wrapper around a Python work never reports completion, loses the source rank and stays in the "
-        "registry. The caller gets the work itself",
+        "registry. The caller gets the work itself, and a repeated call skips the dispatcher",
         "torch214.holders.unwrap",
     ),
     Patch(
-        GroupMethod(f"{GROUP}.barrier"),
+        GroupMethod(*names_in(GROUP, "register_pre_hook", "register_post_hook")),
         ONLY_2_14_AND_2_15,
-        "The same wrapper, which torch here registers under a tensor that nobody can reach",
-        "torch214.holders.unwrap_barrier",
+        "Such hooks run in the dispatcher, so no call of the group may skip it from then on",
+        "torch214.holders.add_hook",
+    ),
+    Patch(
+        StaticMethod(*names_in(CPP, "FlightRecorderHook.attach", "NanCheckHook.attach")),
+        ONLY_2_14_AND_2_15,
+        "The same",
+        "torch214.holders.add_hook",
     ),
     Patch(
         GroupMethod(f"{GROUP}._add_ephemeral_timeout"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.signals import flow
 
 

@@ -1,52 +1,50 @@
-"""Completes the futures of a group, and with that runs their callbacks: one after another, in order."""
+"""Runs the callbacks of a group's futures in order, and gives the collectives among them one order on all ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 
-from c10dplug.runtime.engine.operation import ENDED, Operation
-from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import Job, naps, pool, run_logged
+from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime.engine.overlap import conflict
+from c10dplug.runtime.health import Health
+from c10dplug.runtime.operation import ENDED, Operation
+from c10dplug.runtime.process.signals import held, in_backward_pass
+from c10dplug.runtime.process.threads import Job, pool, run_logged, wait_until
 
-PATIENCE_SECONDS = 1.0
-_ORDER_SECONDS = 10.0  # How long a callback that has passed another holds back its collectives.
-
-_log = logging.getLogger("c10dplug")
+SLOW_SECONDS = 1.0
+SILENT_SECONDS = 10.0
 
 
 class Turn:
-    """One future's callbacks, while they run."""
+    """One future's callbacks. With `in_hook`, they are those of a communication hook in a backward pass."""
 
-    def __init__(self, owner: Callbacks, promise: _Promise) -> None:
-        self.owner, self.gates, self.asker = owner, promise.gates, promise.asker
-        self.owed: set[_Promise] = set()  # The futures of collectives that it has asked for, until they are complete.
-        self.last: Operation | None = None  # The last collective that it issued to its own group.
-        self.given_up = False  # Whether later callbacks have stopped waiting for it.
-        self.can_go_on: Callable[[], bool] | None = None  # Set while it is known to be waiting.
-        self.busy_at = time.monotonic()
+    number = 0
+    resumed_at = busy_at = 0.0
+    can_go_on: Callable[[], object] | None = None  # Set while it is known to be waiting.
+    last: Operation | None = None  # The last collective that it issued to its own group.
+    is_overtaken = False  # Whether the collectives of later turns have stopped waiting for it.
+
+    def __init__(self, owner: Callbacks, operation: Operation, complete: Job, in_hook: bool) -> None:
+        self.owner, self.operation, self.complete, self.in_hook = owner, operation, complete, in_hook
+        self.parent: Turn | None = None  # The turn that asked for this future, of a collective.
+        self.children: set[Turn] = set()
 
     def is_waiting(self) -> bool:
         can_go_on = self.can_go_on
         return can_go_on is not None and not can_go_on()
 
-    def stalled_for(self, now: float) -> float:
-        if self.last is not None and self.last.ticket and self.last.state is not ENDED:
-            self.busy_at = now
-        return now - self.busy_at
+    def waits_for_others(self) -> bool:
+        return not self.children and self.is_waiting()
 
-
-@dataclass(eq=False)
-class _Promise:
-    complete: Job
-    asker: Turn | None
-    gates: bool
+    def place(self) -> float:
+        parent = self.parent
+        return parent.place() if parent is not None and parent.is_waiting() else self.number
 
 
 class _Running(threading.local):
@@ -55,123 +53,199 @@ class _Running(threading.local):
 
 
 running = _Running()
+_numbers = itertools.count(1)
+_OUTSIDE = contextlib.nullcontext()
+
+
+def letting_others_pass(can_go_on: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """Surround a wait that may be inside a callback, so that what it waits for is not kept behind that."""
+    return _OUTSIDE if running.turn is None or can_go_on() else _waiting(running.turn, can_go_on)
 
 
 @contextlib.contextmanager
-def waiting(turn: Turn, can_go_on: Callable[[], bool]) -> Iterator[None]:
-    """Surround a wait inside a callback, so that what it waits for is not kept behind it."""
+def _waiting(turn: Turn, can_go_on: Callable[[], object]) -> Iterator[None]:
     turn.can_go_on = can_go_on
     try:
         turn.owner.advance()
         yield
     finally:
-        turn.can_go_on, turn.busy_at = None, time.monotonic()
+        turn.can_go_on = None
+        turn.resumed_at = turn.busy_at = time.monotonic()
 
 
 class Callbacks:
-    """Futures begin in the order in which their operations ended, each when the callbacks before it have returned.
+    """Turns begin in the order in which their operations ended, each when those before it have returned.
 
-    Callbacks that issue collectives thus issue them in one order on all ranks. A callback that waits for a future
-    lets others pass: only those that it asked for itself, while there are any. So does one that has been silent for
-    `PATIENCE_SECONDS`, since it may be waiting in a way that cannot be seen. The collectives of those that pass it
-    are then held back.
+    A turn that waits for a future lets others begin: only its own children, while it has any. So does any that has run
+    for `SLOW_SECONDS`. That changes no order of collectives, which are *deferred* while a turn is ahead of them:
+    - those of a turn wait for the earlier turns;
+    - those of a backward pass wait for the turns that its hooks have asked for. PowerSGD issues collectives from both
+      sides, and with NCCL, whose futures are complete at once, the callbacks come first.
+
+    A turn that has been silent for `SILENT_SECONDS` may be waiting for them in a way that cannot be seen, so they go
+    ahead. Should it issue a collective after all, the group fails.
     """
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._queue: deque[_Promise] = deque()
-        self._turns: list[Turn] = []
-        self.on_change: Callable[[Turn | None], None] = lambda finished: None
+    def __init__(self, lock: threading.RLock, info: BackendInfo, health: Health) -> None:
+        self._lock, self._health, self._streams, self._concurrent = lock, health, info.streams, info.concurrent_p2p
+        self._ready: deque[Turn] = deque()
+        self.in_hooks: set[Turn] = set()  # From when they are asked for until they have returned.
+        self.turns: list[Turn] = []  # Those that are running.
+        self.deferred: dict[Operation, Turn | None] = {}  # Each with the turn that issued it.
+        self.listeners: list[Job] = []  # Called when deferred operations may be able to go on.
 
     def is_idle(self) -> bool:
-        return not self._queue and not self._turns
+        return not self._ready and not self.turns
+
+    # Futures
 
     @held
-    def promise(self, operation: Operation, complete: Job, gates: bool) -> None:
+    def promise(self, operation: Operation, complete: Job, in_hook: bool) -> None:
         """Have `complete` called, in its turn, when the operation has ended."""
-        asker = running.turn if operation.is_collective and operation.ticket else None
-        promise = _Promise(complete, asker, gates)
-        if asker is not None:
-            asker.owed.add(promise)
+        if operation.state >= ENDED and self.is_idle():
+            complete()
+            return
+        in_hook = in_hook if (parent := running.turn) is None else parent.in_hook
+        turn = Turn(self, operation, complete, in_hook and operation.is_collective)
+        with self._lock:
+            if parent is not None and operation.is_collective and self.deferred.get(operation, parent) is parent:
+                turn.parent = parent
+                parent.children.add(turn)
+            if turn.in_hook:
+                self.in_hooks.add(turn)
 
         def ended() -> None:
-            with self._lock:
-                self._queue.append(promise)
+            self._ready.append(turn)
             self._begin_next()
 
         operation.on_end(ended)
 
-    def before_collective(self, turn: Turn, operation: Operation) -> None:
-        """Keep the collectives of a callback behind those of a slow one that it was let past."""
-        if turn.owner is not self:
-            return
-        turn.last, deadline, pauses = operation, time.monotonic() + _ORDER_SECONDS, naps(0.01)
-        while ahead := [each for each in self._turns_before(turn) if not each.given_up]:
-            if time.monotonic() > deadline:
-                _log.warning(
-                    "a future's callback issues %s while an earlier one has been running for over %g s. If that one "
-                    "issues collectives too, the ranks may disagree on their order",
-                    *(operation.name, _ORDER_SECONDS),
-                )
-                for each in ahead:
-                    each.given_up = True
-            time.sleep(next(pauses))
-
-    def _turns_before(self, turn: Turn) -> list[Turn]:
-        """Leave out those that wait for others."""
-        if turn.asker in self._turns:  # Then it is a part of that turn.
-            return []
-        earlier = itertools.takewhile(lambda each: each is not turn, list(self._turns))
-        return [each for each in earlier if each.owed or not each.is_waiting()]
-
     def advance(self) -> None:
         self._begin_next()
-        self.on_change(None)
+        self._tell_listeners()
 
-    def waits_for_others(self) -> bool:
-        """Say whether a callback waits for something that it has not asked for itself."""
-        return any(turn.is_waiting() and not turn.owed for turn in list(self._turns))
+    def check(self, now: float) -> None:
+        for turn in self.turns.copy():
+            if turn.children or (turn.last is not None and turn.last.state < ENDED):
+                turn.busy_at = now
+        self.advance()
 
-    def stalled_for(self, now: float) -> float:
-        return max((turn.stalled_for(now) for turn in list(self._turns) if turn.gates), default=0.0)
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners if self.deferred else ():
+            listener()
 
     def _begin_next(self) -> None:
-        if (begun := self._next()) is None:
+        if (turn := self._next()) is None:
             return
         if running.adopted == []:
-            running.adopted.append(lambda: self._serve(*begun))
+            running.adopted.append(lambda: self._serve(turn))
         else:
-            pool.run_surely(lambda: self._serve(*begun))
+            pool.run_surely(lambda: self._serve(turn))
 
-    def _next(self) -> tuple[Turn, _Promise] | None:
+    def _next(self) -> Turn | None:
         with self._lock:
             now = time.monotonic()
-            turns = [turn for turn in self._turns if turn.stalled_for(now) < PATIENCE_SECONDS]
-            if not self._queue or not all(turn.is_waiting() for turn in turns):
+            turns = [turn for turn in self.turns if now - turn.resumed_at < SLOW_SECONDS]
+            if not self._ready or not all(turn.is_waiting() for turn in turns):
                 return None
-            askers = [turn for turn in turns if turn.owed]
-            promise = next((each for each in self._queue if not askers or each.asker in askers), None)
-            if promise is None:
-                return None
-            self._queue.remove(promise)
-            self._turns.append(turn := Turn(self, promise))
-            return turn, promise
+            parents = [turn for turn in turns if turn.children]
+            if turn := next((each for each in self._ready.copy() if not parents or each.parent in parents), None):
+                self._ready.remove(turn)
+                self.turns.append(turn)
+                turn.number, turn.resumed_at, turn.busy_at = next(_numbers), now, now
+            return turn
 
-    def _serve(self, turn: Turn, promise: _Promise) -> None:
-        while True:
-            complete, promise.complete = promise.complete, bool  # The future must not outlive its turn here.
-            running.turn = turn
+    def _serve(self, turn: Turn | None) -> None:
+        while turn is not None:
+            complete, turn.complete, running.turn = turn.complete, bool, turn  # The future must not outlive its turn.
             run_logged(complete)
             running.turn = None
             del complete
-            if (asker := promise.asker) is not None:
-                asker.owed.discard(promise)
-                if asker.owner is not self:
-                    asker.owner.advance()
             with self._lock:
-                self._turns.remove(turn)
-            turn.asker = None  # Or a chain of callbacks would keep all its turns.
-            self.on_change(turn)
-            if (begun := self._next()) is None:
-                return
-            turn, promise = begun
+                parent, turn.parent = turn.parent, None  # Or a chain of callbacks would keep all its turns.
+                self.turns.remove(turn)
+                self.in_hooks.discard(turn)
+            if parent is not None:
+                parent.children.discard(turn)
+                if parent.owner is not self:
+                    parent.owner.advance()
+            self._tell_listeners()
+            turn = self._next()
+
+    # Collectives
+
+    def before_collective(self, operation: Operation) -> None:
+        """Call it without the lock."""
+        if (turn := running.turn) is None or turn.owner is not self:
+            return
+        with self._lock:
+            turn.last, turn.busy_at = operation, time.monotonic()
+        if turn.is_overtaken:
+            self._health.give_up(
+                f"a future's callback issued {operation.name} after more than {SILENT_SECONDS:g} s of silence. The "
+                "collectives of later callbacks had gone ahead by then, so the ranks may disagree on their order"
+            )
+        elif self._streams:  # Only the caller can enqueue it.
+            wait_until(lambda: not self._holds_back(turn) or self._health.failure)
+
+    def waiting_for(self, operation: Operation) -> contextlib.AbstractContextManager[None]:
+        """A turn that waits for its own deferred collective is still ahead of the later ones."""
+        is_own = self.deferred.get(operation, running.turn) is running.turn
+        return _OUTSIDE if is_own else letting_others_pass(lambda: operation.ticket)
+
+    def defers(self, operation: Operation) -> bool:
+        """Take an operation of the calling thread if it has to wait. Call this and `released` with the lock held."""
+        turn = running.turn
+        is_foreign = turn is not None and turn.owner is not self
+        if self._streams or (turn is not None and is_foreign and turn.in_hook):
+            return False
+        turn = None if is_foreign else turn
+        is_held = (turn is not None or in_backward_pass()) and self._is_held(operation, turn)
+        if is_deferred := is_held or self._follows(operation, turn, self.deferred):
+            self.deferred[operation] = turn
+        return is_deferred
+
+    def released(self) -> Iterator[Operation]:
+        """Yield the deferred operations that can go on. The caller places each before it asks for the next."""
+        kept: list[Operation] = []
+        for operation, turn in sorted(self.deferred.items(), key=lambda item: _place_of(item[1])):
+            if self._follows(operation, turn, kept) or self._is_held(operation, turn):
+                kept.append(operation)
+            else:
+                del self.deferred[operation]
+                yield operation
+
+    def _keeps_order(self, operation: Operation) -> bool:
+        return operation.is_collective or not self._concurrent
+
+    def _is_held(self, operation: Operation, turn: Turn | None) -> bool:
+        if turn is not None:
+            return operation.is_collective and self._holds_back(turn)
+        is_behind_hooks = self._keeps_order(operation) and any(each.operation.ticket for each in self.in_hooks)
+        return is_behind_hooks and not any(each.waits_for_others() for each in self.turns)
+
+    def _holds_back(self, turn: Turn) -> bool:
+        with self._lock:
+            earlier = [each for each in self.turns if each.place() < turn.place() and not each.waits_for_others()]
+            silent_since = time.monotonic() - SILENT_SECONDS
+            if any(not each.is_overtaken and (each.in_hook or each.busy_at > silent_since) for each in earlier):
+                return True
+            for each in earlier:
+                each.is_overtaken = True
+            return False
+
+    def _follows(self, operation: Operation, turn: Turn | None, deferred: Iterable[Operation]) -> bool:
+        """Say whether an operation has to stay behind one of these, as it would in the order."""
+        routes = {(outgoing, tag) for outgoing, _, _, tag in operation.messages}
+        return any(
+            (self._keeps_order(earlier) and self._keeps_order(operation))
+            or any((outgoing, tag) in routes for outgoing, _, _, tag in earlier.messages)
+            or conflict(earlier, operation)
+            for earlier in deferred
+            if _place_of(self.deferred[earlier]) <= _place_of(turn)
+        )
+
+
+def _place_of(turn: Turn | None) -> float:
+    """What no callback has issued comes after what any has."""
+    return math.inf if turn is None else turn.place()

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.operation import FAILED, Operation
 from c10dplug.runtime.process.threads import Job, Recurring, run_logged
 
 CompletionHook = Callable[[str, int, float, float], None]
@@ -24,7 +24,7 @@ class Completions:
 
     def follow(self, operation: Operation) -> None:
         issued = time.time()
-        operation.on_end(lambda: None if operation.failed else self._report(operation, issued, time.time()))
+        operation.on_end(lambda: None if operation.state is FAILED else self._report(operation, issued, time.time()))
 
     def flush(self, seconds: float) -> None:
         reported = threading.Event()

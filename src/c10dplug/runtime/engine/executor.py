@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.operation import Operation
 
 
 class Executor(Protocol):
     def submit(self, operation: Operation) -> None:
         """Admit an operation and set it going. Raise if the group takes none."""
 
-    def wait(self, operation: Operation, seconds: float | None) -> bool:
+    def wait(self, operation: Operation, seconds: float) -> bool:
         """Return True when the caller may use the results, or the operation has failed. Return False if time is up."""
 
     def has_finished(self, operation: Operation) -> bool:

@@ -8,21 +8,19 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
 
 import torch
 
-from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
 from c10dplug.runtime.link.fitting import Fitter
-from c10dplug.runtime.process.threads import has_ended, pool
+from c10dplug.runtime.operation import QUEUED, Operation
+from c10dplug.runtime.process.threads import Late, call_bounded
 from c10dplug.runtime.process.variables import variables_spare_the_process
 
 CONNECT_SECONDS = 600.0
-_LOOK_SECONDS = 0.02
 _MOST_STAGED_BYTES = 256 << 20
 
 
@@ -33,8 +31,8 @@ class FirstCalls:
     on a large cluster it can take longer than any operation should.
     """
 
-    def __init__(self, connection: Connection, ledger: Ledger, health: Health) -> None:
-        self._connection, self._ledger, self._health = connection, ledger, health
+    def __init__(self, connection: Connection, queue: Queue, health: Health) -> None:
+        self._connection, self._queue, self._health = connection, queue, health
         self._context = connection.context
         self._may_outlive = variables_spare_the_process(self._context.device.type)
         self._made: set[Hashable] = set()
@@ -64,9 +62,11 @@ class FirstCalls:
 
         own_limit, operation.timeout = operation.timeout, math.inf
         try:
-            self._await(pool.submit(arrive_and_enqueue), operation, meetings, own_limit or self._ledger.timeout)
+            with contextlib.suppress(Late):
+                has_failed = self._timer(operation, meetings, own_limit or self._queue.timeout)
+                call_bounded(arrive_and_enqueue, math.inf, gives_up=has_failed)
         finally:
-            with self._ledger.lock:  # The operation's own clock starts now.
+            with self._queue.lock:  # The operation's own clock starts now.
                 operation.timeout, operation.progress = own_limit, operation.progress + 1
 
     @contextlib.contextmanager
@@ -93,32 +93,30 @@ class FirstCalls:
         self._met.update(meetings.keys())
         return {f"{name}/{self._met[name]}": peers for name, peers in meetings.items()}
 
-    def _await(self, call: Future[None], operation: Operation, meetings: dict[str, range], limit: float) -> None:
-        if self._is_over(call, limit):
-            return
-        asking = pool.submit(lambda: self._absent(meetings), surely=True)
-        # The library may be holding the store's client while it waits for a peer.
-        answered = has_ended(asking, 4 * STORE_SECONDS) and asking.exception() is None
-        if answered and not asking.result():
-            if not self._is_over(call, CONNECT_SECONDS):
+    def _timer(self, operation: Operation, meetings: dict[str, range], limit: float) -> Callable[[], object]:
+        """Return what fails the group if time is up, and says whether it has failed."""
+        start, have_arrived = time.monotonic(), False
+
+        def has_failed() -> object:
+            nonlocal have_arrived
+            if (spent := time.monotonic() - start) > limit and not have_arrived:
+                try:  # The library may be holding the store's client while it waits for a peer.
+                    who = call_bounded(lambda: self._absent(meetings), 4 * STORE_SECONDS, surely=True)
+                except Exception:
+                    who = "a peer"
+                if not (have_arrived := not who) and operation.state is QUEUED:
+                    self._health.time_out(f"{operation} timed out after {limit:g} s, waiting for {who} to connect")
+            elif spent > limit + CONNECT_SECONDS:
                 self._health.time_out(f"{operation} timed out after {limit + CONNECT_SECONDS:g} s of connecting")
-        elif not call.done():
-            who = ", ".join(f"rank {rank}" for rank in asking.result()) if answered else "a peer"
-            self._health.time_out(f"{operation} timed out after {limit:g} s, waiting for {who} to connect")
+            return self._health.failure
 
-    def _is_over(self, call: Future[None], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not has_ended(call, _LOOK_SECONDS) and self._health.failure is None:
-            if time.monotonic() > deadline:
-                return False
-        return True
+        return has_failed
 
-    def _absent(self, meetings: dict[str, range]) -> list[int]:
+    def _absent(self, meetings: dict[str, range]) -> str:
         store, ranks = self._connection.store, self._context.global_ranks
         keys = {f"first-call/{name}/{peer}": ranks[peer] for name, peers in meetings.items() for peer in peers}
-        if store.check(list(keys)):
-            return []
-        return sorted({rank for key, rank in keys.items() if not store.check([key])})
+        absent = () if store.check(list(keys)) else {rank for key, rank in keys.items() if not store.check([key])}
+        return ", ".join(f"rank {rank}" for rank in sorted(absent))
 
 
 def _is_empty(operation: Operation) -> bool:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import threading
 import time
+from math import inf
+from threading import get_ident
 
 import torch
 
-from c10dplug.loading.plugin import Variant
+from c10dplug.runtime.engine.background import Poller, Sweepers
 from c10dplug.runtime.engine.callbacks import running
-from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.engine.operation import ENDED, RUNNING, Operation
-from c10dplug.runtime.engine.runner import Runner
-from c10dplug.runtime.engine.unattended import Poller, Sweepers
+from c10dplug.runtime.engine.queue import Queue
+from c10dplug.runtime.engine.runner import Action, Runner
 from c10dplug.runtime.health import Health
-from c10dplug.runtime.link.link import LONGEST_NAP_SECONDS, SLICE_SECONDS
+from c10dplug.runtime.link.link import SLICE_SECONDS, Link
+from c10dplug.runtime.operation import ENDED, FINISHED, POSTED, QUEUED, Operation
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import Job, NoThread, naps, pool
+from c10dplug.runtime.process.threads import Job, NoThread, pool
+
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 
 
 class HostExecutor:
@@ -27,116 +29,71 @@ class HostExecutor:
     from the order's `due`, and hands that role on before it blocks.
     """
 
-    def __init__(self, variant: Variant, runner: Runner, ledger: Ledger, health: Health) -> None:
-        info = variant.info
-        self._runner, self._ledger, self._health = runner, ledger, health
-        self._lock, self._order, self._due = ledger.lock, ledger.order, ledger.order.due
-        self._blocking, self._polls = info.blocking, runner.polls
-        self._interruptible = info.interruptible
-        self._patient = runner.polls_patiently
-        self._has_poller = runner.polls and not self._patient
-        self._parked = Poller(self._lock, self._poll) if self._has_poller else Sweepers(self._lock, self._sweep)
+    def __init__(self, link: Link, runner: Runner, queue: Queue, health: Health) -> None:
+        self._runner, self._queue, self._health = runner, queue, health
+        self._lock, self._order, self._due, self._awaited = queue.lock, queue.order, queue.order.due, queue.awaited
+        self._blocking, self._interruptible = link.info.blocking, link.info.interruptible
+        self._polls, self._only_tests = link.has("poll"), link.only_tests
+        self._parked = (Poller if link.only_tests else Sweepers)(self._lock, self._advance_if_parked)
         self._serving = False
         self._checked_ticket = 0
+        queue.callbacks.listeners.append(self._resume)
 
     # The program's threads
 
     def submit(self, operation: Operation) -> None:
-        to_the_end = operation.waited_at_once or not (operation.is_async or self._patient)
-        here = self._can_get_out(operation) and (to_the_end or not self._blocking)
+        waits = not operation.is_async or operation.waited_at_once
+        here = (waits or not self._blocking) and self._can_get_out(operation)
         with self._lock:
-            self._ledger.admit(operation)
-            if operation.blockers:
+            if not self._queue.admit(operation):
                 here = False
-            elif here := here and not operation.held_back:
-                operation.driver, operation.state = threading.get_ident(), RUNNING
+            elif here:
+                operation.driver = get_ident()
             else:
                 self._due.append(operation)
-        if here and operation.waited_at_once:
-            self._runner.run_message(operation)
-            self._runner.end(operation)
-        elif here and (to_the_end or self._start(operation, may_block=not operation.is_async)):
-            self._finish(operation)
-        if self._due:
+        if here:
+            self.go_on(operation, waits, self._runner.start)
+        elif self._due:
             self._wake()
 
     def _can_get_out(self, operation: Operation) -> bool:
         """Say whether a failure of the group would end every call of the plugin for this operation."""
         if operation.registered:  # Nothing ends `release_work`.
             return False
-        if self._polls:
-            return True
-        for message in operation.messages:
+        for message in () if self._polls else operation.messages:
             if message.peer is None:
                 return False
-        return self._interruptible
+        return self._polls or self._interruptible
 
-    def wait(self, operation: Operation, seconds: float | None) -> bool:
-        awaited, key = self._ledger.awaited, object()
+    def wait(self, operation: Operation, seconds: float) -> bool:
+        if operation.is_collective:
+            return self._wait(operation, seconds)
+        key = object()
         try:
-            if not operation.is_collective:
-                awaited[key] = operation, seconds or 0.0
-            if self._patient:
-                return self._wait_in_slices(operation, seconds)
-            if self._polls:  # Polling lets signals in, and a helper runs what cannot be polled.
-                return self._poll_until_ended(operation, seconds)
-            if seconds is None and self._take_over(operation):
-                return True
-            self._need(operation)
-            return operation.await_end(seconds)
+            self._awaited[key] = operation, 0.0 if seconds == inf else seconds
+            return self._wait(operation, seconds)
         finally:
-            awaited.pop(key, None)
-
-    @held
-    def _take_over(self, operation: Operation) -> bool:
-        if not self._can_get_out(operation) or _has_modes():
-            return False
-        if operation.is_collective and not operation.posted and threading.current_thread() is threading.main_thread():
-            return False  # A helper has been woken for it anyway, and Ctrl-C can then end the wait at once.
-        if not self._claim(operation):
-            return False
-        if self._blocking or operation.started or self._start(operation, may_block=True, wanted=True):
-            self._finish(operation)
-        if self._due:
-            self._wake()
-        return operation.state is ENDED
-
-    def _poll_until_ended(self, operation: Operation, seconds: float | None) -> bool:
-        deadline, pauses = time.monotonic() + (float("inf") if seconds is None else seconds), naps(LONGEST_NAP_SECONDS)
-        while not self.has_finished(operation):
-            if time.monotonic() > deadline:
-                return False
-            operation.await_end(next(pauses))
-        return True
-
-    def _wait_in_slices(self, operation: Operation, seconds: float | None) -> bool:
-        left = float("inf") if seconds is None else seconds
-        deadline = time.monotonic() + left
-        while True:
-            if not self._look(operation, min(left, SLICE_SECONDS)):
-                operation.await_end(min(left, SLICE_SECONDS))
-            if operation.state is ENDED:
-                return True
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
+            self._awaited.pop(key, None)
 
     def has_finished(self, operation: Operation) -> bool:
-        self._look(operation, 0.0)
-        return operation.state is ENDED
+        return self._wait(operation, 0.0)
 
-    def _look(self, operation: Operation, seconds: float) -> bool:
-        """Poll the operation on this thread, or else return False, having seen to it that another thread ends it."""
-        if self._polls and not operation.registered and not _has_modes() and self._poll(operation, seconds):
-            return True
-        if not operation.needed and not self._has_poller:
+    def _wait(self, operation: Operation, seconds: float) -> bool:
+        """Handles that can be polled are waited for in slices, between which signals come in."""
+        deadline = seconds if seconds == inf else time.monotonic() + seconds
+        if (self._polls or seconds == inf) and self._can_get_out(operation) and not has_modes():
+            while self._advance_if_parked(operation, min(seconds, SLICE_SECONDS) if self._polls else inf):
+                if operation.state >= ENDED or (seconds := deadline - time.monotonic()) <= 0:
+                    return operation.state >= ENDED
+        if not operation.needed:
             self._need(operation)
-        return False
+        return operation.await_end(seconds)
 
     @held
     def follow(self, operation: Operation) -> None:
-        if not operation.is_collective and operation not in self._ledger.awaited:
-            self._ledger.awaited[operation] = operation, 0.0
-            operation.on_end(lambda: self._ledger.awaited.pop(operation, None))
+        if not operation.is_collective and operation not in self._awaited:
+            self._awaited[operation] = operation, 0.0
+            operation.on_end(lambda: self._awaited.pop(operation, None))
         self._need(operation)
 
     @held
@@ -154,68 +111,71 @@ class HostExecutor:
     # Any thread
 
     def _claim(self, operation: Operation) -> bool:
-        with self._lock:
-            if operation.driver or operation.blockers or operation.state is ENDED or not operation.ticket:
-                return False
-            operation.driver, operation.state = threading.get_ident(), RUNNING
-            if operation.started:
-                self._parked.remove(operation)
-            return True
-
-    def _start(self, operation: Operation, *, may_block: bool, wanted: bool = False) -> bool:
-        """Call the first hook. Return True if this thread has to finish the operation too."""
-        if not self._runner.start(operation) or not (operation.handles or operation.steps):
-            self._runner.end(operation)
+        """Call it with the lock held."""
+        if operation.driver or operation.blockers or operation.state >= FINISHED or not operation.ticket:
             return False
-        with self._lock:
-            if not operation.calls_later:
-                self._order.posted(operation)
-            is_over = not operation.handles and not operation.calls_later
-            goes_on = is_over or wanted or (may_block and self._needs_thread(operation))
-        if not goes_on:
-            self._park(operation)
-        elif self._due:
-            self._wake()
-        return goes_on
-
-    def _needs_thread(self, operation: Operation) -> bool:
-        if operation.calls_later:
-            return True
-        return operation.needed and not self._has_poller and self._order.is_first(operation)
-
-    def _park(self, operation: Operation) -> None:
-        with self._lock:
-            if self._health.failure is None:
-                operation.driver = 0
-                if self._needs_thread(operation):
-                    self._due.append(operation)
-                else:
-                    self._parked.add(operation)
-                return
-        self._runner.end(operation)
-
-    def _finish(self, operation: Operation) -> None:
-        self._runner.run(operation)
-        self._runner.end(operation)
+        operation.driver = get_ident()
+        if not operation.is_collective:
+            self._parked.remove(operation)
+        return True
 
     @held
-    def _poll(self, operation: Operation, seconds: float = 0.0) -> bool:
-        if not operation.posted or not self._claim(operation):
-            return False
-        if not self._runner.poll(operation, seconds) or not (operation.handles or operation.steps):
+    def _advance_if_parked(self, operation: Operation, seconds: float) -> bool:
+        """Any other has a driver, or a helper on its way."""
+        with self._lock:
+            if operation.state is not POSTED or not self._claim(operation):
+                return False
+        self._runner.attempt(operation, self._runner.advance, seconds)
+        self._park_or_end(operation)
+        return True
+
+    def go_on(self, operation: Operation, waits: bool, start: Action) -> None:
+        """Make the first call, and with `waits` all the others."""
+        runner, handles, key = self._runner, operation.handles, get_ident()
+        if not operation.is_collective:  # Its clock runs only while it is waited for, and its hook could stick.
+            self._awaited[key] = operation, 0.0
+        try:
+            is_unfinished = runner.attempt(operation, start, waits) and (handles or operation.steps)
+            if is_unfinished and (waits or not (handles or operation.calls_later)):
+                with self._lock:
+                    self._queue.note_start(operation)
+                self._wake()
+                runner.attempt(operation, runner.advance, inf)
+        finally:
+            self._awaited.pop(key, None)
+        self._park_or_end(operation)
+
+    def _park_or_end(self, operation: Operation) -> None:
+        if not (operation.handles or operation.steps) or not self._park(operation):
             self._runner.end(operation)
-        elif operation.handles:
-            self._park(operation)
-        else:
-            self._finish(operation)
         if self._due:
             self._wake()
-        return True
+
+    def _park(self, operation: Operation) -> bool:
+        with self._lock:
+            if self._health.failure is not None:
+                return False
+            self._queue.note_start(operation)
+            operation.driver = 0
+            if (operation.calls_later or operation.needed) and self._needs_helper(operation):
+                self._due.append(operation)
+            else:
+                self._parked.add(operation)
+            return True
+
+    def _needs_helper(self, operation: Operation) -> bool:
+        if operation.state < POSTED:
+            return True
+        return operation.needed and not self._only_tests and self._order.ahead_of(operation) is None
 
     # Helpers
 
+    def _resume(self) -> None:
+        self._queue.resume()
+        self._wake()
+
     def _wake(self) -> None:
-        if self._take_up_serving():
+        if self._due and not self._serving and self._take_up_serving():
             try:
                 pool.run(self._serve)
             except NoThread as error:
@@ -230,24 +190,33 @@ class HostExecutor:
 
     def _serve(self) -> None:
         while (operation := self._claim_next()) is not None:
-            returns_at_once = not operation.started and not self._blocking
-            if returns_at_once and not self._start(operation, may_block=True):
+            if operation.state is QUEUED and not self._blocking:  # Such a hook returns at once.
+                self.go_on(operation, False, self._runner.start)
                 continue
             self._serving = False
-            if self._due:
-                self._wake()
-            if self._blocking or operation.started or self._start(operation, may_block=True):
-                self._finish_with_callbacks(operation)
+            self._wake()
+            self._finish_with_callbacks(operation)
             if not self._take_up_serving():
                 return
 
+    def _claim_next(self) -> Operation | None:
+        with self._lock:
+            while self._due:
+                operation = self._due.popleft()
+                if self._needs_helper(operation) and self._claim(operation):
+                    return operation
+                self._parked.hurry(operation)
+            self._serving = False
+            return None
+
     def _finish_with_callbacks(self, operation: Operation) -> None:
         """Also run the callbacks of its future, unless operations are due. That spares a thread hop."""
-        self._runner.run(operation)
+        runner = self._runner
+        runner.attempt(operation, runner.run, None)
         adopted: list[Job] = []
         running.adopted = None if operation.registered else adopted  # `release_work` may take any time.
         try:
-            self._runner.end(operation)
+            runner.end(operation)
         finally:
             running.adopted = None
             for job in adopted:
@@ -256,31 +225,16 @@ class HostExecutor:
                 else:
                     job()
 
-    def _claim_next(self) -> Operation | None:
-        with self._lock:
-            while self._due:
-                operation = self._due.popleft()
-                if (not operation.started or self._needs_thread(operation)) and self._claim(operation):
-                    return operation
-                self._parked.hurry(operation)
-            self._serving = False
-            return None
-
-    def _sweep(self, operation: Operation) -> None:
-        if operation.started and self._claim(operation):
-            self._finish(operation)
-            self._wake()
-
     def check(self) -> None:
-        old, self._checked_ticket = self._checked_ticket, self._ledger.last_ticket
+        old, self._checked_ticket = self._checked_ticket, self._queue.last_ticket
         with self._lock:
-            timed = self._ledger.timed
+            timed = self._queue.timed
             if timed and next(iter(timed)).ticket <= old:  # Its clock runs, so its end must not go unseen.
                 self._order.need(next(reversed(timed)))
         self._wake()
         self._parked.check(old)
 
 
-def _has_modes() -> bool:
+def has_modes() -> int:
     """A waiting thread's modes must not see staging kernels, which they would see only now and then."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+    return _dispatch_modes() or _function_modes()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from c10dplug.runtime.engine.operation import Operation, Tensors
+from c10dplug.runtime.operation import Operation, Tensors
 
 _MOST_WORK: Any = 10_000  # For numpy's exact test, beyond which two views count as overlapping.
 
@@ -84,6 +84,13 @@ class Overlaps:
             for other in shelf[first : bisect.bisect_left(shelf, (region.stop,), first)]:
                 if other.stop > region.start and _share_bytes(region, other):
                     yield self._users[other]
+
+
+def conflict(first: Operation, second: Operation) -> bool:
+    """Say whether one writes memory that the other uses."""
+    overlaps = Overlaps()
+    overlaps.add(first)
+    return any(overlaps.add(second))
 
 
 def regions_of(tensors: Tensors) -> list[Region]:

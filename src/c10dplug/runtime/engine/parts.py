@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from c10dplug.derive.wire import Message
-from c10dplug.runtime.engine.operation import Operation, Step
+from c10dplug.runtime.operation import Operation, Step
 
 
 def cut(whole: Operation, *, each_message: bool, into_scratch: bool) -> list[Operation]:

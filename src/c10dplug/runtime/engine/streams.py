@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -17,37 +18,34 @@ import torch
 from c10dplug.devices import likely_device, on_device
 from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine.first_calls import FirstCalls
-from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.engine.operation import ENDED, ENQUEUED, RUNNING, Operation
-from c10dplug.runtime.engine.order import IN_ORDER
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.health import Health, summary
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
+from c10dplug.runtime.operation import ENDED, FAILED, POSTED, Operation
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import NoThread, Recurring, has_ended, naps, pool, wait_until
+from c10dplug.runtime.process.threads import NoThread, Recurring, call_bounded, wait_until
 from c10dplug.runtime.process.variables import waits_block
 
 _POLL_SECONDS = 0.0002
-_LONGEST_NAP_SECONDS = 0.01
 _RETIRING_SECONDS = 0.1
 _FINISHING_SECONDS = 2.0
 _CAPTURE_MODE_RELAXED = 2
+_IN_ORDER = "in order"  # The lane of all that keeps one order.
 _UNCHANGED = contextlib.nullcontext()
 
 
 class StreamExecutor:
     """Owns the side streams, and the fence of each operation until the device has reached it."""
 
-    def __init__(
-        self, info: BackendInfo, connection: Connection, runner: Runner, ledger: Ledger, health: Health
-    ) -> None:
-        self._info, self._runner, self._ledger, self._health = info, runner, ledger, health
+    def __init__(self, info: BackendInfo, connection: Connection, runner: Runner, queue: Queue, health: Health) -> None:
+        self._info, self._runner, self._queue, self._health = info, runner, queue, health
         self._module: Any = torch.get_device_module(info.device)
         self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
         self._usual_device = connection.context.device  # The one it is bound to, or else that of its latest tensors.
-        self._first_calls = FirstCalls(connection, ledger, health) if info.connects_lazily else None
+        self._first_calls = FirstCalls(connection, queue, health) if info.connects_lazily else None
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
         self._notices, self._last_look, self._was_paused = connection.notices, time.monotonic(), False
@@ -58,16 +56,16 @@ class StreamExecutor:
         self._retiring = Recurring(self._retire_reached)  # Querying and freeing events can block.
 
     def submit(self, operation: Operation) -> None:
-        ledger, first_calls = self._ledger, self._first_calls
+        queue, first_calls = self._queue, self._first_calls
         if self._was_paused or time.monotonic() - self._last_look > NOTICE_SECONDS:
             self._was_paused, self._last_look = False, time.monotonic()
             self._notices.poll(STORE_SECONDS)  # The process has stood still, and the peers may have given up on it.
         device = self._device_of(operation)
         with self._enqueuing, _current(self._module, device):
             current, capturing = self._module.current_stream(device), self._is_capturing()
-            with ledger.lock:
-                ledger.admit(operation)
-                operation.driver, operation.state = threading.get_ident(), RUNNING
+            with queue.lock:
+                queue.admit(operation)
+                operation.driver = threading.get_ident()
             if first_calls is None or capturing or not first_calls.is_first(operation, device):
                 return self._carry_out(operation, current, capturing)
             try:
@@ -84,7 +82,7 @@ class StreamExecutor:
         if self._may_guess and (store := self._connection.store) is not None:  # Every rank comes to this barrier.
             self._may_guess = False
             context = dataclasses.replace(
-                self._connection.context, store=store, timeout=timedelta(seconds=self._ledger.timeout)
+                self._connection.context, store=store, timeout=timedelta(seconds=self._queue.timeout)
             )
             self._usual_device = likely_device(context, (operation.device or self._usual_device).index)
         if operation.device is not None:
@@ -98,30 +96,31 @@ class StreamExecutor:
             self._carry_out(operation, current, False)
 
     def _carry_out(self, operation: Operation, current: Any, capturing: bool) -> None:
-        ledger = self._ledger
-        if not self._runner.attempt(operation, partial(self._enqueue, current, capturing)):
+        queue = self._queue
+        if not self._runner.attempt(operation, self._enqueue, (current, capturing)):
             self._runner.end(operation)
             return
-        with ledger.lock:
-            if operation.state is not ENDED:
-                operation.driver, operation.state = 0, ENQUEUED
+        with queue.lock:
+            operation.driver = 0
+            operation.move_to(POSTED)
         if capturing:
-            ledger.leave_to_graph(operation)
+            queue.leave_to_graph(operation)
         else:
             self._enqueued[operation] = None
 
-    def _enqueue(self, current: Any, capturing: bool, operation: Operation) -> None:
-        module, lane, stream = self._module, self._lane(operation), current
+    def _enqueue(self, operation: Operation, caller: tuple[Any, bool]) -> None:
+        (current, capturing), module, lane = caller, self._module, self._lane(operation)
+        stream = current
         if operation.is_async:
             stream = self._side_stream(lane, current.device, operation)
             stream.wait_stream(current)
-        if lane == IN_ORDER and self._last is not None:
+        if lane == _IN_ORDER and self._last is not None:
             self._last.precede(stream, current, capturing)
         with module.stream(stream) if operation.is_async else _UNCHANGED:
-            if not self._runner.run(operation):
+            if not self._runner.attempt(operation, self._runner.run, None):
                 self._cover_leftovers(operation)
         operation.fence = Fence(module, stream, capturing)
-        if lane == IN_ORDER:
+        if lane == _IN_ORDER:
             self._last = operation.fence
 
     @staticmethod
@@ -129,9 +128,9 @@ class StreamExecutor:
         """Here a wait only orders the stream, so the fence then guards the buffers of what did reach the device."""
         leftovers, operation.handles = operation.handles, []
         operation.keep(leftovers)
-        for transfer in leftovers:
+        for handle, *_ in leftovers:
             with contextlib.suppress(Exception):
-                transfer.handle.wait()
+                handle.wait()
 
     def _lane(self, operation: Operation) -> Hashable:
         if self._info.concurrent_p2p and not operation.collectives and len(operation.messages) == 1:
@@ -139,22 +138,22 @@ class StreamExecutor:
             return (message.outgoing, message.peer, message.tag)
         if not operation.is_collective and not operation.messages:  # A signal orders only its own stream.
             return operation.name
-        return IN_ORDER
+        return _IN_ORDER
 
     def _side_stream(self, lane: Hashable, device: torch.device, operation: Operation) -> Any:
         """A new lane takes over an idle one's stream, since tags are many and a device has few streams."""
         streams, key = self._streams, (lane, device)
         if key not in streams:
-            idle = (each for each, (_, last) in streams.items() if each[1] == device and last.state is ENDED)
+            idle = (each for each, (_, last) in streams.items() if each[1] == device and last.state >= ENDED)
             streams[key] = streams.pop(old) if (old := next(idle, None)) else (self._module.Stream(device), operation)
         streams[key] = streams[key][0], operation
         return streams[key][0]
 
-    def wait(self, operation: Operation, seconds: float | None) -> bool:
+    def wait(self, operation: Operation, seconds: float) -> bool:
         fence: Fence = operation.fence
         fence.order_current_stream()
-        if (seconds is not None or operation.blocks_host or self._waits_block) and not fence.captured:
-            deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+        if (seconds < math.inf or operation.blocks_host or self._waits_block) and not fence.captured:
+            deadline = time.monotonic() + seconds
             while not fence.reached() and self._health.failure is None:
                 if time.monotonic() > deadline:
                     return False
@@ -165,10 +164,10 @@ class StreamExecutor:
     @held
     def _hand_over(self, operation: Operation) -> None:
         if self._health.failure is not None:
-            with self._ledger.lock:
-                operation.end(failed=True)  # The failing thread may not have come to it yet.
+            with self._queue.lock:
+                operation.move_to(FAILED)  # The failing thread may not have come to it yet.
         else:
-            self._runner.release(operation)
+            self._runner.cleanup.release(operation)
 
     def has_finished(self, operation: Operation) -> bool:
         return operation.fence is not None and bool(operation.fence.reached())
@@ -193,20 +192,16 @@ class StreamExecutor:
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""
-        deadline = time.monotonic() + _FINISHING_SECONDS
 
         def reach_fences() -> bool:
             self._allow_queries()
-            pauses = naps(_LONGEST_NAP_SECONDS)
-            for operation in list(self._ledger.pending):
-                while not self.has_finished(operation):
-                    if time.monotonic() > deadline:
-                        return False
-                    time.sleep(next(pauses))
-            return True
+            pending = list(self._queue.pending)
+            return wait_until(lambda: all(map(self.has_finished, pending)), _FINISHING_SECONDS)
 
-        call = pool.submit(reach_fences, surely=True)
-        return has_ended(call, _FINISHING_SECONDS) and call.exception() is None and call.result()
+        try:
+            return call_bounded(reach_fences, _FINISHING_SECONDS, surely=True)
+        except Exception:
+            return False
 
     def _allow_queries(self) -> None:
         """By default CUDA fails a graph capture when any other thread queries an event."""

@@ -11,9 +11,9 @@ from __future__ import annotations
 import threading
 import time
 
+from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.executor import Executor
-from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.engine.runner import Runner
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Failure, Kind, Stopped
 from c10dplug.runtime.lifecycle.connection import Connection
@@ -30,8 +30,8 @@ _WHILE_IDLE = ", with nothing in flight"  # Such an end spoils no result of a pe
 class Aborter:
     """Acts once, on a helper, since the plugin may be stuck for good."""
 
-    def __init__(self, connection: Connection, ledger: Ledger, executor: Executor, runner: Runner, dump: Dump) -> None:
-        self._connection, self._ledger, self._runner, self._dump = connection, ledger, runner, dump
+    def __init__(self, connection: Connection, queue: Queue, executor: Executor, cleanup: Cleanup, dump: Dump) -> None:
+        self._connection, self._queue, self._cleanup, self._dump = connection, queue, cleanup, dump
         self._health, self._streams = connection.health, executor if isinstance(executor, StreamExecutor) else None
         self.is_spared = self._streams is None or variables_spare_the_process(connection.info.device)
         self.is_retired = self.has_aborted = False
@@ -44,7 +44,7 @@ class Aborter:
         self._health.give_up(reason + _WHILE_IDLE if self._streams and not self._may_have_kernels() else reason)
 
     def _may_have_kernels(self) -> bool:
-        return bool(self._ledger.pending or self._ledger.has_graphs)
+        return bool(self._queue.pending or self._queue.has_graphs)
 
     def on_failure(self, failure: Failure) -> None:
         if self._streams and (self._may_have_kernels() or not failure.reason.endswith(_WHILE_IDLE)):
@@ -60,7 +60,7 @@ class Aborter:
         if self._streams is not None:
             self._streams.device_finishes()  # What the abort has released still writes to the program's tensors.
         self.has_aborted = True
-        self._runner.library_aborted()
+        self._cleanup.library_aborted()
 
     def _tell_peers(self, failure: Failure) -> None:
         if failure.kind is not Kind.REMOTE_ERROR:
@@ -91,9 +91,9 @@ class Aborter:
                 exiting.freeze_and_exit(NOTICE_SECONDS)
 
     def _has_unfinished_results(self) -> bool:
-        if self._ledger.has_graphs:  # Nothing tells us of a replay.
+        if self._queue.has_graphs:  # Nothing tells us of a replay.
             return True
-        pending = list(self._ledger.pending)  # After a failure, those that reached the device stay until the abort.
+        pending = list(self._queue.pending)  # After a failure, those that reached the device stay until the abort.
         if self._streams and any(not isinstance(each.error, Stopped | None) for each in pending):
             return not self._streams.device_finishes()  # A hook has raised, so its call can.
         return bool(pending)

@@ -11,16 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from c10dplug.devices import free_graphs
+from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.executor import Executor
-from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.engine.operation import Operation
-from c10dplug.runtime.engine.runner import Runner
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.health import Phase
 from c10dplug.runtime.lifecycle.aborting import Aborter
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
 from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
+from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process import exiting
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import Job, Recurring, pool, wait_until
@@ -49,20 +49,20 @@ class Closing:
     """Frees the communicators once, on a helper, when no operation is left. Until then the watchdog has the group."""
 
     def __init__(
-        self, connection: Connection, ledger: Ledger, executor: Executor, runner: Runner, monitor: Monitor, dump: Dump
+        self, connection: Connection, queue: Queue, executor: Executor, cleanup: Cleanup, monitor: Monitor, dump: Dump
     ) -> None:
         self._connection, self._info, self._health = connection, connection.info, connection.health
-        self._ledger, self._executor, self._runner, self._monitor, self._dump = ledger, executor, runner, monitor, dump
+        self._queue, self._executor, self._cleanup, self._monitor, self._dump = queue, executor, cleanup, monitor, dump
         self._freeing = Recurring(self._free)
         self._is_drained = self._is_freed = False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
-        self._aborter = Aborter(connection, ledger, executor, runner, dump)
+        self._aborter = Aborter(connection, queue, executor, cleanup, dump)
         watchdog.watch(self)
         self._health.listen(self._aborter.on_failure)
 
     def check(self, now: float) -> None:
         self._monitor.check(now)
-        self._runner.salvage()
+        self._cleanup.check()
         self._advance()
 
     def spare_the_process(self) -> None:
@@ -89,38 +89,38 @@ class Closing:
         """
         if os.getpid() != self._process:
             return None
-        health, ledger = self._health, self._ledger
+        health, queue = self._health, self._queue
         is_unwinding = isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
         start, earliest = since or time.monotonic(), time.monotonic() + _LEAST_GRACE_SECONDS
 
         def stops_waiting() -> bool:
             nonlocal start
-            if ledger.timed:
+            if queue.timed:
                 start = time.monotonic()
-            elif time.monotonic() > max(earliest, start + min(exiting.GRACE_SECONDS, ledger.timeout)):
+            elif time.monotonic() > max(earliest, start + min(exiting.GRACE_SECONDS, queue.timeout)):
                 if not (messages := self._unawaited()):
                     return True
                 self._give_up_unmatched(messages, time.monotonic() - start, is_unwinding)
             return False
 
-        wait_until(lambda: not self._monitor.gate.held or health.failure)
-        self.close(Policy(stops_waiting, ledger.timeout))
+        wait_until(lambda: not queue.callbacks.deferred or health.failure)  # The callbacks before them may issue more.
+        self.close(Policy(stops_waiting, queue.timeout))
         self._dump.let_peers_dump()
         return health.untold_error()
 
     def _unawaited(self) -> list[Operation]:
-        with self._ledger.lock:
-            tickets = {operation.ticket for operation, _ in self._ledger.awaited.copy().values()}
-            return [operation for operation in self._ledger.pending if operation.ticket not in tickets]
+        with self._queue.lock:
+            tickets = {operation.ticket for operation, _ in self._queue.awaited.copy().values()}
+            return [operation for operation in self._queue.pending if operation.ticket not in tickets]
 
     def _give_up_unmatched(self, messages: Sequence[Operation], waited: float, is_unwinding: bool) -> None:
         """A late peer may yet take a send, so that gets the timeout, unless the peer is leaving too."""
         health, notices, ranks = self._health, self._connection.notices, self._connection.context.global_ranks
         if abandoned := [operation for operation in messages if operation.outputs or is_unwinding]:
             health.give_up(f"the group was destroyed with {abandoned[0]} pending", deliberate=not is_unwinding)
-        elif waited > self._ledger.timeout:
-            health.time_out(f"{messages[0]} timed out after {self._ledger.timeout:g} s")
-        elif not self._ledger.awaited:
+        elif waited > self._queue.timeout:
+            health.time_out(f"{messages[0]} timed out after {self._queue.timeout:g} s")
+        elif not self._queue.awaited:
             notices.announce_leaving()
         for send in messages:
             if any(each.peer is not None and ranks[each.peer] in notices.leavers for each in send.messages):
@@ -141,7 +141,7 @@ class Closing:
 
         def abort_unless_idle() -> None:
             self._health.told = True
-            if self._ledger.pending or self._monitor.gate.held or self._info.streams:
+            if self._queue.pending or self._info.streams:
                 self._aborter.give_up_on_purpose(reason)
 
         if os.getpid() == self._process:
@@ -157,35 +157,35 @@ class Closing:
             deadline = math.inf  # The program has seen its last call return, so a late peer gets the timeout.
 
         def abort_the_rest() -> None:
-            if self._ledger.pending:
+            if self._queue.pending:
                 self._health.give_up("the process exited with work pending", deliberate=not exiting.has_crashed())
-            if self._ledger.has_graphs:  # NCCL neither closes nor aborts while a graph that captured it lives.
+            if self._queue.has_graphs:  # NCCL neither closes nor aborts while a graph that captured it lives.
                 free_graphs(self._info.device)
 
         self.close(Policy(lambda: time.monotonic() > deadline, exiting.GRACE_SECONDS, abort_the_rest))
         self._dump.let_peers_dump()
-        if self._info.streams and self._aborter.has_aborted and self._ledger.is_empty():
+        if self._info.streams and self._aborter.has_aborted and self._queue.is_empty():
             wait_until(self._advance, _AFTERMATH_SECONDS)
         watchdog.forget(self)
-        return bool(self._ledger.pending) and not self._info.interruptible
+        return bool(self._queue.pending) and not self._info.interruptible
 
     def close(self, policy: Policy) -> None:
-        health, ledger = self._health, self._ledger
+        health, queue = self._health, self._queue
 
         def has_waited() -> bool:
-            if not ledger.pending or health.failure is not None:
+            if not queue.pending or health.failure is not None:
                 return True
             self._executor.check()
             return policy.stops_waiting()
 
-        ledger.stop_admitting()
+        queue.stop_admitting()
         wait_until(has_waited)
         policy.after_waiting()
         if self._info.streams and health.phase is Phase.DRAINING:
             self._monitor.check_now()  # The last operation may have failed since, or a peer's abort has released it.
         health.settle()  # If the process is to end, the program must not end first, with a status of its own.
         self._is_drained = True
-        if health.failure is not None or not ledger.pending:
+        if health.failure is not None or not queue.pending:
             self._await_freeing(policy.seconds)
 
     def _await_freeing(self, seconds: float) -> None:
@@ -207,12 +207,12 @@ class Closing:
 
     def _may_free(self) -> bool:
         is_over = self._is_drained if self._health.failure is None else self._aborter.has_aborted
-        return is_over and self._ledger.is_empty()
+        return is_over and self._queue.is_empty()
 
     def _free(self) -> None:
         failure = self._health.failure
         if self._may_free() and self._health.close(failure):
             self._monitor.stop()
             self._connection.shut_down()
-            self._runner.library_closed()
+            self._cleanup.library_closed()
             self._is_freed = True

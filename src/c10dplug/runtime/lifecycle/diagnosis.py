@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 from c10dplug.hookspec import GroupContext
-from c10dplug.runtime.engine.ledger import Ledger
-from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, in_time
+from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.threads import Recurring
 from c10dplug.signatures import OBSERVER, Disagreement, may_agree, sequence_of, signature_of
 
@@ -25,8 +25,8 @@ class MismatchCheck:
     The first rank that is kept waiting leaves its signature in the store, and the others compare.
     """
 
-    def __init__(self, connection: Connection, ledger: Ledger) -> None:
-        self._connection, self._ledger, self._health = connection, ledger, connection.health
+    def __init__(self, connection: Connection, queue: Queue) -> None:
+        self._connection, self._queue, self._health = connection, queue, connection.health
         self._sequence, self._due = 0, math.inf
         self._comparing = Recurring(self._compare)
 
@@ -40,8 +40,8 @@ class MismatchCheck:
             self._comparing.wake()
 
     def _oldest_derived(self) -> Operation | None:
-        with self._ledger.lock:
-            oldest = next(iter(self._ledger.timed), None)
+        with self._queue.lock:
+            oldest = next(iter(self._queue.timed), None)
         return None if oldest is None or oldest.compared is None else oldest
 
     def _compare(self) -> None:

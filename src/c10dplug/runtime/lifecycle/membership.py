@@ -112,7 +112,7 @@ def shrink(parent: Group, store: Any, excluded: Collection[int], is_default: boo
     if old.rank in excluded or not all(0 <= rank < old.size for rank in excluded):
         raise RuntimeError(f"{parent.name}: rank {old.rank} of {old.size} cannot shrink its group by {[*excluded]}")
     kept = [rank for rank in range(old.size) if rank not in excluded]
-    timeout = timedelta(seconds=parent.ledger.timeout)
+    timeout = timedelta(seconds=parent.queue.timeout)
     store = dist.PrefixStore(f"shrink/{_digest(kept)}", store)
     context = dataclasses.replace(
         old,

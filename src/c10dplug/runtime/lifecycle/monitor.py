@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import threading
 
-from c10dplug.runtime.engine.callbacks import Callbacks
+from c10dplug.runtime.engine.deadlines import Deadlines
 from c10dplug.runtime.engine.executor import Executor
-from c10dplug.runtime.engine.gate import Gate
-from c10dplug.runtime.engine.ledger import Ledger
+from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Failure, Phase, summary
 from c10dplug.runtime.lifecycle.connection import Connection
@@ -26,14 +25,12 @@ class Monitor:
     Every group shares the watchdog's thread, so whatever could block, logging included, is given to a helper.
     """
 
-    def __init__(
-        self, connection: Connection, ledger: Ledger, executor: Executor, callbacks: Callbacks, gate: Gate
-    ) -> None:
-        self._notices, self._health, self._ledger = connection.notices, connection.health, ledger
-        self._executor, self._callbacks, self.gate = executor, callbacks, gate
+    def __init__(self, connection: Connection, queue: Queue, executor: Executor, deadlines: Deadlines) -> None:
+        self._notices, self._health, self._queue = connection.notices, connection.health, queue
+        self._executor, self._callbacks, self._deadlines = executor, queue.callbacks, deadlines
         self._links = [link for link in connection.links if link.has("get_error")]
         self._asking = Recurring(self._ask_library)
-        self._mismatch = MismatchCheck(connection, ledger)
+        self._mismatch = MismatchCheck(connection, queue)
         self._oldest, self._oldest_since = 0, 0.0
         self._next_idle_poll = 0.0 if self._notices.outside_listeners else math.inf
 
@@ -41,24 +38,21 @@ class Monitor:
         return self._callbacks.is_idle()
 
     def check(self, now: float) -> None:
-        ledger, health = self._ledger, self._health
-        if not self._callbacks.is_idle() or self.gate.held:
-            self._callbacks.advance()
-            if self.gate.held and self._callbacks.stalled_for(now) > ledger.timeout:
-                self._time_out(f"a future's callback in the backward pass timed out after {ledger.timeout:g} s")
+        queue, health = self._queue, self._health
+        self._callbacks.check(now)
         if isinstance(self._executor, StreamExecutor) and health.phase in (Phase.OPEN, Phase.DRAINING):
             self._executor.look_for_notices(now)
         if now >= self._next_idle_poll and health.phase is Phase.OPEN:
             self._next_idle_poll = now + IDLE_POLL_SECONDS
             self._notices.poll()
-        if (oldest := ledger.oldest()) is None:
+        if (oldest := queue.oldest()) is None:
             return
         self._executor.check()
         if health.failure is not None:
             return
         if self._links:
             self._asking.wake()
-        if (reason := ledger.overdue(now)) is not None:
+        if (reason := self._deadlines.overdue(now)) is not None:
             self._time_out(reason)
         self._mismatch.check(now)
         if oldest.ticket != self._oldest:
@@ -74,8 +68,8 @@ class Monitor:
 
     def _keeps_main_thread(self) -> bool:
         main = threading.main_thread().ident
-        with self._ledger.lock:
-            is_inside = any(operation.driver == main or not operation.is_async for operation in self._ledger.pending)
+        with self._queue.lock:
+            is_inside = any(operation.driver == main or not operation.is_async for operation in self._queue.pending)
         return is_inside or self._health.phase is Phase.DRAINING
 
     def failure(self) -> Failure | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from c10dplug.devices import on_device
-from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.operation import Operation
 from c10dplug.signatures import SIGNATURE_BYTES, Disagreement, signature_of
 
 

@@ -1,9 +1,10 @@
-"""One communicator. Nothing else calls its hooks."""
+"""One communicator, and the rules for calling it."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,101 +15,94 @@ import torch
 
 from c10dplug.derive.wire import Staged, deadlock_free_key
 from c10dplug.errors import PluginError
-from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext, GroupHooks
-from c10dplug.loading.plugin import Manager
+from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext
 from c10dplug.operations import OPERATIONS
-from c10dplug.runtime.engine.operation import FRAMEWORK, LIBRARY, Operation, Step, Transfer
 from c10dplug.runtime.health import Health, Stopped
 from c10dplug.runtime.link.comparing import Comparison
 from c10dplug.runtime.link.fitting import Fitter
-from c10dplug.runtime.link.interception import intercept
-from c10dplug.runtime.link.mailbox import Mailbox
+from c10dplug.runtime.link.hooks import Hook, Proxy, hooks_of
+from c10dplug.runtime.link.mailbox import Delivery, Mailbox
 from c10dplug.runtime.link.owner import Owner
 from c10dplug.runtime.link.tracing import is_tracing, trace
-from c10dplug.runtime.process.threads import naps
+from c10dplug.runtime.operation import FRAMEWORK, LIBRARY, Operation, Step, current
 from c10dplug.signatures import signature_of
 
+SLICE_SECONDS = 0.05  # The longest that a poll is asked to wait.
+_LONGEST_NAP_SECONDS = 0.001
 _OPTIONAL = "async_op", "signature"
-LONGEST_NAP_SECONDS = 0.001
-SLICE_SECONDS = 0.05  # The longest that a patient poll is asked to wait.
 
 _log = logging.getLogger("c10dplug")
-
-
-class _Current(threading.local):
-    operation: Operation  # The one that this thread drives. Derivations reach the link without it.
-
-
-current = _Current()
 
 
 class Link:
     """Calls a communicator's hooks under the threading and completion rules that it declared.
 
-    Every handle goes into the current operation before anything else can raise, and leaves it only to be waited for.
+    Every handle goes into its operation before anything else can raise, and leaves it only to be waited for.
     """
 
     def __init__(
         self, info: BackendInfo, context: GroupContext, communicator: object, health: Health, owner: Owner | None
     ) -> None:
         self.info, self.rank, self.size, self.global_ranks = info, context.rank, context.size, context.global_ranks
-        self.communicator = communicator
-        self.manager = Manager(GroupHooks)
-        self.manager.register(communicator, "communicator")
-        self._hook, self._health = self.manager.hook, health
-        self.owner = owner
-        if is_tracing():
-            intercept(self.manager, communicator, partial(trace, f"{health.backend} {health.where}"))
+        self.communicator, self.owner, self._health = communicator, owner, health
+        proxies: list[Proxy] = [partial(trace, f"{health.backend} {health.where}")] if is_tracing() else []
         if owner:
-            intercept(self.manager, communicator, partial(owner.relay, health, bool(self._hook.poll.get_hookimpls())))
+            proxies.append(partial(owner.relay, health, "poll" in hooks_of(communicator, ())))
+        hooks = hooks_of(communicator, proxies)
+        #: Those that move no data, which take their arguments by name. Observers may wrap them.
+        self.hooks: dict[str, Callable[..., Any]] = {name: hooks[name].by_name for name in hooks.keys() - OPERATIONS}
         self.fitter, self.comparison = Fitter(info), Comparison(info.streams, context.rank, context.global_ranks)
-        self.coalesces = bool(self._hook.supports_coalescing())
-        self._mailbox = Mailbox(context.rank, blocks=not info.streams)
-        self._blocking = info.blocking
-        self._nothing_left = None if info.blocking else FINISHED
+        self.coalesces = bool(self.call("supports_coalescing"))
         self.needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
-        # These hooks have one implementation each, so pluggy's dispatch would only add microseconds.
-        found = {name: getattr(self._hook, name).get_hookimpls() for name in OPERATIONS}
-        self._hooks = {name: _positional(name, each[0]) for name, each in found.items() if each}
-        self._told_of_async_op = {name for name in self._hooks if "async_op" in found[name][0].argnames}
-        self._told_of_signature = {name for name in self._hooks if "signature" in found[name][0].argnames}
-        poll = next(iter(self._hook.poll.get_hookimpls()), None)
-        self.polls_patiently = poll is not None and "seconds" in poll.argnames
-        if poll is not None and not self.polls_patiently:
-            self._hooks["poll"] = lambda handle, seconds: poll.function(handle)
+        self.only_tests = "poll" in hooks and "seconds" not in hooks["poll"].parameters
+        self._mailbox = Mailbox(context.rank, blocks=not info.streams)
+        self.nothing_left = None if info.blocking else FINISHED
         self._turn = threading.RLock()
         # For other plugins the executors make one call at a time as it is.
-        if self.coalesces or (not info.thread_safe and (info.concurrent_p2p or poll is not None)):
-            self._hooks = {name: _in_turn(self._turn, hook) for name, hook in self._hooks.items()}
-        self._poll = self._hooks.get("poll")
-        if poll is not None and self.polls_patiently:
-            self._poll = _in_order(poll, ("handle", "seconds"))
+        self._takes_turns = self.coalesces or (not info.thread_safe and (info.concurrent_p2p or "poll" in hooks))
+        self.data_hooks = {name: self._adapted(name, hooks[name]) for name in hooks.keys() & OPERATIONS}
+        self.poll = hooks["poll"].by_position(("handle", "seconds")) if "poll" in hooks else None
+        if self.poll and self.only_tests:
+            self.poll = self._in_turn(self.poll)
+
+    def _adapted(self, name: str, hook: Hook) -> tuple[Callable[..., Any], bool, bool]:
+        """Return a function of the specification's parameters, and which of the optional ones it takes."""
+        given = tuple(each for each in OPERATIONS[name].parameters if each not in _OPTIONAL or each in hook.parameters)
+        return self._in_turn(hook.by_position(given)), "async_op" in given, "signature" in given
+
+    def _in_turn(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        turn = self._turn
+
+        def call(*args: Any) -> Any:
+            with turn:
+                return function(*args)
+
+        return call if self._takes_turns else function
 
     # Data
 
     def try_hook(self, name: str, *args: Any) -> bool:
-        hook = self._hooks.get(name)
-        if hook is None:
+        operation = current.operation
+        has_declined, operation.declined = operation.declined, False
+        if has_declined or name not in self.data_hooks:
             return False
         if self._health.failure is not None:
             raise Stopped
-        operation = current.operation
         copies_back: Sequence[Step] = ()
         if self.fitter.fits_collectives:
             args, copies_back = self.fitter.arguments(operation, name, args, self.rank)
-        if name in self._told_of_async_op:
+        function, takes_async_op, takes_signature = self.data_hooks[name]
+        if takes_async_op:
             args = (*args, operation.is_async)
-        if name in self._told_of_signature:
+        if takes_signature:
             args = (*args, signature_of(operation.call, operation.sequence))
         operation.inside = LIBRARY
-        result = hook(*args)
-        is_over = result is NotImplemented or (result is self._nothing_left and operation.batched is None)
-        if not is_over:
-            self._record(operation, name, result, None, args)
+        if (result := function(*args)) is not NotImplemented:
+            self.record(operation, name, result, None, args)
         self._come_back(operation)
         if result is NotImplemented:
             return False
-        if not is_over and not operation.deferring:
+        if operation.handles and not operation.deferring:
             self.complete(operation)
         for step in copies_back:
             self.then(step)
@@ -139,30 +133,25 @@ class Link:
 
     def then_call(self, step: Step) -> None:
         operation = current.operation
-        if operation.deferring:
-            operation.steps.append(step)
-            operation.calls_later = True
-        else:
-            step()
+        operation.calls_later |= operation.deferring
+        self.then(step)
 
     def in_order(self, messages: Sequence[Staged]) -> list[Staged]:
         return sorted(messages, key=lambda message: deadlock_free_key(message, self.rank, self.size))
 
     def post(self, operation: Operation, messages: Sequence[Staged]) -> None:
         """Call the hooks for some messages, and leave their handles in the operation."""
-        if self.needs_order and len(messages) > 1:
-            messages = self.in_order(messages)
-        for message in messages:
-            if self._health.failure is not None:
-                raise Stopped
-            if message.peer == self.rank:
-                poll = self._poll and self._mailbox.is_ready
-                operation.handles.append(Transfer(self._mailbox.post(message), poll, message, None))
+        if self._health.failure is not None:
+            raise Stopped
+        for message in self.in_order(messages) if self.needs_order and len(messages) > 1 else messages:
+            outgoing, tensor, peer, tag, signature = message
+            if peer == self.rank:
+                operation.handles.append((self._mailbox.post(message), message, None))
                 continue
-            name, operation.peer = "send" if message.outgoing else "recv", message.peer
-            arguments = message[1:] if name in self._told_of_signature else message[1:-1]
-            operation.inside = LIBRARY
-            self._record(operation, name, self._hooks[name](*arguments), message, None)
+            function, _, takes_signature = self.data_hooks[name := "send" if outgoing else "recv"]
+            operation.peer, operation.inside = peer, LIBRARY
+            result = function(tensor, peer, tag, signature) if takes_signature else function(tensor, peer, tag)
+            self.record(operation, name, result, message, None)
             operation.peer = None
             self._come_back(operation)
 
@@ -171,7 +160,7 @@ class Link:
         """Have the plugin coalesce the calls made inside. The batch's handle is left in the operation."""
         operation.inside = LIBRARY  # Its turn may be taken by a call that is stuck.
         with self._turn:
-            self._hook.start_coalescing()
+            self.call("start_coalescing")
             members: list[object] = []
             deferring, operation.deferring, operation.batched = operation.deferring, True, members
             try:
@@ -189,60 +178,67 @@ class Link:
 
     def _end_batch(self, operation: Operation, members: list[object]) -> None:
         operation.inside = LIBRARY
-        result = self._hook.end_coalescing()  # If it raises, the operation goes on holding the members' tensors.
+        result = self.call("end_coalescing")  # If it raises, the operation goes on holding the members' tensors.
         operation.batched = None
-        self._record(operation, "end_coalescing", result, None, members)
-        if not self._blocking and result is not FINISHED:
+        self.record(operation, "end_coalescing", result, None, members)
+        if not self.info.blocking and result is not FINISHED:
             # First, because a member's handle may mean nothing until the batch has ended.
             operation.handles.insert(0, operation.handles.pop())
 
-    def _record(self, operation: Operation, hook: str, result: Any, message: Staged | None, arguments: object) -> None:
-        is_over = result is self._nothing_left
-        is_handle = not is_over and hasattr(result, "wait")
-        if is_handle:
-            operation.handles.append(Transfer(result, self._poll, message, arguments))
-            if self._blocking:
+    def record(self, operation: Operation, hook: str, result: Any, message: Staged | None, arguments: object) -> None:
+        is_over = result is self.nothing_left
+        if is_handle := not is_over and hasattr(result, "wait"):
+            operation.handles.append((result, message, arguments))
+            if self.info.blocking:
                 raise PluginError(f"hook {hook} returned a handle, though the plugin declares blocking=True")
         if operation.batched is not None:
             operation.batched.append(message or arguments)
             if message is not None and not message.outgoing:
                 operation.source = message.peer
-        elif is_over or self._blocking:
-            _note_source(operation, message, result)
-        elif not is_handle:
+        elif is_handle:
+            return
+        elif not is_over and not self.info.blocking:
             raise PluginError(f"hook {hook} returned {result!r}; return a Handle, or declare blocking=True")
+        elif message is not None and not message.outgoing:
+            operation.source = _source_of(message, result)
 
     # Handles
 
-    def complete(self, operation: Operation, first: int | None = None) -> None:
-        """Wait for the handles of an operation, or for the `first` few."""
+    def complete(self, operation: Operation, first: int | None = None, seconds: float = math.inf) -> bool:
+        """Wait for the handles of an operation, or for the `first` few. Return False if polling them ran out of time.
+
+        This is the one place that knows whether a library waits, tests, or waits with a limit.
+        """
         handles = operation.handles
         others = () if first is None else tuple(handles[first:])
-        if self._poll is None:
+        if self.poll is None:
             while len(handles) > len(others):
                 self._finish(operation, 0)
-            return
-        pauses = naps(LONGEST_NAP_SECONDS)
+            return True
         # A library that only tests may move no more than it is asked about, so it is asked about all.
-        seconds, spared = (SLICE_SECONDS, len(others)) if self.polls_patiently else (0.0, 0)
-        while not self.advance(operation, seconds, spared) and not any(handles[0] is other for other in others):
-            if not seconds:
-                time.sleep(next(pauses))
+        patience, spared = (0.0, 0) if self.only_tests else (min(seconds, SLICE_SECONDS), len(others))
+        start = time.monotonic()
+        while not self._poll_each(operation, patience, spared) and not any(handles[0] is other for other in others):
+            if (spent := time.monotonic() - start) >= seconds:
+                return False
+            if self.only_tests:
+                time.sleep(min(spent / 8, _LONGEST_NAP_SECONDS))
+        return True
 
-    def advance(self, operation: Operation, seconds: float, spared: int = 0) -> bool:
+    def _poll_each(self, operation: Operation, seconds: float, spared: int) -> bool:
         """Poll an operation's handles but the last `spared`, finish those that are ready, and say whether all were.
 
         With `seconds` it waits that long for each in turn, and stops at the first that is not ready by then.
         """
-        index = 0
-        while index < len(operation.handles) - spared:
-            handle, poll, message, _ = operation.handles[index]
+        index, handles = 0, operation.handles
+        while index < len(handles) - spared:
+            handle, message, _ = handles[index]
             operation.inside = LIBRARY
             try:
-                is_ready = poll is None or poll(handle, seconds)
+                is_ready = self.is_ready(handle, seconds)
             except BaseException:  # As with `wait`, a handle that raises has ended.
                 operation.peer = message.peer if message else None
-                del operation.handles[index]
+                del handles[index]
                 raise
             self._come_back(operation)
             if is_ready:
@@ -251,30 +247,39 @@ class Link:
                 return False  # The members of a batch come after the batch.
             else:
                 index += 1
-        return len(operation.handles) <= spared
+        return len(handles) <= spared
+
+    def is_ready(self, handle: Any, seconds: float) -> bool:
+        """Say whether `wait` may be called."""
+        if self.poll is None:
+            return True
+        return (self._mailbox.is_ready if type(handle) is Delivery else self.poll)(handle, seconds)
 
     def _finish(self, operation: Operation, index: int) -> None:
         operation.inside = LIBRARY
-        transfer = operation.handles.pop(index)
+        handle, message, _arguments = operation.handles.pop(index)
         try:
-            result = transfer.handle.wait()
+            result = handle.wait()
         except BaseException:
-            operation.peer = transfer.message.peer if transfer.message else None
+            operation.peer = message.peer if message else None
             raise
         self._come_back(operation)
         operation.progress += 1
-        _note_source(operation, transfer.message, result)
+        if message is not None and not message.outgoing:
+            operation.source = _source_of(message, result)
 
     # The other hooks
 
     def has(self, hook: str) -> bool:
-        return hook in self._hooks if hook in OPERATIONS else bool(getattr(self._hook, hook).get_hookimpls())
+        return hook in self.data_hooks or hook in self.hooks
 
     def takes_signature(self, hook: str) -> bool:
-        return hook in self._told_of_signature
+        return hook in self.data_hooks and self.data_hooks[hook][2]
 
     def call(self, hook: str, **arguments: Any) -> Any:
-        return getattr(self._hook, hook)(**arguments)
+        """Return None if the plugin lacks the hook."""
+        function = self.hooks.get(hook)
+        return None if function is None else function(**arguments)
 
     def notify(self, hook: str, **arguments: Any) -> None:
         """Call a hook whose failure changes nothing."""
@@ -297,44 +302,15 @@ class Link:
             self._let_go()
 
     def _let_go(self) -> None:
-        for plugin in self.manager.get_plugins():
-            self.manager.unregister(plugin)
-        self._hooks.clear()
+        self.hooks.clear()
+        self.data_hooks.clear()
         self._mailbox.close()
-        self.communicator = self._poll = None
+        self.communicator = self.poll = None
 
 
-def _note_source(operation: Operation, message: Staged | None, result: object) -> None:
-    if message is None or message.outgoing:
-        return
-    if message.peer is not None:
-        operation.source = message.peer
-    elif type(result) is int:
-        operation.source = result
-    else:
+def _source_of(receive: Staged, result: object) -> int:
+    if receive.peer is not None:
+        return receive.peer
+    if type(result) is not int:
         raise PluginError(f"a receive from any source ended with {result!r}, not the sender's rank")
-
-
-def _in_turn(turn: threading.RLock, hook: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
-        with turn:
-            return hook(*args)
-
-    return call
-
-
-def _positional(name: str, implementation: Any) -> Callable[..., Any]:
-    """Adapt a hook so that it takes the parameters of its specification in order, the optional ones if it wants."""
-    wanted = implementation.argnames
-    given = tuple(each for each in OPERATIONS[name].parameters if each not in _OPTIONAL or each in wanted)
-    return _in_order(implementation, given)
-
-
-def _in_order(implementation: Any, given: tuple[str, ...]) -> Callable[..., Any]:
-    function, wanted = implementation.function, implementation.argnames
-    if wanted == given:
-        return function
-    if wanted == given[:-1]:
-        return lambda *args: function(*args[:-1])
-    positions = [given.index(parameter) for parameter in wanted]
-    return lambda *args: function(*[args[position] for position in positions])
+    return result

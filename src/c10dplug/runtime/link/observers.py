@@ -1,8 +1,8 @@
-"""Route a group's collectives through the wrappers of its observers."""
+"""Route a group's collectives, and its work and lifecycle hooks, through the wrappers of its observers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,11 @@ from c10dplug.hookspec import GroupContext, GroupHooks
 from c10dplug.loading.checks import check_hooks
 from c10dplug.loading.plugin import Manager
 from c10dplug.operations import COLLECTIVES, OPERATIONS
-from c10dplug.runtime.link.link import Link, current
+from c10dplug.runtime.link.link import Link
+from c10dplug.runtime.operation import current
 from c10dplug.signatures import OBSERVER, signature_of
 
-_OBSERVABLE = {*COLLECTIVES, "register_work", "release_work", "abort", "shutdown"}
+_NOTIFICATIONS = {"register_work", "release_work", "abort", "shutdown"}
 
 
 class Observed:
@@ -26,25 +27,25 @@ class Observed:
     def __init__(
         self, collectives: Collectives, link: Link, context: GroupContext, observers: Mapping[str, Manager]
     ) -> None:
-        link.manager.register(collectives, "framework")
+        manager, wrapped = Manager(GroupHooks), set[str]()
+        manager.register(collectives, "framework")
         for name, factory in observers.items():
             observer = factory.hook.create_observer(context=context, all_gather=partial(_unobserved, collectives))
             label = f"observer {name!r}"
-            if others := check_hooks(label, observer, GroupHooks, wrappers=True).keys() - _OBSERVABLE:
+            wrapped |= (hooks := check_hooks(label, observer, GroupHooks, wrappers=True).keys())
+            if others := hooks - {*COLLECTIVES, *_NOTIFICATIONS}:
                 raise PluginError(f"{label}: hook {min(others)} cannot be observed")
-            link.manager.register(observer, label)
+            manager.register(observer, label)
         for name in COLLECTIVES:
-            setattr(self, name, _through_wrappers(link, name))
+            setattr(self, name, partial(_through_wrappers, link, name, getattr(manager.hook, name)))
+        for name in wrapped & _NOTIFICATIONS:
+            link.hooks[name] = partial(_notify, getattr(manager.hook, name), link.hooks.get(name))
 
     def takes_blocks(self, *args: object) -> bool:
-        """Wrappers get flat tensors."""
+        """Wrappers get flat tensors, and see the uneven forms root by root."""
         return False
 
-    def try_all_gather_uneven(self, *args: object) -> bool:
-        """Wrappers see the uneven forms root by root."""
-        return False
-
-    try_reduce_scatter_uneven = try_all_gather_uneven
+    is_native = try_all_gather_uneven = try_reduce_scatter_uneven = takes_blocks
 
 
 def _unobserved(collectives: Collectives, output: torch.Tensor, input: torch.Tensor) -> None:
@@ -58,14 +59,12 @@ def _unobserved(collectives: Collectives, output: torch.Tensor, input: torch.Ten
         operation.call, operation.compared = own
 
 
-def _through_wrappers(link: Link, name: str) -> Any:
-    hook = link.manager.subset_hook_caller(name, [link.communicator])  # `Collectives` calls the communicator itself.
+def _through_wrappers(link: Link, name: str, hook: Any, *args: Any) -> None:
+    operation = current.operation
+    args = (*args, operation.is_async, signature_of(operation.call, operation.sequence))
+    # Never while handles are only collected: then the wrapper would resume before its collective has run.
+    link.then_call(partial(hook, **dict(zip(OPERATIONS[name].parameters, args, strict=True))))
 
-    def call(*args: Any) -> None:
-        # Never while handles are only collected: then the wrapper would resume before its collective has run.
-        operation = current.operation
-        args = (*args, operation.is_async, signature_of(operation.call, operation.sequence))
-        arguments = dict(zip(OPERATIONS[name].parameters, args, strict=True))
-        link.then_call(lambda: hook(**arguments))
 
-    return call
+def _notify(hook: Any, own: Callable[..., Any] | None, **arguments: Any) -> None:
+    hook.call_extra([lambda: own(**arguments)] if own else [], arguments)

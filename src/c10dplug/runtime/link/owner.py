@@ -13,8 +13,8 @@ import torch
 
 from c10dplug.operations import OPERATIONS
 from c10dplug.runtime.health import Health, Stopped
-from c10dplug.runtime.link.interception import WAIT
-from c10dplug.runtime.process.threads import has_ended, start_helper
+from c10dplug.runtime.link.hooks import WAIT
+from c10dplug.runtime.process.threads import start_helper
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Owner:
                     future.set_exception(error)
 
         self._inbox.put(job)
-        while not has_ended(future, _LOOK_SECONDS):
+        while not _has_ended(future):
             if (gives_up() or self._has_ended or os.getpid() != self._process) and future.cancel():
                 raise Stopped
         return future.result()
@@ -93,3 +93,13 @@ class Owner:
                 return False
         can_be_left = hook in OPERATIONS or (polls and hook == WAIT)
         return self.call(call, lambda: can_be_left and health.failure is not None)
+
+
+def _has_ended(future: Future[Any]) -> bool:
+    # Not the future's own wait: a signal's handler could run while that holds the future's lock.
+    if not future.done():
+        latch = threading.Lock()
+        latch.acquire()
+        future.add_done_callback(lambda _: latch.release())
+        latch.acquire(timeout=_LOOK_SECONDS)
+    return future.done()

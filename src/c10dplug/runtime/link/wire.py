@@ -11,8 +11,8 @@ from c10dplug.derive.collectives import movable
 from c10dplug.derive.envelopes import Envelope
 from c10dplug.derive.wire import Staged, Transfers
 from c10dplug.hookspec import BackendInfo
-from c10dplug.runtime.engine.operation import Operation, Step
-from c10dplug.runtime.link.link import Link, current
+from c10dplug.runtime.link.link import Link
+from c10dplug.runtime.operation import Operation, Step, current
 from c10dplug.signatures import signature_of
 
 _HIGHEST_TAG = 2**31 - 1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from c10dplug.derive.wire import Library
-from c10dplug.runtime.engine.operation import Operation, Tensors
+from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.plan.requests import Reduction, Requests
 from c10dplug.runtime.plan.staging import are_apart, deliver, join, read, scratch_for
 from c10dplug.signatures import uneven

@@ -13,13 +13,11 @@ import torch
 from c10dplug.derive.arithmetic import pieces
 from c10dplug.derive.wire import Library, Message
 from c10dplug.hookspec import GroupContext, ReduceOp
-from c10dplug.runtime.engine.operation import Operation
+from c10dplug.runtime.operation import Operation, Step, Tensors
 from c10dplug.runtime.plan.sparse import sparse_all_reduce
 from c10dplug.runtime.plan.staging import alias, aliases, are_apart, deliver, join, overlap, read, room, source
 from c10dplug.runtime.plan.validation import Validator
-from c10dplug.signatures import uneven
-
-Tensors = Sequence[torch.Tensor]
+from c10dplug.signatures import Call, uneven
 
 
 class Reduction(NamedTuple):
@@ -29,6 +27,9 @@ class Reduction(NamedTuple):
     @property
     def name(self) -> str:
         return self.op._name_ if self.factor is None else "PREMUL_SUM"
+
+    def constants(self, *more: object) -> tuple[object, ...] | None:
+        return (self.op, *more) if self.factor is None else None
 
     def scale(self, flat: torch.Tensor) -> torch.Tensor:
         if self.factor is None:
@@ -66,7 +67,7 @@ class Requests:
             deliver(flat, tensors, self._then)
 
         call = "all_reduce", tensor.numel(), tensor.dtype, how.name, None, 0
-        return Operation("all_reduce", tensors, tensors, (run,), call)
+        return _operation("all_reduce", tensors, tensors, run, call, how.constants())
 
     def _sparse_all_reduce(self, tensor: torch.Tensor, how: Reduction) -> Operation:
         self.check.device("all_reduce", tensor, tensor)
@@ -91,7 +92,7 @@ class Requests:
                 deliver(flat, tensors, self._then)
 
         call = "broadcast", tensor.numel(), tensor.dtype, None, self._global_ranks[root], 0
-        operation = Operation("broadcast", tensors, tensors, (run,), call)
+        operation = _operation("broadcast", tensors, tensors, run, call, (root,))
         if is_root:
             operation.writes = ()
         return operation
@@ -112,7 +113,7 @@ class Requests:
                 deliver(flat, tensors, self._then)
 
         call = "reduce", tensor.numel(), tensor.dtype, how.name, self._global_ranks[root], 0
-        operation = Operation("reduce", tensors, tensors, (run,), call)
+        operation = _operation("reduce", tensors, tensors, run, call, how.constants(root))
         if root != self._rank:
             operation.writes = ()
         return operation
@@ -138,7 +139,7 @@ class Requests:
             deliver(flat, outputs, self._then)
 
         call = "all_gather", input.numel(), input.dtype, None, None, 0
-        return Operation("all_gather", inputs, outputs, (run,), call)
+        return _operation("all_gather", inputs, outputs, run, call, ())
 
     def _gathers_into_blocks(self, outputs: Tensors, input: torch.Tensor) -> bool:
         if not self._run.takes_blocks("all_gather", input) or (blocks := aliases(outputs)) is None:
@@ -185,7 +186,7 @@ class Requests:
             deliver(flat, outputs, self._then)
 
         call = "reduce_scatter", output.numel(), output.dtype, how.name, None, 0
-        return Operation("reduce_scatter", inputs, outputs, (run,), call)
+        return _operation("reduce_scatter", inputs, outputs, run, call, how.constants())
 
     def _scatters_from_blocks(self, output: torch.Tensor, inputs: Tensors, op: ReduceOp) -> bool:
         if not self._run.takes_blocks("reduce_scatter", output, op) or (blocks := aliases(inputs)) is None:
@@ -229,7 +230,7 @@ class Requests:
             deliver(flat, outputs, self._then)
 
         call = "all_to_all", 0, inputs[0].dtype, None, None, 0
-        return Operation("all_to_all", inputs, outputs, (run,), call)
+        return _operation("all_to_all", inputs, outputs, run, call, (output_splits, input_splits))
 
     def gather(self, outputs: Tensors, input: torch.Tensor, root: int) -> Operation:
         """`outputs` is empty except on the root."""
@@ -244,7 +245,7 @@ class Requests:
                 deliver(flat, outputs, self._then)
 
         call = "gather", input.numel(), input.dtype, None, self._global_ranks[root], 0
-        return Operation("gather", [input], outputs, (run,), call)
+        return _operation("gather", [input], outputs, run, call, None if outputs else (root,))
 
     def scatter(self, output: torch.Tensor, inputs: Tensors, root: int) -> Operation:
         """`inputs` is empty except on the root."""
@@ -259,10 +260,10 @@ class Requests:
             deliver(flat, outputs, self._then)
 
         call = "scatter", output.numel(), output.dtype, None, self._global_ranks[root], 0
-        return Operation("scatter", inputs, outputs, (run,), call)
+        return _operation("scatter", inputs, outputs, run, call, None if inputs else (root,))
 
     def barrier(self, device_ids: Sequence[int] = ()) -> Operation:
-        operation = Operation("barrier", (), (), (self._run.barrier,), ("barrier", 0, None, None, None, 0))
+        operation = _operation("barrier", (), (), self._run.barrier, ("barrier", 0, None, None, None, 0), ())
         operation.blocks_host = True
         if device_ids:
             operation.device = self.check.barrier_device(device_ids[0])
@@ -272,8 +273,16 @@ class Requests:
         operation = Operation("send", [tensor], ()) if outgoing else Operation("recv", (), [tensor])
         self.check.message(operation.name, tensor, peer, tag)
         self.check.tensors(operation.name, operation.inputs, operation.outputs)
-        operation.messages = [Message(outgoing, tensor, peer, tag)]
+        operation.messages, operation.constants = [Message(outgoing, tensor, peer, tag)], (peer, tag)
         return operation
+
+
+def _operation(
+    name: str, inputs: Tensors, outputs: Tensors, run: Step, call: Call, constants: tuple[object, ...] | None
+) -> Operation:
+    operation = Operation(name, inputs, outputs, (run,), call)
+    operation.constants = constants
+    return operation
 
 
 def coalesce(name: str, members: Sequence[Operation]) -> Operation:

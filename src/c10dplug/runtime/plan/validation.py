@@ -10,15 +10,14 @@ from c10dplug.derive.arithmetic import refusal
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import ReduceOp
 from c10dplug.loading.plugin import Variant
-from c10dplug.runtime.link.wire import derived_tag
 
 
 class Validator:
-    def __init__(self, variant: Variant, device: torch.device, size: int) -> None:
+    def __init__(self, variant: Variant, device: torch.device, size: int, reserved: int | None) -> None:
+        """`reserved` is the tag of derived operations, if they have one."""
         self._name, self._info, self._size = variant.plugin.name, variant.info, size
         self._device, self._on_cpu = device, device.type == "cpu"
         self._has_p2p = "send" in variant.hooks
-        reserved = derived_tag(variant.info)
         self._highest_tag = (variant.info.max_tag or 0) if reserved is None else reserved - 1
 
     def error(self, op: str, problem: str) -> ValueError:

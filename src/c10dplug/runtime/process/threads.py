@@ -15,8 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -113,19 +112,6 @@ class Pool:
                 if self._reserve is None:
                     raise
                 self._reserve.put(job)
-
-    def submit(self, function: Callable[[], T], *, surely: bool = False) -> Future[T]:
-        """Make a call that might never return."""
-        future: Future[T] = Future()
-
-        def call() -> None:
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-
-        (self.run_surely if surely else self.run)(call)
-        return future
 
     def keep_reserve(self) -> None:
         with self._lock:
@@ -300,16 +286,6 @@ class Recurring:
                 if not has_more and wakes == self._wakes:
                     self._busy -= 1
                     return
-
-
-def has_ended(future: Future[Any], seconds: float) -> bool:
-    # Not the future's own wait: a signal's handler could run while that holds the future's lock.
-    if not future.done():
-        latch = threading.Lock()
-        latch.acquire()
-        future.add_done_callback(lambda _: latch.release())
-        latch.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
-    return future.done()
 
 
 def naps(longest: float) -> Iterator[float]:

@@ -29,12 +29,12 @@ _OPERATIONS = {
 def snapshot(wanted: Callable[[Log], bool] = bool, *, aligned: bool = False) -> dict[str, Any]:
     logs = {name: log for name, log in recorder.logs.copy().items() if wanted(log)}
     groups = {name: _config(name, log, log.global_ranks) for name, log in logs.items()}
-    current = [entry for entry in recorder.buffer().copy() if logs.get(entry.issue[1].name) is entry.issue[1]]
-    stacks, entries = stacks_of({entry.issue[5] for entry in current if not entry.ended}), []
-    for record_id, entry in _aligned(current, logs.values()) if aligned else ((e.issue[0], e) for e in current):
+    current = [entry for entry in recorder.buffer().copy() if logs.get(entry.log.name) is entry.log]
+    stacks, entries = stacks_of({entry.thread for entry in current if not entry.ended}), []
+    for record_id, entry in _aligned(current, logs.values()) if aligned else ((e.number, e) for e in current):
         entries.append(described := {"record_id": record_id} | _describe(entry, stacks))
         if entry.route is not None:
-            described |= _as_message(entry.issue[1], entry.issue[2] == "send", *entry.route, groups)
+            described |= _as_message(entry.log, entry.form[0] == "send", *entry.route, groups)
     return {"version": VERSION, "pg_config": groups, "pg_status": {}, "entries": entries}
 
 
@@ -45,13 +45,13 @@ def _aligned(entries: Sequence[Entry], logs: Iterable[Log]) -> Iterator[tuple[in
     that has overflowed begins at one.
     """
     world = next((log for log in logs if log.description == "default_pg"), None)
-    marks = [index for index, entry in enumerate(entries) if entry.issue[1] is world and entry.route is None]
+    marks = [index for index, entry in enumerate(entries) if entry.log is world and entry.route is None]
     has_overflowed = len(buffer := recorder.buffer()) == buffer.maxlen
-    start, sequence = world.latest if world is not None and not marks else (entries[0].issue[0] if entries else 0, 0)
+    start, sequence = world.latest if world is not None and not marks else (entries[0].number if entries else 0, 0)
     for entry in entries[marks[0] if marks and has_overflowed else 0 :]:
-        if entry.issue[1] is world and entry.route is None:
-            start, sequence = entry.issue[0], entry.issue[3]
-        yield sequence * _IDS_PER_COLLECTIVE + entry.issue[0] - start, entry
+        if entry.log is world and entry.route is None:
+            start, sequence = entry.number, entry.sequence
+        yield sequence * _IDS_PER_COLLECTIVE + entry.number - start, entry
 
 
 def stock_backend(log: Log) -> str:
@@ -63,8 +63,7 @@ def _config(name: str, log: Log, ranks: Sequence[int]) -> dict[str, str]:
 
 
 def _describe(entry: Entry, stacks: dict[int, Stack]) -> dict[str, Any]:
-    _, log, name, sequence, created, thread, read, written = entry.issue
-    ended = entry.ended
+    log, (name, read, written), sequence, ended = entry.log, entry.form, entry.sequence, entry.ended
     name, input_sizes, output_sizes = _comparable(name, *([list(shape) for shape, _ in of] for of in (read, written)))
     return {
         "backend": log.backend,
@@ -76,14 +75,14 @@ def _describe(entry: Entry, stacks: dict[int, Stack]) -> dict[str, Any]:
         "is_p2p": False,
         "state": "completed" if ended else "scheduled",
         "retired": bool(ended),
-        "time_created_ns": created,
+        "time_created_ns": entry.created,
         "time_discovered_completed_ns": ended or None,
         "input_sizes": input_sizes,
         "output_sizes": output_sizes,
         "input_dtypes": [_dtype_name(dtype) for _, dtype in read[: len(input_sizes)]],
         "output_dtypes": [_dtype_name(dtype) for _, dtype in written[: len(output_sizes)]],
         # Taking a stack with every call would cost too much. The thread is usually in the call, or in its wait.
-        "frames": [] if ended else stacks.get(thread, []),
+        "frames": [] if ended else stacks.get(entry.thread, []),
     }
 
 

@@ -1,4 +1,4 @@
-"""A validated request, from its issue until the plugin is done with it."""
+"""A validated call, from its issue until the plugin is done with it."""
 
 from __future__ import annotations
 
@@ -6,28 +6,34 @@ import contextlib
 import enum
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from c10dplug.derive.wire import Message, Staged
-from c10dplug.runtime.link.loans import Loans
 from c10dplug.signatures import MESSAGE, Call, batch_of
 
 Tensors = Sequence[torch.Tensor]
 Step = Callable[[], object]
+#: A handle that has not been waited for, its message if it has one, and what it keeps alive.
+Transfer = tuple[Any, Staged | None, object]
 
 _NO_CALL: Call = MESSAGE, 0, None, None, None, 0
 
 
-class State(enum.Enum):
-    QUEUED = enum.auto()  # The library has seen nothing of it.
-    RUNNING = enum.auto()
-    ENQUEUED = enum.auto()  # On a stream.
-    ENDED = enum.auto()
+class State(enum.IntEnum):
+    """An operation only moves forward, and may skip states."""
+
+    QUEUED = enum.auto()
+    STARTED = enum.auto()  # The library has had its first call, and more will follow.
+    POSTED = enum.auto()  # The library has had its last call.
+    FINISHED = enum.auto()  # The library has let go of it, but an earlier collective is in flight.
+    SUCCEEDED = enum.auto()
+    FAILED = enum.auto()
 
 
-QUEUED, RUNNING, ENQUEUED, ENDED = State
+QUEUED, STARTED, POSTED, FINISHED, SUCCEEDED, FAILED = State
+ENDED = SUCCEEDED  # To compare with: the first state that has an outcome.
 
 
 class Inside(enum.Enum):
@@ -40,62 +46,51 @@ class Inside(enum.Enum):
 FRAMEWORK, LIBRARY = Inside
 
 
-class Transfer(NamedTuple):
-    """A handle that the library gave, and that has not been waited for."""
-
-    handle: Any
-    poll: Callable[[Any, float], bool] | None
-    message: Staged | None
-    arguments: object  # Keeps the staged tensors alive.
-
-
 class Operation:
-    """Owns its state, its tensors, and every handle that the library gave for it.
+    """Owns its tensors, and every handle that the library gave for it.
 
-    - At most one thread, its `driver`, is inside the plugin for it. Only that thread touches its handles and steps.
-    - `end` gives the outcome, once, and wakes everyone who waits.
-    - `drop_tensors` follows the last handle. After a failure that can be long after `end`, or never.
-
-    Defaults live on the class, so that a new operation sets few attributes.
+    At most one thread, its `driver`, is inside the plugin for it. `drop_tensors` follows the last handle, which after
+    a failure can be long after the operation has ended, or never. Defaults live on the class, so a new one is cheap.
     """
 
-    state = QUEUED
-    failed = False
-    driver = 0  # A thread's identity.
-    inside: Inside | None = None
-    loans: Loans | None = None  # If the library cannot take its calls back.
-    sequence = 0  # As users see it. Collectives have the same on every rank.
-    ticket = 0  # Its place among all the operations of its group. It has none until it is admitted.
-    timeout: float | None = None
-    source: int | None = None  # The sender of its last receive.
-    peer: int | None = None  # Of the message at hand, for the text of an error.
-
-    messages: Sequence[Message] = ()  # The user's sends and receives, before staging.
+    # What was asked for.
+    messages: Sequence[Message] = ()
     coalesced = False
     is_async = False
     waited_at_once = False  # A message of `send` or `recv`, which torch issues like those of `isend` and `irecv`.
-    held_back = False  # Another thread than its caller's submits it, and must not run it.
-    blocks_host = False  # On a device with streams, only a barrier makes the host wait.
+    timeout: float | None = None
     device: torch.device | None = None  # The one that the user named for a barrier.
-    inference = False  # Whether it has tensors that only inference mode may write to.
-    registered = False  # Whether the plugin has had `register_work`, and is owed `release_work`.
+    blocks_host = False  # On a device with streams, only a barrier makes the host wait.
+    constants: tuple[Any, ...] | None = None  # If one hook call could do it all: that hook's arguments but the tensors.
 
-    started = False
-    error: BaseException | None = None  # What the plugin raised. Its frames hold the scratch tensors.
+    # Its place in the queue, whose lock guards these.
+    state = QUEUED
+    driver = 0  # A thread's identity.
+    sequence = 0  # As users see it. Collectives have the same on every rank.
+    ticket = 0  # Its place among all the operations of its group. It has none while it is deferred.
+    blockers: dict[Operation, State] | None = None  # It starts when each of these has reached that state.
+    followers: list[Operation]  # Those that it blocks.
+    lane: Any = None
+    needed = False  # Whether its end has to be seen even if nobody waits for it.
+    registered = False  # Whether the plugin has had `register_work`, and is owed `release_work`.
+    entries: tuple[Any, ...] = ()  # In the flight recorder.
+
+    # The driver's.
+    inside: Inside | None = None
+    inference = False  # Whether it has tensors that only inference mode may write to.
     deferring = False  # While set, handles and steps are collected instead of being waited for and run.
     calls_later = False  # Whether a step that is left calls the library.
-    posted = False  # Whether the library has had its last call.
-    is_early = False  # Whether the library has let go of it while an earlier collective is in flight.
-    needed = False  # Whether its end has to be seen even if nobody waits for it.
+    declined = False  # Whether the hook that is tried next has just declined the call.
     batched: list[object] | None = None  # In a batch, the arguments that the library reads when the batch ends.
-    blockers: dict[Operation, bool] | None = None  # What it starts after: the end of each, or only its last call.
-    _kept: object = None
-    #: Once a derivation compares its signature: the directions and peers with which that has been done.
-    compared: set[tuple[bool, int | None]] | None = None
+    compared: set[tuple[bool, int | None]] | None = None  # The directions and peers that have had its signature.
     checks: tuple[Step, ...] = ()  # With streams, of what the host can read only when it has run.
-    progress = 0  # How many of its handles have ended.
-    entries: list[Any]  # In the flight recorder, if that is on.
     fence: Any = None  # With streams, where it ends on its stream.
+    loans: Any = None  # If the library cannot take its calls back.
+    progress = 0  # How many of its handles have ended.
+    source: int | None = None  # The sender of its last receive.
+    peer: int | None = None  # Of the message at hand, for the text of an error.
+    error: BaseException | None = None  # What the plugin raised. Its frames hold the scratch tensors.
+    _kept: object = None
 
     def __init__(
         self, name: str, inputs: Tensors, outputs: Tensors, collectives: Sequence[Step] = (), call: Call = _NO_CALL
@@ -103,8 +98,7 @@ class Operation:
         self.name = name
         self.call = call  # What the ranks have to agree on.
         self.inputs = inputs
-        self.outputs = outputs
-        self.writes = outputs  # The outputs that really change on this rank.
+        self.outputs = self.writes = outputs  # `writes` are those that really change on this rank.
         self.collectives = collectives
         self.is_collective = bool(collectives)
         self.handles: list[Transfer] = []
@@ -124,16 +118,17 @@ class Operation:
         if calls := [member.call for member in members if member.is_collective]:
             self.call = batch_of(calls)
 
-    def end(self, *, failed: bool) -> None:
-        if self.state is not ENDED:
-            self.failed, self.state = failed, ENDED
-            if self._listeners:
+    def move_to(self, state: State) -> None:
+        """Once it is in the queue, call this with the queue's lock held. The first outcome stands."""
+        if self.state < state and self.state < ENDED:
+            self.state = state
+            if self._listeners and state >= ENDED:
                 self._tell_listeners()
 
     def on_end(self, listener: Step) -> None:
-        """Have `listener` called once when it has ended. It must be quick, since the group's lock may be held."""
+        """Have `listener` called once when it has ended. It must be quick, since the queue's lock may be held."""
         self._listeners.append(listener)
-        if self.state is ENDED:
+        if self.state >= ENDED:
             self._tell_listeners()
 
     def _tell_listeners(self) -> None:
@@ -144,17 +139,17 @@ class Operation:
                 return
             listener()
 
-    def await_end(self, seconds: float | None) -> bool:
+    def await_end(self, seconds: float) -> bool:
         # A latch for each waiter, so that one which is interrupted strands no other.
         latch = threading.Lock()
         latch.acquire()
         self._listeners.append(release := latch.release)
-        if self.state is not ENDED:
-            latch.acquire(timeout=-1 if seconds is None else min(seconds, threading.TIMEOUT_MAX))
+        if self.state < ENDED:
+            latch.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
         if self._listeners:
             with contextlib.suppress(ValueError):
                 self._listeners.remove(release)
-        return self.state is ENDED
+        return self.state >= ENDED
 
     def keep(self, holder: object) -> None:
         """Keep something alive for as long as the tensors."""
@@ -167,3 +162,11 @@ class Operation:
 
     def __str__(self) -> str:
         return f"{self.name} (sequence number {self.sequence})" if self.sequence else self.name
+
+
+class _Current(threading.local):
+    #: The one that this thread drives. Derivations reach the link without it.
+    operation: Operation = None  # type: ignore[assignment]
+
+
+current = _Current()

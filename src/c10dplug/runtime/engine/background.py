@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import time
 import weakref
@@ -10,13 +11,15 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 
-from c10dplug.runtime.engine.operation import ENDED, Operation
+from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.process.threads import Recurring, naps
 
 _SWEEPERS = 6  # For each direction.
 _SWEEPERS_OF_DROPPED = 2
 _SLICE = 100  # How many operations that nothing needs are polled in one round.
 _LONGEST_NAP_SECONDS = 0.005
+
+Advance = Callable[[Operation, float], object]
 
 
 class _Owner(weakref.ref[object]):
@@ -31,8 +34,8 @@ class Sweepers:
     whose tensors nothing else would ever free.
     """
 
-    def __init__(self, lock: threading.RLock, finish: Callable[[Operation], None]) -> None:
-        self._lock, self._finish = lock, finish
+    def __init__(self, lock: threading.RLock, advance: Advance) -> None:
+        self._lock, self._advance = lock, advance
         self._parked: tuple[OrderedDict[Operation, None], ...] = OrderedDict(), OrderedDict()  # Sends, receives.
         self._disowned: tuple[deque[_Owner], ...] = deque(), deque()
         self._crews = [Recurring(partial(self._sweep_oldest, parked), _SWEEPERS) for parked in self._parked]
@@ -72,7 +75,7 @@ class Sweepers:
             if oldest is None or oldest.ticket > self._old_ticket:  # The program is likely to wait for a young one.
                 return False
             del parked[oldest]
-        self._finish(oldest)
+        self._advance(oldest, math.inf)
         return True
 
     def _sweep_disowned(self, disowned: deque[_Owner]) -> bool:
@@ -80,7 +83,7 @@ class Sweepers:
             operation = disowned.popleft().operation
         except IndexError:
             return False
-        self._finish(operation)
+        self._advance(operation, math.inf)
         return True
 
 
@@ -90,8 +93,8 @@ class Poller:
     Each round polls what is needed, and a slice of the rest, so that standing receives slow nothing down.
     """
 
-    def __init__(self, lock: threading.RLock, poll: Callable[[Operation], object]) -> None:
-        self._lock, self._poll = lock, poll
+    def __init__(self, lock: threading.RLock, advance: Advance) -> None:
+        self._lock, self._advance = lock, advance
         self._urgent: dict[Operation, None] = {}
         self._others: OrderedDict[Operation, None] = OrderedDict()
         self._news = threading.Event()
@@ -125,8 +128,8 @@ class Poller:
             if not (operations := self._next_round()):
                 break
             for operation in operations:
-                self._poll(operation)
-            if ended := [operation for operation in operations if operation.state is ENDED]:
+                self._advance(operation, 0.0)
+            if ended := [operation for operation in operations if operation.state >= ENDED]:
                 with self._lock:
                     for operation in ended:
                         self._urgent.pop(operation, None)

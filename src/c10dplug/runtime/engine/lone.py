@@ -1,0 +1,94 @@
+"""A planned call that has its group to itself, and so needs no operation unless something goes otherwise."""
+
+from __future__ import annotations
+
+from threading import get_ident
+
+import torch
+
+from c10dplug.derive.arithmetic import flushes_denormals
+from c10dplug.derive.wire import Staged
+from c10dplug.runtime.engine.host import HostExecutor, has_modes
+from c10dplug.runtime.engine.queue import Lone, Queue
+from c10dplug.runtime.engine.runner import Runner
+from c10dplug.runtime.link.link import SLICE_SECONDS, Link
+from c10dplug.runtime.operation import Operation, Tensors
+from c10dplug.runtime.plan.plans import Arguments, Plan
+from c10dplug.runtime.process.signals import held
+from c10dplug.signatures import signature_of
+
+
+class LoneCalls:
+    """Calls the hook and waits for its handle, on the caller's thread. That is all that it knows how to do.
+
+    At any other turn of events, the call becomes an operation and goes on like any other: when the hook declines or
+    raises, when the handle takes long, or when another call, the watchdog or a failure has already made it one.
+    """
+
+    def __init__(self, link: Link, runner: Runner, executor: HostExecutor, queue: Queue) -> None:
+        self._link, self._runner, self._executor, self._queue = link, runner, executor, queue
+        self._hooks, self._nothing_left, self._has_handles = link.data_hooks, link.nothing_left, not link.info.blocking
+
+    def call(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool, waits: bool) -> Lone | None:
+        """Return None if the call has to be an operation from the start. Signals have to be held."""
+        queue = self._queue
+        if flushes_denormals() or not (waits or (self._has_handles and plan.is_collective)):
+            return None
+        if (lone := queue.take_slot(plan, tensors, arguments, is_async)) is None:
+            return None
+        try:
+            function, takes_async_op, takes_signature = self._hooks[plan.name]
+            if takes_async_op:
+                arguments = (*arguments, is_async)
+            if takes_signature:
+                arguments = (*arguments, signature_of(plan.call, lone.entry.sequence if plan.is_collective else 0))
+            result = function(*arguments)
+            if result is not self._nothing_left and self._has_handles and hasattr(result, "wait"):
+                lone.handle = result  # Before the next line looks, since whatever makes the operation looks at this.
+                if not waits:
+                    if queue.park(lone):
+                        return lone
+                elif lone.operation is None and ((poll := self._link.poll) is None or poll(result, SLICE_SECONDS)):
+                    result.wait()
+                    result = self._nothing_left
+        except BaseException as error:
+            self._go_on(lone, error, waits)
+        else:
+            if result is not self._nothing_left or not queue.leave_slot(lone):
+                self._go_on(lone, result, waits)
+        return lone
+
+    @held
+    def wait(self, lone: Lone) -> None:
+        """Finish a call that is parked, if this thread is as the hook's was."""
+        if flushes_denormals() or has_modes() or (lone.plan.inference and not torch.is_inference_mode_enabled()):
+            return
+        with self._queue.lock:
+            if lone.driver or lone.operation is not None:
+                return
+            lone.driver, handle = get_ident(), lone.handle
+        try:
+            if is_ready := (poll := self._link.poll) is None or poll(handle, SLICE_SECONDS):
+                handle.wait()
+        except BaseException as error:
+            self._go_on(lone, error, False)
+        else:
+            if not is_ready or not self._queue.leave_slot(lone):
+                self._go_on(lone, self._nothing_left if is_ready else handle, False)
+
+    def _go_on(self, lone: Lone, outcome: object, waits: bool) -> None:
+        """`outcome` is what the hook returned, what was raised, or that nothing is left."""
+        operation, arguments, message = self._queue.operation_of(lone), lone.arguments, lone.plan.message
+        lone.let_go()
+
+        def start(operation: Operation, waits: bool) -> None:
+            if isinstance(outcome, BaseException):
+                operation.peer = message and message.peer
+                raise outcome
+            if outcome is NotImplemented and message is None:
+                operation.declined = True
+                return self._runner.start(operation, waits)
+            staged = message and Staged(message.outgoing, arguments[0], message.peer, message.tag, b"")
+            self._link.record(operation, operation.name, outcome, staged, arguments)
+
+        self._executor.go_on(operation, waits, start)

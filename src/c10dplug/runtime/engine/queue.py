@@ -1,0 +1,237 @@
+"""The operations of a group that are in flight."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from threading import get_ident
+from time import monotonic, time_ns
+from typing import Any
+
+from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime.engine.callbacks import Callbacks
+from c10dplug.runtime.engine.order import Order
+from c10dplug.runtime.health import Health, Phase, Stopped
+from c10dplug.runtime.operation import FAILED, LIBRARY, POSTED, STARTED, SUCCEEDED, Operation, Tensors
+from c10dplug.runtime.plan.plans import Arguments, Plan
+from c10dplug.runtime.process.signals import held
+from c10dplug.runtime.recorder.recorder import Entry, Log
+
+_OPEN = Phase.OPEN
+_PAUSE_SECONDS = 0.01
+
+
+class Lone:
+    """What a planned call puts in the slot in place of an operation."""
+
+    plan: Plan
+    tensors: Tensors = ()
+    arguments: Arguments = ()
+    is_async: bool
+    entry: Entry
+    driver: int  # 0 while it is parked.
+    handle: Any = None
+    operation: Operation | None = None  # Once something has needed one.
+
+    def let_go(self) -> None:
+        """Its operation has all this from now on."""
+        self.tensors, self.arguments, self.handle = (), (), None
+
+
+class Queue:
+    """Holds each call from its issue until the library has let go of it.
+
+    Most calls never meet another. Such a one only takes its numbers, its entry in the recorder and the slot. It moves
+    to the tables and the order when a second one comes, or when anything asks what is pending.
+
+    `lock` guards the queue, the order, the callbacks, and every change of an operation's state or driver. No code of a
+    plugin's runs under it.
+    """
+
+    def __init__(self, info: BackendInfo, health: Health, timeout: float, log: Log) -> None:
+        self.lock = threading.RLock()
+        self.timeout, self.log = timeout, log
+        self.order = Order(info)  # With streams it stays empty.
+        self.callbacks = Callbacks(self.lock, info, health)
+        # The messages that something waits for, by a key of the waiter's, each with the limit that the waiter has set.
+        self.awaited: dict[object, tuple[Operation, float]] = {}
+        self.last_ticket = self.last_sequence = 0
+        self.last_ends = [monotonic()] * 2  # Of a message, and of a collective.
+        self.has_graphs = False  # Whether an operation has been captured.
+        self._health, self._streams = health, info.streams
+        self._slot: Operation | Lone | None = None
+        self._pending: OrderedDict[Operation, None] = OrderedDict()
+        self._timed: OrderedDict[Operation, None] = OrderedDict()
+
+    def _number(self, is_collective: bool) -> int:
+        """Take a ticket, and return a sequence number. Ranks issue different messages, so those are counted apart."""
+        self.last_ticket += 1
+        if not is_collective:
+            return self.last_ticket - self.last_sequence
+        self.last_sequence += 1
+        return self.last_sequence
+
+    # Lone calls
+
+    def take_slot(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool) -> Lone | None:
+        with self.lock:
+            callbacks = self.callbacks
+            if self._slot or self._pending or callbacks.turns or callbacks.in_hooks or self._health.phase is not _OPEN:
+                return None
+            lone = self._slot = Lone()
+            lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
+            lone.is_async, lone.driver = is_async, get_ident()
+            lone.entry = self.log.add(plan.form, self._number(plan.is_collective), plan.message)
+            return lone
+
+    def park(self, lone: Lone) -> bool:
+        with self.lock:
+            if lone.operation is None:
+                lone.driver = 0
+            return not lone.driver
+
+    def leave_slot(self, lone: Lone) -> bool:
+        """Return False if it has to end as an operation. After a pause, that decides whether to ask the peers."""
+        now, ends, kind = monotonic(), self.last_ends, lone.plan.is_collective
+        with self.lock:
+            if lone.operation is not None or self._health.phase is not _OPEN or now - ends[kind] > _PAUSE_SECONDS:
+                return False
+            self._slot = lone.handle = None
+            ends[kind], lone.entry.ended = now, time_ns()
+            lone.tensors = lone.arguments = ()
+            return True
+
+    @held
+    def operation_of(self, lone: Lone) -> Operation:
+        with self.lock:
+            if lone.operation is not None:
+                return lone.operation
+            operation = lone.operation = lone.plan.operation(lone.tensors, lone.arguments)
+            operation.ticket, operation.sequence, operation.entries = (
+                self.last_ticket,
+                lone.entry.sequence,
+                (lone.entry,),
+            )
+            operation.is_async, operation.inference, message = lone.is_async, lone.plan.inference, lone.plan.message
+            if lone.entry.ended:
+                operation.source = message.peer if message and not message.outgoing else None
+                operation.move_to(SUCCEEDED)
+                return operation
+            if lone.handle is not None:
+                operation.move_to(POSTED)
+            if not lone.driver:
+                operation.handles.append((lone.handle, None, lone.arguments))
+                lone.let_go()
+            else:
+                operation.driver, operation.inside = lone.driver, LIBRARY
+                if message:
+                    self.awaited[lone.driver] = operation, 0.0
+            self._slot = operation
+            return operation
+
+    # Operations
+
+    @property
+    def pending(self) -> OrderedDict[Operation, None]:
+        if self._slot is not None:
+            with self.lock:
+                if (call := self._slot) is not None:
+                    self._enter(self.operation_of(call) if isinstance(call, Lone) else call)
+                    self._slot = None
+        return self._pending
+
+    @property
+    def timed(self) -> OrderedDict[Operation, None]:
+        """Those that have to end whether they are waited for or not: collectives, and all that is on a stream."""
+        return self._timed if self.pending else OrderedDict()
+
+    def reserve(self, operation: Operation) -> None:
+        """Count an operation as pending, although it has no place in the order yet. Call it with the lock held."""
+        if self._health.phase is not _OPEN:
+            raise Stopped
+        self.pending[operation] = None
+
+    def admit(self, operation: Operation) -> bool:
+        """Return whether the operation can start. Call it with the lock held."""
+        if self._health.phase is not _OPEN:
+            raise Stopped
+        callbacks = self.callbacks
+        if (callbacks.turns or callbacks.in_hooks or callbacks.deferred) and callbacks.defers(operation):
+            self.reserve(operation)
+            return False
+        return self._place(operation)
+
+    def resume(self) -> None:
+        """Give their places to the operations that callbacks no longer hold back."""
+        with self.lock:
+            for operation in self.callbacks.released():
+                if self._place(operation):
+                    self.order.due.append(operation)
+
+    def _place(self, operation: Operation) -> bool:
+        if isinstance(self._slot, Lone):  # While the last ticket is its own.
+            self.operation_of(self._slot)
+        operation.sequence, operation.ticket = self._number(operation.is_collective), self.last_ticket
+        self.log.record(operation)
+        if self._slot is None and not self._pending and not operation.coalesced:
+            self._slot = operation
+            return True
+        needed, operation.needed = operation.needed, False  # A future can be asked for while it is deferred.
+        self.pending[operation] = None
+        self._enter(operation)
+        if needed:
+            self.order.need(operation)
+        return not operation.blockers
+
+    def _enter(self, operation: Operation) -> None:
+        self._pending[operation] = None
+        if operation.is_collective or self._streams:
+            self._timed[operation] = None
+        for part in () if self._streams else self.order.add(operation):
+            self._pending[part] = None
+
+    def stop_admitting(self) -> None:
+        with self.lock:  # So that no admission is halfway.
+            self._health.drain()
+
+    def note_start(self, operation: Operation) -> None:
+        """Call it with the lock held, when the library has had the first call."""
+        operation.move_to(STARTED if operation.calls_later else POSTED)
+        if operation.lane is not None and self._health.failure is None:
+            self.order.unblock_followers(operation)
+
+    def retire(self, operation: Operation) -> None:
+        """End an operation that the library has let go of, and pass on its turn."""
+        with self.lock:
+            # Some libraries return from an aborted call as if it had worked.
+            if self._health.failure is not None or not operation.ticket:
+                self.forget(operation)
+                operation.move_to(FAILED)
+            else:
+                is_alone = operation is self._slot or self._streams
+                for each in (operation,) if is_alone else self.order.finish(operation):
+                    self.forget(each)
+                    self.log.succeed(each)
+                    each.move_to(SUCCEEDED)
+
+    def forget(self, operation: Operation) -> None:
+        """Stop watching an operation without ending it. Call it with the lock held."""
+        if operation is self._slot:
+            self._slot = None
+        else:
+            self._pending.pop(operation, None)
+            self._timed.pop(operation, None)
+
+    def leave_to_graph(self, operation: Operation) -> None:
+        """Nothing of a captured operation runs until its graph is replayed, so there is nothing to watch."""
+        with self.lock:
+            self.forget(operation)
+            self.has_graphs = True
+            self.log.succeed(operation)
+
+    def is_empty(self) -> bool:
+        return not self.pending
+
+    def oldest(self) -> Operation | None:
+        with self.lock:
+            return next(iter(self.pending), None)

@@ -1,0 +1,90 @@
+"""What a call has in common with later ones of the same kind and layout, which then skip validation and staging."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from c10dplug.runtime.operation import Operation, Tensors
+from c10dplug.runtime.plan.staging import alias
+from c10dplug.runtime.recorder.recorder import form_of
+from c10dplug.signatures import MESSAGE
+
+Arguments = tuple[Any, ...]
+
+
+def can_plan(model: Operation) -> bool:
+    """Say whether one hook call could do it all, on the program's own memory."""
+    if model.constants is None or len(model.inputs) > 1 or len(model.outputs) > 1:
+        return False
+    return all(tensor.numel() and alias(tensor) is not None for tensor in (*model.inputs, *model.outputs))
+
+
+class Plan:
+    """Of calls like `model`, to whose tensors it does not refer. Those of a call are listed with the output first."""
+
+    def __init__(self, model: Operation, collectives: Any, rank: int) -> None:
+        self.name, self.is_collective, self.call, self.form = (
+            model.name,
+            model.is_collective,
+            model.call,
+            form_of(model),
+        )
+        self._is_in_place, self._device, self._writes = model.inputs is model.outputs, model.device, bool(model.writes)
+        tensors = [*model.outputs, *(() if self._is_in_place else model.inputs)]
+        self.inference = any(tensor.is_inference() for tensor in tensors)
+        self._outputs, self._inputs = slice(len(model.outputs)), slice(len(model.outputs), None)
+        self.results = self._inputs if model.name == "send" else self._outputs
+        self.message = next((message._replace(tensor=None) for message in model.messages), None)  # type: ignore[arg-type]
+        if self.message is None:
+            self._run = getattr(collectives, model.name)
+        else:
+            self.call = MESSAGE, tensors[0].numel(), tensors[0].dtype, None, None, 0
+        #: Takes the tensors, and returns the hook's arguments, or None if they overlap, which staging has to sort out.
+        self.arguments = _arguments_of(model, tensors, rank)
+        self.goes_alone = False  # Whether the hook takes those arguments as they are, on the caller's thread.
+
+    def operation(self, tensors: Tensors, arguments: Arguments) -> Operation:
+        outputs = tensors[self._outputs]
+        inputs = outputs if self._is_in_place else tensors[self._inputs]
+        if self.message is not None:
+            operation = Operation(self.name, inputs, outputs)
+            operation.messages = [self.message._replace(tensor=tensors[0])] if tensors else ()
+            return operation
+        operation = Operation(self.name, inputs, outputs, (partial(self._run, *arguments),), self.call)
+        if not self._writes:
+            operation.writes, operation.blocks_host, operation.device = (), self.name == "barrier", self._device
+        return operation
+
+
+def _arguments_of(model: Operation, tensors: Tensors, rank: int) -> Callable[..., Arguments | None]:
+    constants = model.constants or ()
+    if not tensors:
+        return lambda: constants
+    flat = _flattener(tensors[0])
+    if model.name == "gather":  # On any rank but the root, and likewise scatter.
+        return lambda input: (None, flat(input), *constants)
+    if model.name == "scatter":
+        return lambda output: (flat(output), None, *constants)
+    if len(tensors) == 1:
+        return lambda tensor: (flat(tensor), *constants)
+    flat_input, output_bytes, input_bytes = _flattener(tensors[1]), tensors[0].nbytes, tensors[1].nbytes
+    own_block = rank * input_bytes if model.name == "all_gather" else None
+
+    def apart(output: torch.Tensor, input: torch.Tensor) -> Arguments | None:
+        offset = input.data_ptr() - output.data_ptr()
+        if -input_bytes < offset < output_bytes and offset != own_block:
+            return None
+        return flat(output), flat_input(input), *constants
+
+    return apart
+
+
+def _flattener(like: torch.Tensor) -> Any:
+    """Return what `alias` does for tensors of this layout."""
+    shape = (like.numel(),)
+    return attrgetter("data") if like.stride() == (1,) else lambda each: each.data.as_strided(shape, (1,))
