@@ -18,7 +18,7 @@ SCHEMA = 1
 _SHIPPED = Path(__file__).with_name("profiles")
 _FORM = toml_file.table_of(
     {
-        "schema": {"title": f"{SCHEMA}, which this version of c10dplug reads", "const": SCHEMA},
+        "schema": {"title": f"{SCHEMA}, which this version of c10dplug reads", "enum": [SCHEMA, str(SCHEMA)]},
         "backend": toml_file.TEXT,
         "capabilities": toml_file.list_of(toml_file.TEXT),
         "deviation": toml_file.listings_of(intermittent={"title": "true or false", "type": "boolean"}),

@@ -29,6 +29,7 @@ def load(tmp_path, data):
         TEXT.replace('["VAL-16"]', '"VAL-16"').encode(),
         TEXT.lower().replace("any-", "any_").encode(),
         f"schema = 1\n{TEXT}".encode(),
+        f'schema = "1"\n{TEXT}'.encode(),
     ],
 )
 def test_as_people_type_them(data, tmp_path):
