@@ -19,14 +19,14 @@ from c10dplug.bench.results import environment
 
 #: Each section's rounds at two and at four ranks.
 ROUNDS = {
+    "overhead": {2: 25},
+    "importing": {2: 3},
     "calls": {2: 11, 4: 5},
     "blocking": {2: 15, 4: 7},
     "mpich": {2: 15},
     "mpi": {2: 9},
     "symmetric": {2: 15},
     "training": {2: 9, 4: 5},
-    "overhead": {2: 25},
-    "importing": {2: 3},
 }
 
 
