@@ -69,10 +69,11 @@ class Operation:
     sequence = 0  # As users see it. Collectives have the same on every rank.
     ticket = 0  # Its place among all the operations of its group. It has none while it is deferred.
     blockers: dict[Operation, State] | None = None  # It starts when each of these has reached that state.
-    followers: list[Operation]  # Those that it blocks.
+    followers: Any = ()  # Those that it blocks.
     lane: Any = None
     needed = False  # Whether its end has to be seen even if nobody waits for it.
     registered = False  # Whether the plugin has had `register_work`, and is owed `release_work`.
+    form: Any = None  # For the flight recorder, if a plan has it ready.
     entries: tuple[Any, ...] = ()  # In the flight recorder.
 
     # The driver's.

@@ -16,8 +16,9 @@ from c10dplug.runtime.health import Health
 from c10dplug.runtime.link.link import SLICE_SECONDS, Link
 from c10dplug.runtime.operation import ENDED, FINISHED, POSTED, QUEUED, Operation
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import Job, NoThread, pool
+from c10dplug.runtime.process.threads import Job, NoThread, Recurring, pool
 
+_GRACE_SECONDS = 0.0005
 _dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 
 
@@ -35,7 +36,7 @@ class HostExecutor:
         self._blocking, self._interruptible = link.info.blocking, link.info.interruptible
         self._polls, self._only_tests = link.has("poll"), link.only_tests
         self._parked = (Poller if link.only_tests else Sweepers)(self._lock, self._advance_if_parked)
-        self._serving = False
+        self._serving, self._waking_later = False, Recurring(self._wake_unless_taken)
         self._checked_ticket = 0
         queue.callbacks.listeners.append(self._resume)
 
@@ -54,7 +55,7 @@ class HostExecutor:
         if here:
             self.go_on(operation, waits, self._runner.start)
         elif self._due:
-            self._wake()
+            self._hand_on()
 
     def _can_get_out(self, operation: Operation) -> bool:
         """Say whether a failure of the group would end every call of the plugin for this operation."""
@@ -85,8 +86,7 @@ class HostExecutor:
             while self._advance_if_parked(operation, min(seconds, SLICE_SECONDS) if self._polls else inf):
                 if operation.state >= ENDED or (seconds := deadline - time.monotonic()) <= 0:
                     return operation.state >= ENDED
-        if not operation.needed:
-            self._need(operation)
+        self._need(operation)
         return operation.await_end(seconds)
 
     @held
@@ -101,8 +101,7 @@ class HostExecutor:
         with self._lock:
             self._order.need(operation)
             self._parked.hurry(operation)
-        if self._due:
-            self._wake()
+        self._wake()
 
     def watch_owner(self, operation: Operation, owner: object) -> None:
         if not operation.is_collective and not self._blocking:
@@ -127,9 +126,29 @@ class HostExecutor:
                 return False
         self._runner.attempt(operation, self._runner.advance, seconds)
         self._park_or_end(operation)
+        while self._due and (following := self._claim_to_start()) is not None:  # That spares a thread hop.
+            self._start(following, False, self._runner.start)
+        self._hand_on()
         return True
 
+    def _claim_to_start(self) -> Operation | None:
+        with self._lock:
+            while self._due and self._due[0].state >= FINISHED:
+                self._due.popleft()
+            if (
+                self._blocking
+                or not self._due
+                or (first := self._due[0]).state is not QUEUED
+                or not self._can_get_out(first)
+            ):
+                return None
+            return self._due.popleft() if self._claim(first) else None
+
     def go_on(self, operation: Operation, waits: bool, start: Action) -> None:
+        self._start(operation, waits, start)
+        self._hand_on()
+
+    def _start(self, operation: Operation, waits: bool, start: Action) -> None:
         """Make the first call, and with `waits` all the others."""
         runner, handles, key = self._runner, operation.handles, get_ident()
         if not operation.is_collective:  # Its clock runs only while it is waited for, and its hook could stick.
@@ -148,8 +167,6 @@ class HostExecutor:
     def _park_or_end(self, operation: Operation) -> None:
         if not (operation.handles or operation.steps) or not self._park(operation):
             self._runner.end(operation)
-        if self._due:
-            self._wake()
 
     def _park(self, operation: Operation) -> bool:
         with self._lock:
@@ -174,6 +191,20 @@ class HostExecutor:
         self._queue.resume()
         self._wake()
 
+    def _hand_on(self) -> None:
+        """An operation that only holds up others is left a moment to the program, which often waits for it next."""
+        due = self._due.copy()
+        if len(due) == 1 and due[0].state is POSTED and due[0].followers:
+            self._waking_later.wake()
+        elif due:
+            self._wake()
+
+    def _wake_unless_taken(self) -> None:
+        due = self._due.copy()
+        time.sleep(_GRACE_SECONDS)
+        if due and due[0] in self._due.copy():
+            self._wake()
+
     def _wake(self) -> None:
         if self._due and not self._serving and self._take_up_serving():
             try:
@@ -191,7 +222,7 @@ class HostExecutor:
     def _serve(self) -> None:
         while (operation := self._claim_next()) is not None:
             if operation.state is QUEUED and not self._blocking:  # Such a hook returns at once.
-                self.go_on(operation, False, self._runner.start)
+                self._start(operation, False, self._runner.start)
                 continue
             self._serving = False
             self._wake()

@@ -9,7 +9,7 @@ from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine import parts
 from c10dplug.runtime.engine.overlap import Overlaps, regions_of
 from c10dplug.runtime.link.fitting import Fitter
-from c10dplug.runtime.operation import ENDED, FINISHED, POSTED, Operation, State
+from c10dplug.runtime.operation import ENDED, FINISHED, POSTED, QUEUED, Operation, State
 
 
 class Lane(OrderedDict[Operation, Sequence[Hashable]]):
@@ -154,7 +154,7 @@ class Order:
                 self._lanes.pop(lane.key, None)
         self.unblock_followers(operation)
         if lane and (first := next(iter(lane))).ticket <= lane.last_needed:
-            if first.needed and not first.blockers:  # It had to leave the thread to the one before it.
+            if first.needed and first.state > QUEUED:  # It had to leave the thread to the one before it.
                 self.due.append(first)
             self.need(first)
 

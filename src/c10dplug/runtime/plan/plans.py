@@ -56,6 +56,7 @@ class Plan:
             operation.messages = [self.message._replace(tensor=tensors[0])] if tensors else ()
             return operation
         operation = Operation(self.name, inputs, outputs, (partial(self._run, *arguments),), self.call)
+        operation.form = self.form
         if not self._writes:
             operation.writes, operation.blocks_host, operation.device = (), self.name == "barrier", self._device
         return operation

@@ -86,7 +86,7 @@ class Log:
 
     def record(self, operation: Operation) -> None:
         if operation.is_collective:
-            operation.entries = (self.add(form_of(operation), operation.sequence, None),)
+            operation.entries = (self.add(operation.form or form_of(operation), operation.sequence, None),)
         for message in operation.messages:
             operation.entries += (self.add(_form_of_message(message), operation.sequence, message),)
 
