@@ -9,10 +9,11 @@ from typing import Any
 import torch.distributed as dist
 
 import c10dplug_gloo
+from c10dplug.runtime.engine import lone
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.lifecycle.closing import Closing
-from c10dplug.runtime.link import link
+from c10dplug.runtime.link import link, wire
 from c10dplug.signatures import SIGNATURE_BYTES
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_gloo.communicator import GlooCommunicator
@@ -35,7 +36,8 @@ def abort_waits_for_the_store() -> None:
 @fault("ERR-13[reduction]", "ERR-13[dtype]")
 def calls_are_not_compared() -> None:
     """Every collective has the same signature."""
-    disable(link, "signature_of", result=bytes(SIGNATURE_BYTES))
+    for module in link, lone, wire:
+        disable(module, "signature_of", result=bytes(SIGNATURE_BYTES))
 
 
 @fault("PROC-9")
