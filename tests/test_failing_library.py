@@ -115,6 +115,17 @@ def test_failure_at_any_point_of_a_batch(backend, place, sticks, countdown):
     run_ranks(_fails_in_a_batch, place, sticks, countdown, backend=backend, timeout=LONG)
 
 
+def _registers_after_the_failure(rank):
+    backend_of().abort()
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        dist.all_reduce(torch.ones(1), async_op=True)
+    assert not models.pins
+
+
+def test_a_failed_group_refuses_a_work_that_it_would_register():
+    run_ranks(_registers_after_the_failure, backend="handles-coalescing-pinning")
+
+
 def _returns_a_handle(rank):
     with pytest.raises(PluginError, match="hook all_reduce returned a handle, though the plugin declares blocking"):
         dist.all_reduce(torch.ones(1))

@@ -52,7 +52,10 @@ class Runner:
                 health.report(f"{what} raised {summary(error)}", error)
 
         with queue.lock:
-            queue.reserve(operation)
+            try:
+                queue.reserve(operation)
+            except Stopped:  # Its submission is refused too, and that tells the program.
+                return
             operation.driver = threading.get_ident()
         limit = operation.timeout or queue.timeout
         try:
