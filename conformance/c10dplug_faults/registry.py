@@ -10,12 +10,12 @@ import threading
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge.common import registry
 from c10dplug.bridge.common.work import Work
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.plan.requests import Requests
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_faults.works import is_of, skip_wait
 
@@ -93,10 +93,10 @@ def crash_at_exit() -> None:
 def tensors_not_kept() -> None:
     """all_reduce keeps only its tensor's address."""
 
-    @around(Requests, "all_reduce")
-    def all_reduce(good: Any, self: Requests, tensor: torch.Tensor, how: Any) -> Any:
+    @around(dist, "all_reduce")
+    def all_reduce(good: Any, tensor: torch.Tensor, *args: Any) -> Any:
         storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, tensor.nbytes)
-        return good(self, tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride()), how)
+        return good(tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride()), *args)
 
 
 @fault("LIFE-2[all_reduce-callback]")
