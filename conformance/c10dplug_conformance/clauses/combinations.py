@@ -113,7 +113,9 @@ def _supported_arithmetic(rank: Rank, row: Mapping[str, str], choices: Mapping[s
         arithmetic: dict[str, Any] = {"dtype": wish[0], "reduction": wish[1]}
         if oracle.is_core(*wish):
             return arithmetic
-        if oracle.is_defined(wish[1], wish[0]) and verify_or_refuse(Call(rank, row["op"], **choices, **arithmetic)):
+        if not oracle.is_defined(wish[1], wish[0]):
+            continue
+        if verify_or_refuse(Call(rank, row["op"], **choices, **arithmetic), once=True):
             return arithmetic
     return {"dtype": "float32", "reduction": "sum"}
 

@@ -34,7 +34,7 @@ class _InexactCall(Call):
         self._kind = "factors" if reduction == "product" else kind
         self._exact: list[tuple[torch.Tensor, torch.Tensor]] = []
         super().__init__(rank, op, group=group, dtype=dtype, reduction=reduction, shape=(numel,))
-        self.expected, self.is_repeated = [None] * len(self.expected), False
+        self.expected = [None] * len(self.expected)
 
     def data(self, member: int, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
         common = hash((self.rank.seed, part, *self.shape)) % 2**32
@@ -47,7 +47,7 @@ class _InexactCall(Call):
 
     def outcomes(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         """Run it, and give each result that this rank gets with its exact value and its bound. None if refused."""
-        if verify_or_refuse(self):
+        if verify_or_refuse(self, once=True):
             for result, (exact, bound) in zip(self.results, self._exact, strict=False):
                 yield result.cpu(), exact, bound
 
@@ -165,7 +165,7 @@ def _verify_terms(
         mine = [column[min(place, len(column) - 1)] for place in places for column in columns]
         return torch.tensor(mine, dtype=getattr(torch, dtype)).repeat(shape[0] // len(mine) + 1)[: shape[0]]
 
-    verify_or_refuse(Call(rank, op, dtype=dtype, reduction=reduction, shape=(numel,), data=terms))
+    verify_or_refuse(Call(rank, op, dtype=dtype, reduction=reduction, shape=(numel,), data=terms), once=True)
 
 
 @clause(

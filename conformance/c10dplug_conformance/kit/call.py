@@ -178,7 +178,7 @@ def expect_usable(rank: Rank, group: dist.ProcessGroup | None = None) -> None:
     Call(rank, "all_reduce", group=group, seed=-2).verify_once()
 
 
-def verify_or_refuse(call: Call) -> bool:
+def verify_or_refuse(call: Call, once: bool = False) -> bool:
     """The call is right, or all ranks that take part refuse it and the group stays usable. Returns False for that."""
     accepted = call.attempt()
     takes_part = bool(call.inputs or call.outputs)
@@ -186,7 +186,7 @@ def verify_or_refuse(call: Call) -> bool:
     if False in answers:
         call.rank.expect(True not in answers, "which ranks accepted the call", "all or none", answers)
         expect_usable(call.rank, call.group)
-    else:
+    elif not once:
         call.verify_a_repeat()
     return False not in answers
 
