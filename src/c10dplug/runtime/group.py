@@ -114,7 +114,7 @@ class Group:
             and not (self._registers or self.link.only_tests or self.completions)
             and (plan.message is None or plan.message.peer not in (None, self.context.rank))
             and (torch.is_inference_mode_enabled() or not plan.inference)
-            and self._collectives.is_native(plan.name, dtype, ReduceOp.__members__.get(op or ""))
+            and self._collectives.is_native(plan.hook, dtype, ReduceOp.__members__.get(op or ""))
         )
         return plan
 

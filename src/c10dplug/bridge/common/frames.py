@@ -20,9 +20,9 @@ _OURS = "c10dplug.bridge.", "c10dplug.runtime."
 _SEND_AND_RECV = frozenset(inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
 
 
-def inside_functional_op() -> bool:
+def inside_functional_op(depth: int = 1) -> bool:
     """Say whether the call comes from a functional collective, which registers the work itself."""
-    frame = sys._getframe(1)
+    frame = sys._getframe(depth)
     while frame.f_back is not None and _module(frame).startswith(_OURS):
         if frame.f_code.co_name == "to_our_group":  # The kernel of an eager collective.
             return False
@@ -30,15 +30,17 @@ def inside_functional_op() -> bool:
     return frame.f_code.co_filename == torch._ops.__file__
 
 
-def inside_send_or_recv(depth: int = 2) -> bool:
+def inside_send_or_recv(depth: int = 1) -> bool:
     """Say whether torch's `send` or `recv` makes the call. Each calls `isend` or `irecv`, and then waits.
 
-    The frames below `depth` are known to be ours.
+    The frames up to `depth` are known to be ours.
     """
-    frame: FrameType | None = sys._getframe(depth)
-    while frame is not None and _module(frame).startswith(_OURS):
-        frame = frame.f_back
-    return frame is not None and frame.f_back is not None and frame.f_back.f_code in _SEND_AND_RECV
+    frame = sys._getframe(depth).f_back
+    while frame is not None and (caller := frame.f_back) is not None:
+        if caller.f_code in _SEND_AND_RECV:
+            return True
+        frame = caller if _module(frame).startswith(_OURS) else None
+    return False
 
 
 # The rest are about whatever called the function that asks.

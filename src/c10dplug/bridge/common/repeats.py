@@ -56,6 +56,17 @@ def _reduce_scatter_single(entry: int, output: Any, input: Any, opts: Any) -> An
     return (entry, "reduce_scatter", input.dtype, output.shape, input.shape, hash(opts.reduceOp)), [output, input], opts
 
 
+def _all_gather_coalesced(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
+    [output], [input] = outputs, inputs  # As the functional collectives call it, and likewise the next.
+    return (entry, "all_gather_coalesced", input.dtype, output.shape, input.shape), [output, input], opts
+
+
+def _reduce_scatter_coalesced(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
+    [output], [input] = outputs, inputs
+    key = entry, "reduce_scatter_coalesced", input.dtype, output.shape, input.shape, hash(opts.reduceOp)
+    return key, [output, input], opts
+
+
 def _all_to_all_single(entry: int, output: Any, input: Any, output_rows: Any, input_rows: Any, opts: Any) -> Any:
     key = entry, "all_to_all", input.dtype, output.shape, input.shape, tuple(output_rows), tuple(input_rows)
     return key, [output, input], opts
@@ -91,6 +102,8 @@ _METHODS: dict[Reader, Any] = {
     _reduce: Calls.reduce,
     _all_gather_single: Calls.all_gather_single,
     _reduce_scatter_single: Calls.reduce_scatter_single,
+    _all_gather_coalesced: Calls.all_gather_single_coalesced,
+    _reduce_scatter_coalesced: Calls.reduce_scatter_single_coalesced,
     _all_to_all_single: Calls.all_to_all_single,
     _gather: Calls.gather,
     _scatter: Calls.scatter,
@@ -112,7 +125,7 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
     if group.batches.open or in_flight_context() or profiler._is_profiler_enabled or is_thread_profiled():
         return MISS
     try:
-        key, tensors, opts = read(entry, *args, **kwargs) if kwargs else read(entry, *args)
+        key, tensors, opts = read(entry, *args, **kwargs)
         fits, plan = group.plans.get(key, _UNSEEN)
         if fits is None or not fits(*tensors):
             plan = _learn(group, key, tensors, partial(_METHODS[read], _Planner(group), *args, **kwargs))
@@ -121,7 +134,7 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
     if plan is None or (arguments := plan.arguments(*tensors)) is None:
         return MISS
     if opts is None:
-        is_async, waits = True, inside_send_or_recv(entry + 4)
+        is_async, waits = True, inside_send_or_recv(entry + 3)
     elif opts.timeout > _NO_TIMEOUT:
         return MISS
     else:
@@ -137,7 +150,7 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
     if opts is None:
         assert work is not None
         operation.waited_at_once = waits
-        if not waits and operation.inputs and inside_functional_op():
+        if not waits and operation.inputs and inside_functional_op(entry + 3):
             work.registered = tensors
         group.watch_owner(operation, work)
     group.issue(operation, is_async)

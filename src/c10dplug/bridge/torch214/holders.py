@@ -20,10 +20,12 @@ _backends: dict[int, PluginBackend | None] = {}
 
 
 def unwrap(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-    read, backend = READERS.get(stock.__name__), _backends.get(id(group), MISS)
-    if backend is MISS:
+    try:
+        backend = _backends[id(group)]
+    except KeyError:
         backend = _note(group, _only_backend(group))
-    if read and backend and (work := repeat(backend._group, read, 1, args, kwargs)) is not MISS:
+    read = backend is not None and READERS.get(stock.__name__)
+    if read and (work := repeat(backend._group, read, 1, args, kwargs)) is not MISS:  # type: ignore[union-attr]
         return work
     return _through_cpp(stock, group, args, kwargs)
 

@@ -37,7 +37,7 @@ class LoneCalls:
         if (lone := queue.take_slot(plan, tensors, arguments, is_async)) is None:
             return None
         try:
-            function, takes_async_op, takes_signature = self._hooks[plan.name]
+            function, takes_async_op, takes_signature = self._hooks[plan.hook]
             if takes_async_op:
                 arguments = (*arguments, is_async)
             if takes_signature:
@@ -89,6 +89,6 @@ class LoneCalls:
                 operation.declined = True
                 return self._runner.start(operation, waits)
             staged = message and Staged(message.outgoing, arguments[0], message.peer, message.tag, b"")
-            self._link.record(operation, operation.name, outcome, staged, arguments)
+            self._link.record(operation, lone.plan.hook, outcome, staged, arguments)
 
         self._executor.go_on(operation, waits, start)

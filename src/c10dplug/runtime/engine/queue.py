@@ -24,14 +24,16 @@ _PAUSE_SECONDS = 0.01
 class Lone:
     """What a planned call puts in the slot in place of an operation."""
 
+    __slots__ = "arguments", "driver", "entry", "handle", "is_async", "operation", "plan", "tensors"
+
     plan: Plan
-    tensors: Tensors = ()
-    arguments: Arguments = ()
+    tensors: Tensors
+    arguments: Arguments
     is_async: bool
     entry: Entry
     driver: int  # 0 while it is parked.
-    handle: Any = None
-    operation: Operation | None = None  # Once something has needed one.
+    handle: Any
+    operation: Operation | None  # Once something has needed one.
 
     def let_go(self) -> None:
         """Its operation has all this from now on."""
@@ -81,6 +83,7 @@ class Queue:
             lone = self._slot = Lone()
             lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
             lone.is_async, lone.driver = is_async, get_ident()
+            lone.handle = lone.operation = None
             lone.entry = self.log.add(plan.form, self._number(plan.is_collective), plan.message)
             return lone
 
@@ -173,7 +176,7 @@ class Queue:
             self.operation_of(self._slot)
         operation.sequence, operation.ticket = self._number(operation.is_collective), self.last_ticket
         self.log.record(operation)
-        if self._slot is None and not self._pending and not operation.coalesced:
+        if self._slot is None and not self._pending and not (operation.coalesced and operation.messages):
             self._slot = operation
             return True
         needed, operation.needed = operation.needed, False  # A future can be asked for while it is deferred.

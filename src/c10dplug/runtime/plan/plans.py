@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from c10dplug.derive.wire import Message
 from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.plan.staging import alias
 from c10dplug.runtime.recorder.recorder import form_of
@@ -27,54 +28,52 @@ def can_plan(model: Operation) -> bool:
 class Plan:
     """Of calls like `model`, to whose tensors it does not refer. Those of a call are listed with the output first."""
 
+    message: Message | None  # With no tensor.
+    goes_alone = False  # Whether the hook takes the `arguments` as they are, on the caller's thread.
+
     def __init__(self, model: Operation, collectives: Any, rank: int) -> None:
-        self.name, self.is_collective, self.call, self.form = (
-            model.name,
-            model.is_collective,
-            model.call,
-            form_of(model),
-        )
-        self._is_in_place, self._device, self._writes = model.inputs is model.outputs, model.device, bool(model.writes)
+        self._is_in_place, self._outputs = model.inputs is model.outputs, len(model.outputs)
         tensors = [*model.outputs, *(() if self._is_in_place else model.inputs)]
+        self.form, self.is_collective = form_of(model), model.is_collective
         self.inference = any(tensor.is_inference() for tensor in tensors)
-        self._outputs, self._inputs = slice(len(model.outputs)), slice(len(model.outputs), None)
-        self.results = self._inputs if model.name == "send" else self._outputs
-        self.message = next((message._replace(tensor=None) for message in model.messages), None)  # type: ignore[arg-type]
-        if self.message is None:
-            self._run = getattr(collectives, model.name)
+        self.results = slice(None if model.name == "send" else self._outputs)
+        if model.is_collective:
+            self.hook, self.call, self.message = model.call[0], model.call, None
+            self._run = getattr(collectives, self.hook)
         else:
-            self.call = MESSAGE, tensors[0].numel(), tensors[0].dtype, None, None, 0
+            self.hook, self.call = model.name, (MESSAGE, tensors[0].numel(), tensors[0].dtype, None, None, 0)
+            self.message = model.messages[0]._replace(tensor=None)  # type: ignore[arg-type]
         #: Takes the tensors, and returns the hook's arguments, or None if they overlap, which staging has to sort out.
-        self.arguments = _arguments_of(model, tensors, rank)
-        self.goes_alone = False  # Whether the hook takes those arguments as they are, on the caller's thread.
+        self.arguments = _arguments_of(self.hook, model.constants or (), tensors, rank)
+        self._name, self._coalesced = model.name, model.coalesced
+        self._device, self._writes = model.device, bool(model.writes)
 
     def operation(self, tensors: Tensors, arguments: Arguments) -> Operation:
-        outputs = tensors[self._outputs]
-        inputs = outputs if self._is_in_place else tensors[self._inputs]
-        if self.message is not None:
-            operation = Operation(self.name, inputs, outputs)
-            operation.messages = [self.message._replace(tensor=tensors[0])] if tensors else ()
+        outputs = tensors[: self._outputs]
+        inputs = outputs if self._is_in_place else tensors[self._outputs :]
+        if (message := self.message) is not None:
+            operation = Operation(self._name, inputs, outputs)
+            operation.messages = [Message(message.outgoing, each, message.peer, message.tag) for each in tensors]
             return operation
-        operation = Operation(self.name, inputs, outputs, (partial(self._run, *arguments),), self.call)
-        operation.form = self.form
+        operation = Operation(self._name, inputs, outputs, (partial(self._run, *arguments),), self.call)
+        operation.form, operation.coalesced = self.form, self._coalesced
         if not self._writes:
-            operation.writes, operation.blocks_host, operation.device = (), self.name == "barrier", self._device
+            operation.writes, operation.blocks_host, operation.device = (), self.hook == "barrier", self._device
         return operation
 
 
-def _arguments_of(model: Operation, tensors: Tensors, rank: int) -> Callable[..., Arguments | None]:
-    constants = model.constants or ()
+def _arguments_of(hook: str, constants: Arguments, tensors: Tensors, rank: int) -> Callable[..., Arguments | None]:
     if not tensors:
         return lambda: constants
     flat = _flattener(tensors[0])
-    if model.name == "gather":  # On any rank but the root, and likewise scatter.
+    if hook == "gather":  # On any rank but the root, and likewise scatter.
         return lambda input: (None, flat(input), *constants)
-    if model.name == "scatter":
+    if hook == "scatter":
         return lambda output: (flat(output), None, *constants)
     if len(tensors) == 1:
         return lambda tensor: (flat(tensor), *constants)
     flat_input, output_bytes, input_bytes = _flattener(tensors[1]), tensors[0].nbytes, tensors[1].nbytes
-    own_block = rank * input_bytes if model.name == "all_gather" else None
+    own_block = rank * input_bytes if hook == "all_gather" else None
 
     def apart(output: torch.Tensor, input: torch.Tensor) -> Arguments | None:
         offset = input.data_ptr() - output.data_ptr()

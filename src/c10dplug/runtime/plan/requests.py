@@ -288,6 +288,7 @@ def _operation(
 def coalesce(name: str, members: Sequence[Operation]) -> Operation:
     operation = Operation(name, (), ())
     operation.absorb(members)
+    operation.constants = members[0].constants if len(members) == 1 else None
     return operation
 
 

@@ -1,0 +1,305 @@
+"""A call that has been made before goes by a plan, and on a quiet group needs no operation. Nothing else may differ."""
+
+import contextlib
+import itertools
+import math
+import pickle
+import threading
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import models
+import recording
+from c10dplug import backend_of, hookimpl
+from c10dplug.bridge.version import RELEASE
+from c10dplug.runtime.engine import queue
+from c10dplug.runtime.operation import Operation
+from ranks import await_post, post, run_ranks
+
+CHEAP = ["plug-gloo", "plug-shm", "in-flight", "patient", "blocking-interruptible"]
+
+
+class Declining(models.Interruptible, models.Library):
+    model, asked = models.MODELS["in-flight"], 0
+
+    @hookimpl
+    def all_reduce(self, tensor, op):
+        self.asked += 1
+        return NotImplemented if self.asked % 3 == 0 else super().all_reduce(tensor, op)
+
+
+def register_plugins():
+    models.register_plugins()
+    recording.register("declining", Declining, **Declining.model)
+    queue._PAUSE_SECONDS = math.inf  # On a busy machine every call comes after a pause.
+
+
+def ones(*shape):
+    return torch.ones(*shape, dtype=torch.int64)
+
+
+def warm_up():
+    for _ in range(3):
+        dist.all_reduce(ones(4))
+
+
+def operations_made_by(call):
+    """The watchdog makes one of a call that it finds in the slot, so this counts those of the calling thread."""
+    made, stock = [], Operation.__init__
+    Operation.__init__ = lambda *args: made.append(threading.get_ident()) or stock(*args)
+    try:
+        call()
+    finally:
+        Operation.__init__ = stock
+    return made.count(threading.get_ident())
+
+
+def _every_form(rank):
+    name, functional = dist.group.WORLD.group_name, torch.ops._c10d_functional
+
+    def filled(call, shape, *inputs):
+        call(output := torch.zeros(shape), *inputs)
+        return output
+
+    def in_place(call, *arguments):
+        def run(mine, both):
+            call(mine, *arguments)
+            return mine
+
+        return run
+
+    def rooted(mine, both):
+        dist.gather(mine, list(both.chunk(2)) if rank == 0 else None)
+        dist.scatter(mine, list(both.chunk(2))[::-1] if rank == 0 else None)
+        return mine
+
+    # Each takes a tensor of `step + rank`, and one of two such blocks. The last is its result on ranks 0 and 1.
+    forms = {
+        "all_reduce": (in_place(dist.all_reduce), lambda step: [2 * step + 1] * 2),
+        "waited": (in_place(lambda mine: dist.all_reduce(mine, async_op=True).wait()), lambda step: [2 * step + 1] * 2),
+        "broadcast": (in_place(dist.broadcast, 1), lambda step: [step + 1] * 2),
+        "reduce": (in_place(dist.reduce, 1), lambda step: [step, 2 * step + 1]),
+        "barrier": (in_place(lambda mine: dist.barrier()), lambda step: [step, step + 1]),
+        "message": (in_place(dist.recv if rank else dist.send, 1 - rank), lambda step: [step] * 2),
+        "all_gather": (lambda mine, _: filled(dist.all_gather_into_tensor, (4, 3), mine)[2:], lambda s: [s + 1] * 2),
+        "reduce_scatter": (lambda _, both: filled(dist.reduce_scatter_tensor, (2, 3), both), lambda s: [2 * s + 1] * 2),
+        "all_to_all": (lambda _, both: filled(dist.all_to_all_single, (4, 3), both)[:2], lambda step: [step] * 2),
+        "functional all_gather": (
+            lambda mine, _: functional.wait_tensor(functional.all_gather_into_tensor(mine, 2, name))[2:],
+            lambda step: [step + 1] * 2,
+        ),
+        "functional reduce_scatter": (
+            lambda _, both: functional.wait_tensor(functional.reduce_scatter_tensor(both, "sum", 2, name)),
+            lambda step: [2 * step + 1] * 2,
+        ),
+        "gather and scatter": (rooted, lambda step: [step + 1, step]),
+    }
+    for form, (call, expected) in forms.items():
+
+        def check(step, form=form, call=call, expected=expected):
+            result = call(torch.full((2, 3), step + rank + 0.0), torch.full((4, 3), step + rank + 0.0))
+            assert result.eq(expected(step)[rank]).all(), (form, step, result)
+
+        made = [operations_made_by(lambda step=step: check(step)) for step in range(30)]
+        has_lists = form == "gather and scatter" and rank == 0
+        assert all(made) if has_lists else made.count(0) > 10, (form, made)
+
+
+def test_every_form_goes_by_its_plan():
+    run_ranks(_every_form, backend="plug-shm")
+
+
+def _look_alikes(rank):
+    def summed(tensor, op=dist.ReduceOp.SUM):
+        dist.all_reduce(tensor, op)
+        return tensor
+
+    def values():
+        return torch.arange(4.0).view(2, 2) + rank
+
+    expected = 2 * torch.arange(4.0).view(2, 2) + 1
+    for _ in range(3):
+        for _ in range(3):
+            assert summed(values()).equal(expected)
+        # The transpose and the gaps are on one rank only, so that reducing the memory as it lies would be wrong.
+        assert summed(values().t().contiguous().t() if rank else values()).equal(expected)
+        whole = values().repeat_interleave(2, 1)
+        assert summed(whole[:, ::2] if rank else values()).equal(expected) and whole[:, 1::2].equal(values())
+        assert summed(torch._neg_view(-values()) if rank else values()).equal(expected)
+        assert summed(values().to_sparse()).to_dense().equal(expected)
+        assert summed(values(), dist.ReduceOp.MAX).equal(values() - rank + 1)
+        for factor in 2.0, 2.0, 2.0, 3.0:
+            assert summed(values(), dist._make_nccl_premul_sum(factor)).equal(factor * expected)
+        with torch.inference_mode():
+            tensors = [summed(values()) for _ in range(3)]
+            work = dist.all_reduce(tensors[0], async_op=True)
+        work.wait()
+        assert tensors[0].equal(2 * expected) and all(summed(each).equal(2 * expected) for each in tensors[1:])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # These layouts are in beta.
+            refused = [torch.nested.nested_tensor(list(values())), values().to_sparse_csr(), values().to_mkldnn()]
+        for tensor in *refused, torch.ones(1).expand(2, 2):
+            for _ in range(3):
+                summed(values())
+            with pytest.raises((ValueError, RuntimeError)):
+                summed(tensor)
+
+
+@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm"])
+def test_a_call_that_only_looks_like_an_earlier_one_gets_no_plan_of_its(backend):
+    run_ranks(_look_alikes, backend=backend)
+
+
+def _overlapping(rank):
+    for start in 4, 4, 4, 2 * rank, 1, 2 - 2 * rank:
+        memory = torch.zeros(6)
+        memory[start : start + 2] = rank + 1
+        dist.all_gather_into_tensor(memory[:4], memory[start : start + 2])
+        assert memory[:4].tolist() == [1, 1, 2, 2]
+
+
+def test_a_plan_looks_at_each_call_for_tensors_that_overlap():
+    run_ranks(_overlapping, backend="plug-shm")
+
+
+def _watched(rank):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **kwargs or {})
+
+    tensor, seen = ones(4), []
+    for _ in range(3):
+        dist.all_reduce(tensor), dist.barrier()
+    with Noting():
+        for _ in range(3):
+            dist.all_reduce(tensor), dist.barrier()
+    assert (seen.count("c10d.allreduce_.default"), seen.count("c10d.barrier.default")) == (3, 3)
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(tensor)
+    assert "plug-shm:all_reduce" in [event.name for event in profile.events()]
+    seen.clear()
+    dist.group.WORLD._register_on_completion_hook(seen.append)
+    warm_up()
+    backend_of()._wait_for_pending_works()
+    assert len(seen) == 3
+
+
+def test_modes_the_profiler_and_completion_hooks_see_repeated_calls():
+    run_ranks(_watched, backend="plug-shm")
+
+
+def _hooked(rank, kind):
+    tensor, seen = torch.ones(4), []
+    for _ in range(3):
+        dist.all_reduce(tensor)
+    if kind == "pre":
+        dist.group.WORLD.register_pre_hook(1, lambda _: seen.append(1))
+        dist.all_reduce(tensor)
+        assert seen == [1]
+    else:
+        seen.append(torch._C._distributed_c10d.NanCheckHook.attach(dist.group.WORLD))
+        with pytest.raises(RuntimeError, match="NaN"):
+            dist.all_reduce(tensor.fill_(math.nan))
+
+
+@pytest.mark.skipif(RELEASE < (2, 14), reason="this torch has no such hooks")
+@pytest.mark.parametrize("kind", ["pre", "nan"])
+def test_the_dispatchers_hooks_see_repeated_calls(kind):
+    run_ranks(_hooked, kind, backend="plug-shm")
+
+
+def _works(rank):
+    sequences = []
+    for way in ["wait"] * 3 + ["future", "poll", "timeout", "second", "dropped"] * 3:
+        work = dist.all_reduce(tensor := ones(4), async_op=True)
+        if way == "future":
+            assert work.get_future().wait()[0].tolist() == [2] * 4
+        elif way == "poll":
+            recording.eventually(work.is_completed)
+        elif way == "second":
+            dist.all_reduce(tensor)
+            tensor //= 2
+        elif way == "dropped":
+            storage, work, tensor = StorageWeakRef(tensor.untyped_storage()), None, None
+            recording.eventually(storage.expired)
+            continue
+        work.wait(*[timedelta(minutes=1)] * (way == "timeout"))
+        assert tensor.tolist() == [2] * 4 and work.is_completed() and work.result()[0].data_ptr() == tensor.data_ptr()
+        assert work.get_future().done()
+        sequences.append(work._get_sequence_number())
+    assert sequences[:7] == [1, 2, 3, 4, 5, 6, 7]
+    for _ in range(3):
+        assert (dist.recv(ones(1), 0) if rank else dist.send(ones(1), 1)) == (0 if rank else None)
+    entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
+    numbers = [entry["collective_seq_id"] for entry in entries if not entry["is_p2p"]]
+    assert numbers == list(range(1, 22)) and {entry["state"] for entry in entries} == {"completed"}
+    assert [entry["p2p_seq_id"] for entry in entries if entry["is_p2p"]] == [1, 2, 3]
+    assert not models.violations
+
+
+@pytest.mark.parametrize("backend", CHEAP)
+def test_the_work_and_the_record_of_a_repeated_call(backend):
+    run_ranks(_works, backend=backend)
+
+
+def _declines(rank):
+    for number, async_op in zip(range(1, 13), itertools.cycle([False, True]), strict=False):
+        work = dist.all_reduce(tensor := ones(4), async_op=async_op)
+        assert (work is None or work.wait()) and tensor.tolist() == [2] * 4
+        assert models.communicators[0].asked == number
+
+
+def test_a_hook_may_decline_a_repeated_call_and_is_asked_once():
+    run_ranks(_declines, backend="declining")
+
+
+def _fails(rank, form, cause):
+    def call():
+        if form == "recv":
+            return dist.send(ones(4), 0) if rank else dist.recv(tensor, 1)
+        work = dist.all_reduce(tensor, async_op=form == "wait")
+        return work and work.wait()
+
+    tensor = ones(4)
+    for _ in range(3):
+        call()
+    if rank == 1:
+        await_post("raised")
+        with contextlib.suppress(dist.DistBackendError):
+            call()
+        return post("came")
+    if cause == "timed out":
+        backend_of().set_timeout(timedelta(seconds=0.3))
+    elif cause == "aborted":
+        threading.Timer(0.2, backend_of().abort).start()
+    else:
+        models.faults.append(models.Fault("hook"))
+    with pytest.raises(dist.DistBackendError, match=rf"\(sequence number 4\).*{cause}"):
+        call()
+    tensor.fill_(7)
+    post("raised")
+    await_post("came")
+    time.sleep(0.1)
+    assert tensor.tolist() == [7] * 4 and not models.violations
+    with pytest.raises(dist.DistBackendError, match=cause):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("backend", "form", "cause"),
+    [
+        *zip(CHEAP, itertools.cycle(["blocking", "wait", "recv"]), itertools.repeat("timed out"), strict=False),
+        *zip(CHEAP, itertools.cycle(["wait", "recv", "blocking"]), itertools.repeat("aborted"), strict=False),
+        *(("in-flight", form, "injected") for form in ("blocking", "wait", "recv")),
+    ],
+)
+def test_a_repeated_call_fails_like_any_other(backend, form, cause):
+    run_ranks(_fails, form, cause, backend=backend)
