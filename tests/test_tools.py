@@ -186,15 +186,19 @@ def errors(rank, backend):
         (lambda group: group.monitored_barrier(timedelta(0)), "Rank 0 timed out in monitoredBarrier after 0 ms", ""),
         (
             lambda group: dist.monitored_barrier(group, 3 * short),
-            "Rank 2 failed to pass monitoredBarrier in 900",
+            "Rank 2 failed to pass monitoredBarrier in 900 ms",
             reached,
         ),
-        (lambda group: dist.monitored_barrier(group, 3 * short, True), "Ranks 2, 3 failed to pass monitoredB", reached),
+        (
+            lambda group: dist.monitored_barrier(group, 3 * short, True),
+            "Ranks 2, 3 failed to pass monitoredBarrier",
+            reached,
+        ),
     ]:
         group = dist.new_group(backend=backend, timeout=timedelta(seconds=5))
         dist.barrier()
         if rank < 2 and (words := (on_first, on_second)[rank]):
-            with pytest.raises(RuntimeError, match=words):
+            with pytest.raises(RuntimeError, match=words if backend == "gloo" else f" {words} "):
                 call(group)
         dist.barrier()
         group.abort()

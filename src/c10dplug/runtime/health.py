@@ -178,3 +178,8 @@ def _without_frames(error: BaseException | None) -> BaseException | None:
 def summary(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def quoting_gloo(phrase: str) -> str:
+    """Programs match stock Gloo's phrases, and with a space on each side, so none may end or abut a text."""
+    return f"{phrase} (in Gloo's words)"

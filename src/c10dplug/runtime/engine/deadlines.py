@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from c10dplug.runtime.engine.queue import Queue
+from c10dplug.runtime.health import quoting_gloo
 from c10dplug.runtime.operation import ENDED, Operation
 
 _LONGEST_PAUSE_SECONDS = 2.0
@@ -73,6 +74,5 @@ def _describe(operation: Operation, culprit: Operation, limit: float) -> str:
 
 
 def in_gloos_words(operation: Operation, seconds: float) -> str:
-    """Programs match this phrase, with a space on each side."""
     kind = "send" if operation.name == "send" else "recv"
-    return f"Timed out waiting {round(seconds * 1000)}ms for {kind} operation to complete in time"
+    return quoting_gloo(f"Timed out waiting {round(seconds * 1000)}ms for {kind} operation to complete")

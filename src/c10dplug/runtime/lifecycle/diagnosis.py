@@ -8,6 +8,7 @@ from typing import Any
 
 from c10dplug.hookspec import GroupContext
 from c10dplug.runtime.engine.queue import Queue
+from c10dplug.runtime.health import quoting_gloo
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, in_time
 from c10dplug.runtime.operation import Operation
@@ -81,16 +82,16 @@ class Arrivals:
             named = f"Ranks {', '.join(map(str, absent))}" if self._names_all else f"Rank {absent[0]}"
             late = ", ".join(f"rank {ranks[peer]}" for peer in absent)
             parts.append(f"{late} did not arrive within {self._seconds:g} s")
-            parts.append(f"{named} failed to pass monitoredBarrier in {milliseconds} ms")
+            parts.append(quoting_gloo(f"{named} failed to pass monitoredBarrier in {milliseconds} ms"))
         if not self._seconds and len(ranks) > 1:
-            parts.append(f"Rank {rank} timed out in monitoredBarrier after 0 ms")
+            parts.append(quoting_gloo(f"Rank {rank} timed out in monitoredBarrier after 0 ms"))
         return ". ".join(parts)
 
     def own_part(self) -> str:
         """Say what became of this rank. On stock Gloo, rank 0 is the monitor."""
         if (rank := self._context.rank) == 0:
             return self.complaint()
-        return (
+        return quoting_gloo(
             f"Rank {rank} successfully reached monitoredBarrier, "
             "but received errors while waiting for send/recv from rank 0"
         )
