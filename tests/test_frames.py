@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,11 +13,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import models
 from c10dplug.bridge import applying, table
 from c10dplug.bridge.common import frames
 from c10dplug.bridge.patching import When
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND, HAS_SYMMETRIC_MEMORY, RELEASE
-from ranks import run_ranks
+from ranks import await_post, post, run_ranks
+from recording import eventually
 
 functional = torch.ops._c10d_functional
 old_generation = pytest.mark.skipif(HAS_PYTHON_BACKEND, reason="only a ProcessGroup written in Python asks")
@@ -30,7 +33,7 @@ def answering(look, *expected):
         lambda frame, event, value: event == "return" and frame.f_code is look.__code__ and answers.add(value)
     )
     try:
-        yield
+        yield answers
     finally:
         sys.setprofile(None)
     assert answers == set(expected), f"{look.__name__} answered {answers or 'nothing'}"
@@ -71,23 +74,35 @@ def test_a_functional_collective_is_told_from_an_eager_one():
     run_ranks(_functional_collective, size=1)
 
 
-def _messages(rank, look):
-    with answering(getattr(frames, look), True):
-        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
-    with answering(getattr(frames, look), False):
-        (dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank).wait()
-
-
-def test_the_wait_of_a_blocking_message_is_told_from_the_programs():
-    run_ranks(_messages, "called_by_send_or_recv")
+def _waits(rank):
+    for receive, expected in (dist.recv, True), (lambda *args: dist.irecv(*args).wait(), False):
+        if rank == 0:
+            await_post(f"asked {expected}")  # A wait does not ask if its message has arrived.
+            dist.send(torch.ones(1), 1)
+            continue
+        with ThreadPoolExecutor(1) as thread, answering(frames.called_by_send_or_recv, expected) as answers:
+            thread.submit(lambda answers, key: (eventually(lambda: answers), post(key)), answers, f"asked {expected}")
+            receive(torch.ones(1), 0)
 
 
 def register_plugins():
-    import send_recv  # noqa: F401
+    models.register_plugins()
+
+
+def test_the_wait_of_a_blocking_message_is_told_from_the_programs():
+    run_ranks(_waits, backend="blocking")
+
+
+def _messages(rank):
+    for _ in range(3):  # The later ones have a plan.
+        with answering(frames.inside_send_or_recv, True):
+            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        with answering(frames.inside_send_or_recv, False):
+            (dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank).wait()
 
 
 def test_a_blocking_message_is_known_when_it_is_issued():
-    run_ranks(_messages, "inside_send_or_recv", backend="send-recv")
+    run_ranks(_messages)
 
 
 def _backward(rank):
