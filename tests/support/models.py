@@ -74,6 +74,7 @@ class Handle:
         if self.waited or (hasattr(self.library, "poll") and not self.polled_ready):
             violations.append("a handle was waited for twice, or before it was ready")
         self.waited = True
+        self.library.check_thread("wait")
         recording.note("wait")
         for request in self.requests:
             request.done.wait()
@@ -94,15 +95,31 @@ class Library:
         self.rank, self.engine = context.rank, Engine(context)
         self.interrupted, self.collectives, self.most_in_flight = threading.Event(), set(), 0
         self._numbers, self._inside, self._batch = itertools.count(1), [], None
+        self._thread = threading.get_ident()
         communicators.append(self)
 
     def interrupt(self):
         self.interrupted.set()
         self.engine.fail("aborted")
 
+    def check_thread(self, hook):
+        if self.model.get("single_thread") and threading.get_ident() != self._thread:
+            violations.append(f"{hook} ran on a second thread")
+
+    def _check_limits(self, hook, tensor, tag=0):
+        limits = self.model
+        are_kept = {
+            "max_count": tensor.numel() <= limits.get("max_count", tensor.numel()),
+            "alignment": tensor.data_ptr() % limits.get("alignment", 1) == 0,
+            "max_tag": tag <= limits.get("max_tag", tag),
+            "dtypes": tensor.dtype in limits.get("dtypes", [tensor.dtype]),
+        }
+        violations.extend(f"{hook} was called beyond {limit}" for limit, is_kept in are_kept.items() if not is_kept)
+
     @contextlib.contextmanager
     def _call(self, hook):
         recording.note(hook)
+        self.check_thread(hook)
         self._inside.append(hook)
         try:
             if len(self._inside) > 1 and not self.model.get("thread_safe"):
@@ -134,6 +151,7 @@ class Library:
 
     @hookimpl
     def all_reduce(self, tensor, op):
+        self._check_limits("all_reduce", tensor)
         if tensor.dtype is not torch.int64 or op is not ReduceOp.SUM:
             return NotImplemented
         with self._call("all_reduce"):
@@ -152,12 +170,14 @@ class Library:
 
     @hookimpl
     def send(self, tensor, peer, tag):
+        self._check_limits("send", tensor, tag)
         with self._call("send"):
             request = Request(buffer := Buffer(tensor))
             return self._start(request, lambda: self.engine.send(request, tag, buffer.read))
 
     @hookimpl
     def recv(self, tensor, peer, tag):
+        self._check_limits("recv", tensor, tag)
         with self._call("recv"):
             request = Request(buffer := Buffer(tensor))
             return self._start(request, lambda: self.engine.receive(request, tag, buffer.write))
@@ -235,8 +255,12 @@ pins = set()
 _MIXINS = {"coalescing": Coalescing, "polling": Polling, "patient": PatientPolling, "pinning": Pinning}
 
 
+def register(name, model):
+    bases = [mixin for key, mixin in {**_MIXINS, "interruptible": Interruptible}.items() if model.get(key)]
+    info = {key: value for key, value in model.items() if key not in _MIXINS}
+    recording.register(name, type("Communicator", (*bases, Library), {"model": model}), **info)
+
+
 def register_plugins():
     for name, model in MODELS.items():
-        bases = [mixin for key, mixin in {**_MIXINS, "interruptible": Interruptible}.items() if model.get(key)]
-        info = {key: value for key, value in model.items() if key not in _MIXINS}
-        recording.register(name, type("Communicator", (*bases, Library), {"model": model}), **info)
+        register(name, model)
