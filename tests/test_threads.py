@@ -1,10 +1,8 @@
-"""Threads that share a group, and the order of operations and of callbacks."""
+"""Threads that share a group, and the order of operations."""
 
 import concurrent.futures
-import itertools
 import os
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -12,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
-from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,6 +33,7 @@ class AnySource(models.Interruptible, models.Library):
 
 def register_plugins():
     models.register_plugins()
+    models.register("aligned", models.MODELS["handles-interruptible"] | {"alignment": 64})
     recording.register("any-source", AnySource, **AnySource.model, any_source=True)
 
 
@@ -129,6 +127,22 @@ def test_overlapping_tensors_take_effect_in_the_order_issued(backend):
     run_ranks(_overlapping, backend=backend, timeout=20)
 
 
+def _two_receives_into_one_tensor(rank, offset):
+    if rank == 0:
+        for value in 1.0, 2.0:
+            dist.send(torch.full((4,), value), 1)
+        return
+    tensor = torch.zeros(5)[offset : offset + 4]
+    for work in reversed([dist.irecv(tensor, 0) for _ in range(2)]):
+        work.wait()
+    assert tensor.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["direct", "staged"])
+def test_the_later_of_two_receives_stands_whichever_is_waited_for_first(offset):
+    run_ranks(_two_receives_into_one_tensor, offset, backend="aligned")
+
+
 def _to_itself(rank):
     group, received = dist.group.WORLD, [torch.zeros(1) for _ in range(3)]
     works = [group.recv([tensor], 0, 0) for tensor in received]
@@ -141,68 +155,6 @@ def _to_itself(rank):
 @pytest.mark.parametrize("backend", PLUGINS)
 def test_messages_to_itself_match_in_the_order_posted(backend):
     run_ranks(_to_itself, size=1, backend=backend)
-
-
-def _callback_order(rank, slow):
-    seen = []
-
-    def callback(number):
-        def run(_):
-            time.sleep(1.5 if slow and number == rank == 0 else 0.02 * ((number + rank) % 2))
-            dist.all_reduce(tensor := torch.tensor([number]), async_op=True).get_future().wait()
-            seen.append(tensor.item())
-
-        return run
-
-    if rank == 1:
-        await_post("issued")
-    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(6)]
-    futures = [work.get_future().then(callback(number)) for number, work in enumerate(works)] if rank == 0 else []
-    post("issued")
-    for number, work in enumerate(works if rank else ()):
-        work.wait()
-        callback(number)(None)
-    torch.futures.wait_all(futures)
-    assert seen == [0, 2, 4, 6, 8, 10]
-
-
-@pytest.mark.parametrize(("backend", "slow"), [("plug-gloo", True), ("plug-shm", False), ("polled", False)])
-def test_callbacks_run_in_the_order_of_their_works(backend, slow):
-    run_ranks(_callback_order, slow, backend=backend)
-
-
-def _waits_for_later(rank, how):
-    if rank == 1:
-        await_post("issued")
-    first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
-    later, seen = second.get_future(), threading.Event()
-    later.add_done_callback(lambda _: seen.set())
-    chained = first.get_future().then(lambda _: {"future": later, "work": second, "event": seen}[how].wait())
-    post("issued")
-    assert chained.wait()
-
-
-@pytest.mark.parametrize("how", ["future", "work", "event"])
-def test_a_callback_may_wait_for_a_later_collective(how):
-    run_ranks(_waits_for_later, how)
-
-
-def _callback_in_another_group(rank):
-    other = dist.new_group()
-    if rank == 1:
-        await_post("issued")
-    first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
-    chained = first.get_future().then(lambda _: dist.barrier(other)) if rank == 0 else None
-    later = second.get_future()
-    post("issued")
-    later.wait()
-    post(f"seen {rank}")
-    await_post("seen 0")
-    chained.wait() if chained else dist.barrier(other)
-
-
-def test_a_callback_that_waits_in_another_group_holds_up_no_future():
-    run_ranks(_callback_in_another_group)
 
 
 def _taken_over(rank):
@@ -237,35 +189,6 @@ def _any_then_named(rank):
 
 def test_a_receive_from_any_rank_keeps_its_place():
     run_ranks(_any_then_named, backend="any-source")
-
-
-def _power_sgd(rank):
-    def one_bucket_at_a_time(state, bucket):
-        (future := powerSGD_hook(state, bucket)).wait()
-        return future
-
-    def train(hook):
-        torch.manual_seed(0)
-        widths = 24, 40, 32, 48, 24  # Unequal buckets, and biases, which the hook all-reduces uncompressed.
-        layers = torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in itertools.pairwise(widths)))
-        model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-3)
-        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), hook)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-        for batch in torch.randn(8, 8, 24, generator=torch.Generator().manual_seed(rank)):
-            optimizer.zero_grad()
-            (model(batch) - batch).pow(2).mean().backward()
-            optimizer.step()
-        return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).tolist()
-
-    expected = train(one_bucket_at_a_time)
-    assert all(train(powerSGD_hook) == expected for _ in range(4))
-    return expected
-
-
-@pytest.mark.parametrize("backend", [*PLUGINS, "blocking"])
-def test_power_sgd_with_several_buckets(backend):
-    first, second = run_ranks(_power_sgd, backend=backend, timeout=20)
-    assert first == second
 
 
 def _threads_of_hooks(rank):

@@ -126,7 +126,7 @@ class Callbacks:
 
     def check(self, now: float) -> None:
         for turn in self.turns.copy():
-            if turn.children or (turn.last is not None and turn.last.state < ENDED):
+            if (turn.children and turn.is_waiting()) or (turn.last is not None and turn.last.state < ENDED):
                 turn.busy_at = now
         self.advance()
 
@@ -150,9 +150,9 @@ class Callbacks:
                 return None
             parents = [turn for turn in turns if turn.children]
             if turn := next((each for each in self._ready.copy() if not parents or each.parent in parents), None):
-                self._ready.remove(turn)
-                self.turns.append(turn)
                 turn.number, turn.resumed_at, turn.busy_at = next(_numbers), now, now
+                self.turns.append(turn)  # Before the next line, since `is_idle` looks without the lock.
+                self._ready.remove(turn)
             return turn
 
     def _serve(self, turn: Turn | None) -> None:
