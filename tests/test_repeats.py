@@ -169,6 +169,19 @@ def test_a_plan_looks_at_each_call_for_tensors_that_overlap():
     run_ranks(_overlapping, backend="plug-shm")
 
 
+def _overloads(rank):
+    group, tensor, output = dist.group.WORLD, torch.ones(1, 2), torch.zeros(1, 4)
+    backend = backend_of(group)
+    for _ in range(4):
+        works = group.allreduce(tensor.fill_(1), dist.ReduceOp.SUM), backend._allgather_base(output, tensor, None)
+        assert all(work.wait() for work in works) and output.tolist() == [[2] * 4]
+        assert backend.allreduce(tensor, dist.AllreduceOptions()).get_future().wait()[0].tolist() == [[4, 4]]
+
+
+def test_overloads_may_be_repeated():
+    run_ranks(_overloads, backend="plug-shm")
+
+
 def _watched(rank):
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -30,22 +30,23 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 MISS: Any = object()
 
 # A key has the shape of every tensor. Asking for that keeps nested ones from the guard, which would end the process.
+# A bare tensor in place of a list has no `copy`, and unpacking it would make a view of every row.
 # The hash of an op is its number, at a third of the cost of asking for that. One with a factor gets no plan.
 
 
 def _allreduce(entry: int, tensors: Any, opts: Any) -> Any:
-    [tensor] = tensors
-    return (entry, "allreduce", tensor.dtype, tensor.shape, hash(opts.reduceOp)), [tensor], opts
+    [tensor] = tensors = tensors.copy()
+    return (entry, "allreduce", tensor.dtype, tensor.shape, hash(opts.reduceOp)), tensors, opts
 
 
 def _broadcast(entry: int, tensors: Any, opts: Any) -> Any:
-    [tensor] = tensors
-    return (entry, "broadcast", tensor.dtype, tensor.shape, opts.rootRank), [tensor], opts
+    [tensor] = tensors = tensors.copy()
+    return (entry, "broadcast", tensor.dtype, tensor.shape, opts.rootRank), tensors, opts
 
 
 def _reduce(entry: int, tensors: Any, opts: Any) -> Any:
-    [tensor] = tensors
-    return (entry, "reduce", tensor.dtype, tensor.shape, hash(opts.reduceOp), opts.rootRank), [tensor], opts
+    [tensor] = tensors = tensors.copy()
+    return (entry, "reduce", tensor.dtype, tensor.shape, hash(opts.reduceOp), opts.rootRank), tensors, opts
 
 
 def _all_gather_single(entry: int, output: Any, input: Any, opts: Any) -> Any:
@@ -57,12 +58,12 @@ def _reduce_scatter_single(entry: int, output: Any, input: Any, opts: Any) -> An
 
 
 def _all_gather_coalesced(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [output], [input] = outputs, inputs  # As the functional collectives call it, and likewise the next.
+    [output], [input] = outputs.copy(), inputs.copy()  # As the functional collectives call it, and likewise the next.
     return (entry, "all_gather_coalesced", input.dtype, output.shape, input.shape), [output, input], opts
 
 
 def _reduce_scatter_coalesced(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [output], [input] = outputs, inputs
+    [output], [input] = outputs.copy(), inputs.copy()
     key = entry, "reduce_scatter_coalesced", input.dtype, output.shape, input.shape, hash(opts.reduceOp)
     return key, [output, input], opts
 
@@ -73,12 +74,12 @@ def _all_to_all_single(entry: int, output: Any, input: Any, output_rows: Any, in
 
 
 def _gather(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [input] = inputs
+    [input] = inputs.copy()
     return (entry, "gather", input.dtype, input.shape, opts.rootRank), [input], opts
 
 
 def _scatter(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [output] = outputs
+    [output] = outputs.copy()
     return (entry, "scatter", output.dtype, output.shape, opts.rootRank), [output], opts
 
 
@@ -87,13 +88,13 @@ def _barrier(entry: int, opts: Any) -> Any:
 
 
 def _send(entry: int, tensors: Any, peer: int, tag: int) -> Any:
-    [tensor] = tensors
-    return (entry, "send", tensor.dtype, tensor.shape, peer, tag), [tensor], None
+    [tensor] = tensors = tensors.copy()
+    return (entry, "send", tensor.dtype, tensor.shape, peer, tag), tensors, None
 
 
 def _recv(entry: int, tensors: Any, peer: int, tag: int) -> Any:
-    [tensor] = tensors
-    return (entry, "recv", tensor.dtype, tensor.shape, peer, tag), [tensor], None
+    [tensor] = tensors = tensors.copy()
+    return (entry, "recv", tensor.dtype, tensor.shape, peer, tag), tensors, None
 
 
 _METHODS: dict[Reader, Any] = {
@@ -129,16 +130,16 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
         fits, plan = group.plans.get(key, _UNSEEN)
         if fits is None or not fits(*tensors):
             plan = _learn(group, key, tensors, partial(_METHODS[read], _Planner(group), *args, **kwargs))
+        if plan is None or (arguments := plan.arguments(*tensors)) is None:
+            return MISS
+        if not plan.is_collective:
+            is_async, waits = True, inside_send_or_recv(entry + 3)
+        elif opts.timeout > _NO_TIMEOUT:
+            return MISS
+        else:
+            waits = not (is_async := opts.asyncOp)
     except (AttributeError, TypeError, ValueError, RuntimeError):  # An overload, or a mistake that validation names.
         return MISS
-    if plan is None or (arguments := plan.arguments(*tensors)) is None:
-        return MISS
-    if opts is None:
-        is_async, waits = True, inside_send_or_recv(entry + 3)
-    elif opts.timeout > _NO_TIMEOUT:
-        return MISS
-    else:
-        waits = not (is_async := opts.asyncOp)
     if plan.goes_alone and (lone := group.call_alone(plan, tensors, arguments, is_async, waits)) is not None:
         if is_async:
             return LoneWork(group, lone, tensors[plan.results])
@@ -147,8 +148,7 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
         return None
     operation = plan.operation(tensors, arguments)
     work = Work(group, operation) if is_async else None
-    if opts is None:
-        assert work is not None
+    if work is not None and not plan.is_collective:
         operation.waited_at_once = waits
         if not waits and operation.inputs and inside_functional_op(entry + 3):
             work.registered = tensors

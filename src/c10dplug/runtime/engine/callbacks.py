@@ -106,7 +106,7 @@ class Callbacks:
             complete()
             return
         in_hook = in_hook if (parent := running.turn) is None else parent.in_hook
-        turn = Turn(self, operation, complete, in_hook and operation.is_collective)
+        turn = Turn(self, operation, complete, in_hook and operation.is_collective and not self._streams)
         with self._lock:
             if parent is not None and operation.is_collective and self.deferred.get(operation, parent) is parent:
                 turn.parent = parent
