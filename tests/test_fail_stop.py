@@ -209,7 +209,7 @@ def test_a_first_call_that_was_left_behind_writes_nothing():
 def _peer_aborts(rank, folder):
     total()
     if rank == 2:  # It stays away, so the others wait.
-        eventually(backend_of()._group.ledger.is_empty)  # Until a helper has seen it end, a call counts as in flight.
+        eventually(backend_of()._group.queue.is_empty)  # Until a helper has seen it end, a call counts as in flight.
         post("idle")
         return hears_of("aborted")
     dist.all_reduce(tensor := torch.ones(1, device="cuda"))
