@@ -97,7 +97,7 @@ def _after_average(change: Callable[[torch.Tensor, int], object]) -> None:
     def all_reduce(good: Any, self: Collectives, tensor: torch.Tensor, op: ReduceOp) -> None:
         good(self, tensor, op)
         if op is ReduceOp.AVG and tensor.is_floating_point():
-            change(tensor, self.size)
+            self._then(lambda: change(tensor, self.size))
 
 
 @fault("VAL-12[all_reduce-1_to_16]")
@@ -210,9 +210,13 @@ def copied_by_adding_zero() -> None:
 def _reduce_starting_from_own_share(combine: Callable[[ReduceOp], Any]) -> None:
     @around(Collectives, "all_reduce")
     def all_reduce(good: Any, self: Collectives, tensor: torch.Tensor, op: ReduceOp) -> None:
-        self.all_gather((rows := tensor.new_empty(self.size, tensor.numel())).view(-1), tensor)
-        for row in rows.roll(-self.rank, 0)[1:]:
-            tensor.copy_(combine(op)(tensor, row))
+        def reduce() -> None:
+            for row in rows.roll(-self.rank, 0)[1:]:
+                tensor.copy_(combine(op)(tensor, row))
+
+        rows = tensor.new_empty(self.size, tensor.numel())
+        self.all_gather(rows.view(-1), tensor)
+        self._then(reduce)
 
 
 @fault("VAL-24[size5000]")

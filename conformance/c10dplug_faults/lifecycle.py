@@ -7,6 +7,7 @@ from typing import Any
 
 from c10dplug.bridge.common.backend import Common
 from c10dplug.bridge.common.work import Work
+from c10dplug.runtime.engine.callbacks import Callbacks
 from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase
@@ -14,6 +15,8 @@ from c10dplug.runtime.lifecycle.closing import Closing
 from c10dplug.runtime.lifecycle.monitor import Monitor
 from c10dplug.runtime.lifecycle.notices import Notices
 from c10dplug.runtime.link.link import Link
+from c10dplug.runtime.link.wire import DerivedWire
+from c10dplug.runtime.operation import FAILED, Operation, current
 from c10dplug_faults.model import around, disable, fault
 from c10dplug_faults.works import hold_the_gil
 
@@ -28,9 +31,9 @@ def abort_does_nothing() -> None:
 def failure_misses_one_future() -> None:
     """The future of a failed gather never completes."""
 
-    @around(Group, "promise")
-    def promise(good: Any, self: Group, operation: Any, complete: Any, gates: bool) -> None:
-        good(self, operation, lambda: (operation.failed and operation.name == "gather") or complete(), gates)
+    @around(Callbacks, "promise")
+    def promise(good: Any, self: Callbacks, operation: Operation, complete: Any, in_hook: bool) -> None:
+        good(self, operation, lambda: (operation.state is FAILED and operation.name == "gather") or complete(), in_hook)
 
 
 @fault("ABORT-3[exit]")
@@ -53,7 +56,7 @@ def second_shutdown_raises() -> None:
 @fault("END-2[all_reduce]")
 def destroy_holds_the_gil() -> None:
     """Shutdown waits for pending work with the GIL held."""
-    around(Closing, "close")(lambda good, self, policy: hold_the_gil() if self._ledger.pending else good(self, policy))
+    around(Closing, "close")(lambda good, self, policy: hold_the_gil() if self._queue.pending else good(self, policy))
 
 
 @fault("END-2[broadcast]")
@@ -76,20 +79,20 @@ def messages_have_no_timeout() -> None:
     """A send or a receive waits for ever."""
 
     @around(Queue, "admit")
-    def admit(good: Any, self: Queue, operation: Any, *args: Any, **more: Any) -> None:
+    def admit(good: Any, self: Queue, operation: Operation) -> bool:
         operation.timeout = 1e9 if operation.messages else operation.timeout
-        good(self, operation, *args, **more)
+        return good(self, operation)
 
 
 def _time_first_operations(seconds: float) -> None:
     used: set[Queue] = set()
 
     @around(Queue, "admit")
-    def admit(good: Any, self: Queue, operation: Any, *args: Any, **more: Any) -> None:
+    def admit(good: Any, self: Queue, operation: Operation) -> bool:
         if self not in used:
             operation.timeout = seconds
         used.add(self)
-        good(self, operation, *args, **more)
+        return good(self, operation)
 
 
 @fault("ERR-9[all_reduce]")
@@ -113,7 +116,7 @@ def set_timeout_ignored() -> None:
 @fault("ERR-3[reduce_scatter_tensor]")
 def expired_wait_returns() -> None:
     """A wait whose timeout passes returns as if it had succeeded."""
-    around(Work, "_await")(lambda good, self, seconds: good(self, seconds) or True)
+    around(Group, "wait")(lambda good, *args: good(*args) or True)
 
 
 @fault("ERR-4")
@@ -138,3 +141,10 @@ def failure_not_published() -> None:
 def errors_swallowed() -> None:
     """An operation whose peer has died completes."""
     disable(Health, "fail")
+
+    @around(DerivedWire, "exchange")
+    def exchange(good: Any, *args: Any) -> None:
+        try:
+            good(*args)
+        except RuntimeError:
+            current.operation.handles.clear()

@@ -25,14 +25,20 @@ class Fault:
     backend: str
     #: The torch releases on which it can be made, from the first to before the second.
     releases: tuple[tuple[int, int], tuple[int, int]]
+    #: Whether repeated calls still go by their plans, which take them past most of the runtime.
+    keeps_plans: bool
 
 
 def fault(
-    *caught_by: str, backend: str = "plug-gloo", since: tuple[int, int] = (2, 8), before: tuple[int, int] = (99, 0)
+    *caught_by: str,
+    backend: str = "plug-gloo",
+    since: tuple[int, int] = (2, 8),
+    before: tuple[int, int] = (99, 0),
+    keeps_plans: bool = False,
 ) -> Callable[[Callable[[], None]], Fault]:
     def define(inject: Callable[[], None]) -> Fault:
         name, description = inject.__name__, inject.__doc__ or ""
-        _faults[name] = Fault(name, description, inject, caught_by, backend, (since, before))
+        _faults[name] = Fault(name, description, inject, caught_by, backend, (since, before), keeps_plans)
         return _faults[name]
 
     return define

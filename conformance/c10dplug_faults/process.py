@@ -26,6 +26,7 @@ from c10dplug.runtime.lifecycle.rendezvous import Agreement
 from c10dplug.runtime.plan.requests import Requests
 from c10dplug_faults.data import spoil_last_element
 from c10dplug_faults.model import around, disable, fault
+from c10dplug_faults.works import skip_wait
 
 _libc = ctypes.CDLL(None)
 
@@ -55,9 +56,7 @@ def child_closes_the_connections() -> None:
 @fault("PROC-2[all_reduce-timers]")
 def interrupted_wait_returns() -> None:
     """A wait that a signal interrupts is taken as finished."""
-    around(Work, "_await")(
-        lambda good, self, seconds: bool(signal.getitimer(signal.ITIMER_REAL)[1]) or good(self, seconds)
-    )
+    around(Group, "wait")(lambda good, *args: bool(signal.getitimer(signal.ITIMER_REAL)[1]) or good(*args))
 
 
 @fault("PROC-3[all_gather-inference]")
@@ -125,11 +124,7 @@ def issuing_waits_for_the_previous_call() -> None:
 def only_one_waiter_waits() -> None:
     """A wait returns at once if another thread is waiting for the same work."""
     turns: dict[Work, int] = {}
-    around(Work, "_await")(
-        lambda good, self, seconds: (
-            turns.setdefault(self, threading.get_ident()) != threading.get_ident() or good(self, seconds)
-        )
-    )
+    skip_wait(lambda work, timeout: turns.setdefault(work, threading.get_ident()) != threading.get_ident())
 
 
 @fault("CONC-4[all_reduce-newer]")
@@ -171,7 +166,7 @@ def one_receive_at_a_time() -> None:
     """A thread that is blocked in a receive holds up the receives of the others."""
     receiving = threading.RLock()
 
-    @around(Group, "wait")
-    def wait(good: Any, self: Group, operation: Any, seconds: float | None) -> bool:
+    @around(Group, "issue", "wait")  # A blocking receive can do its waiting in either.
+    def in_turn(good: Any, self: Group, operation: Any, *args: Any) -> Any:
         with receiving if operation.name == "recv" else contextlib.nullcontext():
-            return good(self, operation, seconds)
+            return good(self, operation, *args)

@@ -33,7 +33,7 @@ def _leak_an_entry(group: Group) -> None:
 )
 def every_work_registered() -> None:
     """The backend registers every work itself, under a tensor of its own."""
-    around(Group, "issue")(lambda good, self, *args: (good(self, *args), _leak_an_entry(self)))
+    around(Group, "issue")(lambda good, self, *args: good(self, *args) or _leak_an_entry(self))
 
 
 @fault("REG-3[all_reduce]", "REG-14[at_once]", before=(2, 16))

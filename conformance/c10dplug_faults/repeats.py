@@ -27,7 +27,9 @@ def _on_repeats(name: str, faulty: Callable[..., Any]) -> None:
         return good(tensor, *arguments) if seen[key] == 1 else faulty(good, tensor, *arguments)
 
 
-@fault("VAL-1[broadcast-int64-async]", "VAL-3[broadcast]", "LAY-1[broadcast-output-stepped-all_ranks]")
+@fault(
+    "VAL-1[broadcast-int64-async]", "VAL-3[broadcast]", "LAY-1[broadcast-output-stepped-all_ranks]", keeps_plans=True
+)
 def repeat_uses_the_first_tensor() -> None:
     """A broadcast's plan keeps its tensor, so the second equal call moves the first one's data."""
     kept: dict[Hashable, torch.Tensor] = {}
@@ -36,13 +38,13 @@ def repeat_uses_the_first_tensor() -> None:
     )
 
 
-@fault("WORK-1[all_reduce-blocking]")
+@fault("WORK-1[all_reduce-blocking]", keeps_plans=True)
 def repeat_returns_early() -> None:
     """From the second equal call on, a blocking all_reduce only starts the transfer."""
     _on_repeats("all_reduce", lambda good, tensor, op, group, async_op: good(tensor, op, group, True))
 
 
-@fault("ERR-2[broadcast-blocking]", "ABORT-1[broadcast-blocking]")
+@fault("ERR-2[broadcast-blocking]", "ABORT-1[broadcast-blocking]", keeps_plans=True)
 def repeat_never_fails() -> None:
     """From the second equal call on, a blocking broadcast is not woken by a failure."""
 
@@ -55,7 +57,7 @@ def repeat_never_fails() -> None:
     _on_repeats("broadcast", broadcast)
 
 
-@fault("VAL-25[all_gather]")
+@fault("VAL-25[all_gather]", keeps_plans=True)
 def staged_input_is_kept() -> None:
     """The copy of an all-gather's input is made once for each tensor."""
     kept: dict[torch.Tensor, torch.Tensor] = {}
@@ -64,7 +66,10 @@ def staged_input_is_kept() -> None:
     )
 
 
-@fault(*(f"VAL-27[all_reduce-{change}]" for change in ("dtype", "reduction", "output_transposed", "output_conjugate")))
+@fault(
+    *(f"VAL-27[all_reduce-{change}]" for change in ("dtype", "reduction", "output_transposed", "output_conjugate")),
+    keeps_plans=True,
+)
 def plan_is_kept_by_shape() -> None:
     """An all_reduce gets the dtype, op, strides and conjugate bit of the first one that had its shape."""
     plans: dict[torch.Size, tuple[torch.Tensor, Any]] = {}

@@ -33,7 +33,7 @@ def abort_waits_for_the_store() -> None:
     around(GlooCommunicator, "abort")(lambda good, self: (self.context.store.add("aborts", 1), good(self)))
 
 
-@fault("ERR-13[reduction]", "ERR-13[dtype]", "ERR-13[reduction-repeated]")
+@fault("ERR-13[reduction]", "ERR-13[dtype]", "ERR-13[reduction-repeated]", keeps_plans=True)
 def calls_are_not_compared() -> None:
     """Every collective has the same signature."""
     for module in link, lone, wire:

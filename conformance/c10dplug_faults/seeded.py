@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -18,7 +19,10 @@ class _Injector(Loader):
         return ModuleSpec(fullname, self) if package == __name__ and name in all_faults() else None
 
     def exec_module(self, module: ModuleType) -> None:
-        all_faults()[module.__name__.rpartition(".")[2]].inject()
+        fault = all_faults()[module.__name__.rpartition(".")[2]]
+        fault.inject()
+        if not fault.keeps_plans:
+            importlib.import_module("c10dplug_faults.unplanned")
 
 
 sys.meta_path.append(_Injector())

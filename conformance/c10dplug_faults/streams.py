@@ -58,7 +58,7 @@ def wait_orders_the_issuing_stream() -> None:
 def wait_synchronises_the_host() -> None:
     """Every wait blocks the host."""
     _model()
-    around(StreamExecutor, "wait")(lambda good, self, op, seconds: good(self, op, seconds or 600))
+    around(StreamExecutor, "wait")(lambda good, self, op, seconds: good(self, op, min(seconds, 600)))
 
 
 @fault("STREAM-4[all_gather_into_tensor]", **_ON_MODEL)

@@ -14,11 +14,12 @@ from c10dplug.bridge.common.work import Work
 from c10dplug.derive.collectives import Collectives
 from c10dplug.runtime.engine.callbacks import Callbacks
 from c10dplug.runtime.engine.completions import Completions
+from c10dplug.runtime.engine.host import HostExecutor
 from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.group import Group
-from c10dplug.runtime.operation import ENDED
 from c10dplug.runtime.plan import requests
 from c10dplug.runtime.plan.requests import Requests
+from c10dplug.runtime.process.threads import is_helper
 from c10dplug_faults.model import around, disable, fault
 
 
@@ -146,7 +147,7 @@ def callbacks_on_the_progress_thread() -> None:
 @fault("WORK-13[all_reduce-wait]")
 def wait_holds_the_gil() -> None:
     """wait() blocks with the GIL held."""
-    around(Work, "_await")(lambda good, self, seconds: self.operation.state is ENDED or hold_the_gil())
+    around(Work, "wait")(lambda good, self, *args: good(self, *args) if self.is_completed() else hold_the_gil())
 
 
 @fault("GRP-3")
@@ -154,18 +155,22 @@ def one_queue_for_all_groups() -> None:
     """One operation at a time runs in a process."""
     lock = threading.Lock()
     around(Group, "issue")(lambda good, *args: (good(*args), time.sleep(0.05))[0])
+    disable(HostExecutor, "_can_get_out", result=False)  # Helpers run them, so an asynchronous call still returns.
 
-    @around(Runner, "run")
-    def run(good: Any, *args: Any) -> bool:
+    @around(Runner, "start")
+    def start(good: Any, self: Runner, operation: Any, waits: bool) -> None:
         with lock:
-            return good(*args)
+            good(self, operation, True)
 
 
 @fault("GRP-4")
 def communicator_belongs_to_one_thread() -> None:
     """A blocking call from another of the program's threads does nothing."""
-    ours = "MainThread", "c10dplug-worker"
-    around(Runner, "run")(lambda good, *args: threading.current_thread().name not in ours or good(*args))
+
+    @around(Runner, "start")
+    def start(good: Any, self: Runner, operation: Any, waits: bool) -> None:
+        if not waits or is_helper() or threading.current_thread() is threading.main_thread():
+            good(self, operation, waits)
 
 
 @fault("GRP-1[alternate]", "GRP-2[disjoint]", "GRP-5", "GRP-6[two]", "GRP-7[halves]", since=(2, 9))
@@ -175,7 +180,7 @@ def subgroup_divides_by_the_world() -> None:
     @around(Collectives, "all_reduce")
     def all_reduce(good: Any, self: Collectives, tensor: torch.Tensor, op: Any) -> None:
         good(self, tensor, op)
-        tensor.mul_(1 + torch.distributed.get_world_size() - self.size)
+        self._then(lambda: tensor.mul_(1 + torch.distributed.get_world_size() - self.size))
 
 
 @fault("GRP-8[last]", since=(2, 9))

@@ -1,6 +1,8 @@
 """Each seeded fault is caught by the clauses meant for it. Without `-m faults`, only a sample runs."""
 
 import importlib.util
+import json
+import re
 
 import pytest
 
@@ -23,6 +25,8 @@ SAMPLE = {
 }
 TIME_SCALE = 0.5  # Hangs end sooner. The control below shows that a good backend needs no more.
 ON_STAND_IN = "plug-nccl"
+#: What a patch raises when it no longer fits the code. Any case would fail on that.
+STALE_PATCH = re.compile(r"(?:TypeError|AttributeError|NameError): .{,200}")
 
 
 def can_be_made(fault):
@@ -38,13 +42,13 @@ def marks_for(backend):
 def run_cases(launcher, tmp_path):
     """Gives the JSON report of some cases."""
 
-    def run(backend, cases, imports):
+    def run(backend, cases, imports, status):
         keyword = " or ".join(cases)
         if backend != ON_STAND_IN:
             return judge(launcher, backend, keyword, imports=imports, time_scale=TIME_SCALE, large=True).to_json()
         flags = ["--world-size=2", f"--time-scale={TIME_SCALE}", *(f"--import={module}" for module in imports)]
         command = *STAND_IN, *commands.C10DPLUG, "conform", backend, "-k", keyword, *flags
-        commands.run(*command, "--json", tmp_path / "report.json", status=1 if imports else 3)
+        commands.run(*command, "--json", tmp_path / "report.json", status=status)
         return document.load(tmp_path / "report.json")
 
     return run
@@ -68,7 +72,8 @@ def test_fault_is_caught(name, run_cases):
     fault = all_faults()[name]
     if not can_be_made(fault):
         pytest.skip("this fault cannot be made on this torch, or without c10dplug-sim")
-    report = run_cases(fault.backend, fault.caught_by, (f"c10dplug_faults.seeded.{name}",))
+    report = run_cases(fault.backend, fault.caught_by, (f"c10dplug_faults.seeded.{name}",), status=1)
+    assert STALE_PATCH.findall(json.dumps(report["cases"])) == []
     assert outcomes(report) == dict.fromkeys(fault.caught_by, "failed"), report["incomplete_because"]
     breaks_a_must = any(all_cases()[case].clause.level is MUST for case in fault.caught_by)
     assert (report["verdict"] == "nonconformant") == breaks_a_must
@@ -77,15 +82,20 @@ def test_fault_is_caught(name, run_cases):
 @pytest.mark.faults
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "backend",
-    [pytest.param(name, marks=marks_for(name)) for name in sorted({fault.backend for fault in all_faults().values()})],
+    ("backend", "keeps_plans"),
+    [
+        pytest.param(backend, keeps_plans, marks=marks_for(backend))
+        for backend, keeps_plans in sorted({(fault.backend, fault.keeps_plans) for fault in all_faults().values()})
+    ],
 )
-def test_same_cases_pass_without_the_faults(backend, run_cases):
-    faults = [fault for fault in all_faults().values() if fault.backend == backend and can_be_made(fault)]
+def test_same_cases_pass_without_the_faults(backend, keeps_plans, run_cases):
+    alike = [fault for fault in all_faults().values() if (fault.backend, fault.keeps_plans) == (backend, keeps_plans)]
+    faults = list(filter(can_be_made, alike))
     if not faults:
         pytest.skip("no fault of this backend can be made here")
     cases = {case for fault in faults for case in fault.caught_by}
-    report = run_cases(backend, cases, ("c10dplug_faults.stream_model",) if backend == "stream-model" else ())
+    imports = ("c10dplug_faults.stream_model",) if backend == "stream-model" else ()
+    report = run_cases(backend, cases, imports if keeps_plans else (*imports, "c10dplug_faults.unplanned"), status=3)
     assert outcomes(report) == dict.fromkeys(cases, "passed"), [
         case["failures"] for case in report["cases"] if "failures" in case
     ]
