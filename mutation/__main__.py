@@ -24,8 +24,10 @@ from c10dplug_conformance.toml_file import tomllib
 from mutation.switches import CONFINED, EVERYWHERE, VARIABLE
 
 _MESSAGES = frozenset({"p2p", "tags", "concurrent-p2p"})
+_OF_GLOO = _MESSAGES | {"any-source", "coalescing", "allgather-coalesced", "sparse"}
 _TARGETS = (
-    Target("plug-gloo", "cpu", 4, _MESSAGES | {"any-source", "coalescing", "allgather-coalesced", "sparse"}),
+    # A call that goes by its plan may have no operation, from which a mutant's scope is read.
+    Target("plug-gloo", "cpu", 4, _OF_GLOO, imports=("c10dplug_faults.unplanned",)),
     Target("raw", "cpu", 4, _MESSAGES, imports=("mutation.raw_backend",)),
 )
 _LACKING = {"plug-gloo": [], "raw": ["managed.all_gather", "managed.reduce_scatter"]}

@@ -57,8 +57,8 @@ def scoped(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _scopes() -> tuple[str, ...]:
-    link = sys.modules.get("c10dplug.runtime.link.link")
-    if operation := link and getattr(link.current, "operation", None):
+    module = sys.modules.get("c10dplug.runtime.operation")
+    if operation := module and module.current.operation:
         form = "coalesced" if operation.coalesced else "asynchronous" if operation.is_async else "blocking"
         return _scopes_of(operation.name, operation.inputs or operation.outputs, form)
     return getattr(serving, "scopes", (EVERYWHERE,))
