@@ -44,6 +44,7 @@ def hooks_of(communicator: object, proxies: Sequence[Proxy]) -> dict[str, Hook]:
         for proxy in proxies:
             hook = hook._replace(function=partial(_through, proxy, caller.name, hook))
         hooks[caller.name] = hook
+    manager.unregister(communicator)  # A manager lives until the next garbage collection.
     return hooks
 
 

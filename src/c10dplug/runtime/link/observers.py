@@ -40,6 +40,7 @@ class Observed:
             setattr(self, name, partial(_through_wrappers, link, name, getattr(manager.hook, name)))
         for name in wrapped & _NOTIFICATIONS:
             link.hooks[name] = partial(_notify, getattr(manager.hook, name), link.hooks.get(name))
+        link.hooks["shutdown"] = partial(_shut_down, manager, link.hooks.get("shutdown", bool))
 
     def takes_blocks(self, *args: object) -> bool:
         """Wrappers get flat tensors, and see the uneven forms root by root."""
@@ -68,3 +69,11 @@ def _through_wrappers(link: Link, name: str, hook: Any, *args: Any) -> None:
 
 def _notify(hook: Any, own: Callable[..., Any] | None, **arguments: Any) -> None:
     hook.call_extra([lambda: own(**arguments)] if own else [], arguments)
+
+
+def _shut_down(manager: Manager, shutdown: Callable[[], object]) -> None:
+    try:
+        shutdown()
+    finally:  # What the observers hold goes now, even if the group object is kept.
+        for plugin in manager.get_plugins():
+            manager.unregister(plugin)
