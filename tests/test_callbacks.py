@@ -352,3 +352,27 @@ def _power_sgd(rank):
 def test_power_sgd_with_several_buckets(backend):
     first, second = run_ranks(_power_sgd, backend=backend, timeout=20)
     assert first == second
+
+
+def _in_another_group(rank):
+    other = dist.new_group()
+
+    def reduce_there(value, seconds):
+        time.sleep(seconds)
+        dist.all_reduce(tensor := torch.tensor([value]), group=other)
+        return tensor.item()
+
+    for _ in range(3):  # So that the callbacks' calls have a plan.
+        reduce_there(0, 0)
+    if rank == 0:
+        futures = all_reduce_then(lambda: reduce_there(1, 1.5 * callbacks.SLOW_SECONDS), lambda: reduce_there(100, 0))
+        post("issued")
+        sums = torch.futures.wait_all(futures)
+    else:
+        take_part(2)
+        sums = [reduce_there(1, 0), reduce_there(100, 0)]
+    assert sums == [2, 200]
+
+
+def test_a_slow_callback_keeps_its_place_in_another_group():
+    run_ranks(_in_another_group)

@@ -1,6 +1,7 @@
 """A call that has been made before goes by a plan, and on a quiet group needs no operation. Nothing else may differ."""
 
 import contextlib
+import gc
 import itertools
 import math
 import pickle
@@ -8,6 +9,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +21,6 @@ import models
 import recording
 from c10dplug import backend_of, hookimpl
 from c10dplug.bridge.version import RELEASE
-from c10dplug.runtime.engine import queue
 from c10dplug.runtime.operation import Operation
 from ranks import await_post, post, run_ranks
 
@@ -35,10 +36,36 @@ class Declining(models.Interruptible, models.Library):
         return NotImplemented if self.asked % 3 == 0 else super().all_reduce(tensor, op)
 
 
+class Lingering(recording.Sockets):
+    """Its transfers end by themselves, but one that is stuck only a while after the abort. Then it writes."""
+
+    model, is_stuck = {"blocking": False, "interruptible": True}, False
+
+    @hookimpl
+    def all_reduce(self, tensor, op):
+        scratch = tensor.clone()
+        handle = SimpleNamespace(tensor=tensor, ended=threading.Event(), wait=lambda: tensor.copy_(scratch.add_(1)))
+        self.handle = handle
+        if not self.is_stuck:
+            handle.ended.set()
+        return handle
+
+    @hookimpl
+    def poll(self, handle, seconds):
+        if self.is_stuck and self.abort_now():
+            self.abort_now = bool
+        return handle.ended.wait(seconds)
+
+    @hookimpl
+    def abort(self):
+        if self.is_stuck:
+            threading.Timer(0.4, lambda: (self.handle.tensor.fill_(666), self.handle.ended.set())).start()
+
+
 def register_plugins():
     models.register_plugins()
     recording.register("declining", Declining, **Declining.model)
-    queue._PAUSE_SECONDS = math.inf  # On a busy machine every call comes after a pause.
+    recording.register("lingering", Lingering, **Lingering.model)
 
 
 def ones(*shape):
@@ -316,3 +343,72 @@ def _fails(rank, form, cause):
 )
 def test_a_repeated_call_fails_like_any_other(backend, form, cause):
     run_ranks(_fails, form, cause, backend=backend)
+
+
+def _ends_late(rank, async_op):
+    def call():
+        work = dist.all_reduce(tensor, async_op=async_op)
+        return work and work.wait()
+
+    def abort_now():
+        threading.Thread(target=backend_of().abort).start()
+        recording.eventually(lambda: backend_of()._group.health.failure)
+        return True
+
+    tensor, library = ones(4), backend_of()._group.communicator
+    for _ in range(3):
+        call()
+    library.is_stuck, library.abort_now = True, abort_now
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        call()
+    tensor.fill_(7)
+    assert library.handle.ended.wait(20) and tensor.tolist() == [7] * 4
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_the_error_of_a_repeated_call_waits_for_its_handle(async_op):
+    run_ranks(_ends_late, async_op, backend="lingering", size=1)
+
+
+def _raises(rank):
+    warm_up()
+    gc.disable()
+    models.faults.append(models.Fault("hook"))
+    storage = StorageWeakRef((tensor := ones(4)).untyped_storage())
+    with contextlib.suppress(dist.DistBackendError):
+        dist.all_reduce(tensor)
+    del tensor
+    recording.eventually(storage.expired)
+
+
+def test_a_repeated_call_that_raises_keeps_no_tensor():
+    run_ranks(_raises, backend="in-flight")
+
+
+def _evaluates(rank):
+    normal = torch.ones(2, 2)
+    with torch.inference_mode():
+        for _ in range(3):
+            dist.all_reduce(normal)
+        work, loss = dist.all_reduce(normal, async_op=True), torch.ones(2, 2)
+    work.get_future().wait()  # A helper ends it, with scratch memory that the hook made in that mode.
+    dist.all_reduce(loss)
+    assert (normal.min().item(), loss.min().item()) == (16 if dist.get_world_size() == 2 else 5, 2)
+
+
+@pytest.mark.parametrize(("backend", "size"), [("plug-gloo", 2), ("lingering", 1)])
+def test_inference_mode_is_not_taken_for_an_inference_tensor(backend, size):
+    run_ranks(_evaluates, backend=backend, size=size)
+
+
+def _splits_in_a_tensor(rank):
+    counts, values = torch.tensor([2, 2]), torch.arange(4) + 10 * rank
+    splits = list(counts)
+    for kept in 2, 2, 2, 1:
+        counts[rank], counts[1 - rank] = kept, 4 - kept
+        dist.all_to_all_single(output := ones(4), values, splits, splits)
+    assert output.tolist() == ([1, 2, 3, 13] if rank else [0, 10, 11, 12])
+
+
+def test_split_sizes_count_by_their_values():
+    run_ranks(_splits_in_a_tensor, backend="plug-shm")

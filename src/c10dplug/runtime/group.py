@@ -15,7 +15,7 @@ import torch.distributed as dist
 from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.engine.batch import Batches
-from c10dplug.runtime.engine.callbacks import letting_others_pass
+from c10dplug.runtime.engine.callbacks import letting_others_pass, running
 from c10dplug.runtime.engine.completions import CompletionHook, Completions
 from c10dplug.runtime.engine.deadlines import Deadlines, in_gloos_words
 from c10dplug.runtime.engine.executor import Executor
@@ -113,7 +113,6 @@ class Group:
             self.link.fitter.leaves_alone
             and not (self._registers or self.link.only_tests or self.completions)
             and (plan.message is None or plan.message.peer not in (None, self.context.rank))
-            and (torch.is_inference_mode_enabled() or not plan.inference)
             and self._collectives.is_native(plan.hook, dtype, ReduceOp.__members__.get(op or ""))
         )
         return plan
@@ -122,8 +121,8 @@ class Group:
     def issue(self, operation: Operation, async_op: bool) -> None:
         """Set an operation going. Without `async_op`, also wait for it."""
         operation.is_async = async_op
-        if self._callbacks.turns and operation.is_collective:
-            self._callbacks.before_collective(operation)
+        if running.turn is not None and operation.is_collective:
+            self._callbacks.before_collective(running.turn, operation)
         if self.completions is not None:
             self.completions.follow(operation)
         if async_op and self._registers:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from functools import partial
+from operator import index
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ MISS: Any = object()
 
 # A key has the shape of every tensor. Asking for that keeps nested ones from the guard, which would end the process.
 # A bare tensor in place of a list has no `copy`, and unpacking it would make a view of every row.
+# A number may be a tensor, whose hash would outlast its value.
 # The hash of an op is its number, at a third of the cost of asking for that. One with a factor gets no plan.
 
 
@@ -69,8 +71,8 @@ def _reduce_scatter_coalesced(entry: int, outputs: Any, inputs: Any, opts: Any) 
 
 
 def _all_to_all_single(entry: int, output: Any, input: Any, output_rows: Any, input_rows: Any, opts: Any) -> Any:
-    key = entry, "all_to_all", input.dtype, output.shape, input.shape, tuple(output_rows), tuple(input_rows)
-    return key, [output, input], opts
+    key = entry, "all_to_all", input.dtype, output.shape, input.shape, len(output_rows)
+    return (*key, *map(index, output_rows), *map(index, input_rows)), [output, input], opts
 
 
 def _gather(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
@@ -89,12 +91,12 @@ def _barrier(entry: int, opts: Any) -> Any:
 
 def _send(entry: int, tensors: Any, peer: int, tag: int) -> Any:
     [tensor] = tensors = tensors.copy()
-    return (entry, "send", tensor.dtype, tensor.shape, peer, tag), tensors, None
+    return (entry, "send", tensor.dtype, tensor.shape, index(peer), index(tag)), tensors, None
 
 
 def _recv(entry: int, tensors: Any, peer: int, tag: int) -> Any:
     [tensor] = tensors = tensors.copy()
-    return (entry, "recv", tensor.dtype, tensor.shape, peer, tag), tensors, None
+    return (entry, "recv", tensor.dtype, tensor.shape, index(peer), index(tag)), tensors, None
 
 
 _METHODS: dict[Reader, Any] = {

@@ -27,13 +27,24 @@ class Turn:
     number = 0
     resumed_at = busy_at = 0.0
     can_go_on: Callable[[], object] | None = None  # Set while it is known to be waiting.
-    last: Operation | None = None  # The last collective that it issued to its own group.
-    is_overtaken = False  # Whether the collectives of later turns have stopped waiting for it.
+    last: tuple[Callbacks, Operation] | None = None  # The last collective that it issued, and in which group.
 
     def __init__(self, owner: Callbacks, operation: Operation, complete: Job, in_hook: bool) -> None:
         self.owner, self.operation, self.complete, self.in_hook = owner, operation, complete, in_hook
         self.parent: Turn | None = None  # The turn that asked for this future, of a collective.
         self.children: set[Turn] = set()
+        self.overtaken_in: set[Callbacks] = set()  # The groups whose later collectives have stopped waiting for it.
+
+    def note_activity(self) -> None:
+        self.busy_at = time.monotonic()
+
+    def may_issue_in(self, group: Callbacks) -> bool:
+        """Say whether later collectives of that group still have to wait for it."""
+        if group in self.overtaken_in:
+            return False
+        is_waiting_there = self.last is not None and self.last[0] is group and self.last[1].state < ENDED
+        is_busy = is_waiting_there or (self.children and self.is_waiting()) or (self.in_hook and group is self.owner)
+        return bool(is_busy) or time.monotonic() - self.busy_at < SILENT_SECONDS
 
     def is_waiting(self) -> bool:
         can_go_on = self.can_go_on
@@ -124,12 +135,6 @@ class Callbacks:
         self._begin_next()
         self._tell_listeners()
 
-    def check(self, now: float) -> None:
-        for turn in self.turns.copy():
-            if (turn.children and turn.is_waiting()) or (turn.last is not None and turn.last.state < ENDED):
-                turn.busy_at = now
-        self.advance()
-
     def _tell_listeners(self) -> None:
         for listener in self.listeners if self.deferred else ():
             listener()
@@ -174,18 +179,17 @@ class Callbacks:
 
     # Collectives
 
-    def before_collective(self, operation: Operation) -> None:
-        """Call it without the lock."""
-        if (turn := running.turn) is None or turn.owner is not self:
-            return
-        with self._lock:
-            turn.last, turn.busy_at = operation, time.monotonic()
-        if turn.is_overtaken:
+    def before_collective(self, turn: Turn, operation: Operation) -> None:
+        """Call it without the lock. The turn may be another group's."""
+        with turn.owner._lock:
+            turn.last = self, operation
+        operation.on_end(turn.note_activity)
+        if self in turn.overtaken_in:
             self._health.give_up(
                 f"a future's callback issued {operation.name} after more than {SILENT_SECONDS:g} s of silence. The "
                 "collectives of later callbacks had gone ahead by then, so the ranks may disagree on their order"
             )
-        elif self._streams:  # Only the caller can enqueue it.
+        elif self._streams or turn.owner is not self:  # Nothing here would take it up later, so the caller waits.
             wait_until(lambda: not self._holds_back(turn) or self._health.failure)
 
     def waiting_for(self, operation: Operation) -> contextlib.AbstractContextManager[None]:
@@ -225,13 +229,12 @@ class Callbacks:
         return is_behind_hooks and not any(each.waits_for_others() for each in self.turns)
 
     def _holds_back(self, turn: Turn) -> bool:
-        with self._lock:
-            earlier = [each for each in self.turns if each.place() < turn.place() and not each.waits_for_others()]
-            silent_since = time.monotonic() - SILENT_SECONDS
-            if any(not each.is_overtaken and (each.in_hook or each.busy_at > silent_since) for each in earlier):
+        with turn.owner._lock:
+            earlier = [each for each in turn.owner.turns if each.place() < turn.place() and not each.waits_for_others()]
+            if any(each.may_issue_in(self) for each in earlier):
                 return True
             for each in earlier:
-                each.is_overtaken = True
+                each.overtaken_in.add(self)
             return False
 
     def _follows(self, operation: Operation, turn: Turn | None, deferred: Iterable[Operation]) -> bool:

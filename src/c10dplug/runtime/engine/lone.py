@@ -32,7 +32,7 @@ class LoneCalls:
     def call(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool, waits: bool) -> Lone | None:
         """Return None if the call has to be an operation from the start. Signals have to be held."""
         queue = self._queue
-        if flushes_denormals() or not (waits or (self._has_handles and plan.is_collective)):
+        if not _suits_this_thread(plan) or not (waits or (self._has_handles and plan.is_collective)):
             return None
         if (lone := queue.take_slot(plan, tensors, arguments, is_async)) is None:
             return None
@@ -61,7 +61,7 @@ class LoneCalls:
     @held
     def wait(self, lone: Lone) -> None:
         """Finish a call that is parked, if this thread is as the hook's was."""
-        if flushes_denormals() or has_modes() or (lone.plan.inference and not torch.is_inference_mode_enabled()):
+        if has_modes() or not _suits_this_thread(lone.plan):
             return
         with self._queue.lock:
             if lone.driver or lone.operation is not None:
@@ -78,17 +78,30 @@ class LoneCalls:
 
     def _go_on(self, lone: Lone, outcome: object, waits: bool) -> None:
         """`outcome` is what the hook returned, what was raised, or that nothing is left."""
-        operation, arguments, message = self._queue.operation_of(lone), lone.arguments, lone.plan.message
+        operation, plan, arguments = self._queue.operation_of(lone), lone.plan, lone.arguments
+        message = plan.message and Staged(plan.message.outgoing, arguments[0], plan.message.peer, plan.message.tag, b"")
+        outcomes = [outcome]  # An error's traceback must not lead back to it.
+        if outcome is not None and outcome is lone.handle:  # Now, since after a failure `start` does not run.
+            operation.handles.append((outcomes.pop(), message, arguments))
         lone.let_go()
+        del outcome
 
         def start(operation: Operation, waits: bool) -> None:
-            if isinstance(outcome, BaseException):
+            if not outcomes:
+                return
+            if isinstance(outcomes[0], BaseException):
                 operation.peer = message and message.peer
-                raise outcome
-            if outcome is NotImplemented and message is None:
+                raise outcomes.pop()  # type: ignore[misc]
+            if outcomes[0] is NotImplemented and message is None:
                 operation.declined = True
-                return self._runner.start(operation, waits)
-            staged = message and Staged(message.outgoing, arguments[0], message.peer, message.tag, b"")
-            self._link.record(operation, lone.plan.hook, outcome, staged, arguments)
+                self._runner.start(operation, waits)
+            else:
+                self._link.record(operation, plan.hook, outcomes[0], message, arguments)
 
         self._executor.go_on(operation, waits, start)
+        outcomes.clear()
+
+
+def _suits_this_thread(plan: Plan) -> bool:
+    """Otherwise the thread has to be prepared. A guard cannot tell inference mode from inference tensors."""
+    return not flushes_denormals() and (not plan.inference or torch.is_inference_mode_enabled())

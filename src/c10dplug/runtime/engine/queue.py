@@ -9,7 +9,7 @@ from time import monotonic, time_ns
 from typing import Any
 
 from c10dplug.hookspec import BackendInfo
-from c10dplug.runtime.engine.callbacks import Callbacks
+from c10dplug.runtime.engine.callbacks import Callbacks, running
 from c10dplug.runtime.engine.order import Order
 from c10dplug.runtime.health import Health, Phase, Stopped
 from c10dplug.runtime.operation import FAILED, LIBRARY, POSTED, STARTED, SUCCEEDED, Operation, Tensors
@@ -18,7 +18,7 @@ from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.recorder.recorder import Entry, Log
 
 _OPEN = Phase.OPEN
-_PAUSE_SECONDS = 0.01
+_LONG_PAUSE_SECONDS = 10.0
 
 
 class Lone:
@@ -65,6 +65,15 @@ class Queue:
         self._pending: OrderedDict[Operation, None] = OrderedDict()
         self._timed: OrderedDict[Operation, None] = OrderedDict()
 
+    @property
+    def timeout(self) -> float:
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        # After a long pause between two ends, the peers may have given up on this rank.
+        self._timeout, self.long_pause = seconds, min(seconds / 2, _LONG_PAUSE_SECONDS)
+
     def _number(self, is_collective: bool) -> int:
         """Take a ticket, and return a sequence number. Ranks issue different messages, so those are counted apart."""
         self.last_ticket += 1
@@ -77,8 +86,9 @@ class Queue:
 
     def take_slot(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool) -> Lone | None:
         with self.lock:
-            callbacks = self.callbacks
-            if self._slot or self._pending or callbacks.turns or callbacks.in_hooks or self._health.phase is not _OPEN:
+            if self._slot or self._pending or self._health.phase is not _OPEN:
+                return None
+            if running.turn or self.callbacks.in_hooks:  # It may have to be deferred.
                 return None
             lone = self._slot = Lone()
             lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
@@ -94,10 +104,10 @@ class Queue:
             return not lone.driver
 
     def leave_slot(self, lone: Lone) -> bool:
-        """Return False if it has to end as an operation. After a pause, that decides whether to ask the peers."""
+        """Return False if it has to end as an operation. After a long pause, that asks the peers."""
         now, ends, kind = monotonic(), self.last_ends, lone.plan.is_collective
         with self.lock:
-            if lone.operation is not None or self._health.phase is not _OPEN or now - ends[kind] > _PAUSE_SECONDS:
+            if lone.operation is not None or self._health.phase is not _OPEN or now - ends[kind] > self.long_pause:
                 return False
             self._slot = lone.handle = None
             ends[kind], lone.entry.ended = now, time_ns()

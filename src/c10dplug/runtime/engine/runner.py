@@ -23,7 +23,6 @@ from c10dplug.runtime.plan import staging
 from c10dplug.runtime.process.threads import Late, call_bounded, is_helper, pool
 from c10dplug.signatures import MESSAGE, signature_of
 
-_LONG_PAUSE_SECONDS = 10.0
 _in_inference_mode, _is_inference = torch.is_inference_mode_enabled, torch.Tensor.is_inference
 
 Action = Callable[[Operation, Any], object]
@@ -180,8 +179,8 @@ class Runner:
         if operation.checks:
             self._check(operation)
         pause, ends[kind] = now - ends[kind], now
-        if (pause > _LONG_PAUSE_SECONDS or 2 * pause > self._queue.timeout) and health.failure is None:
-            self._ask_peers()  # They may have given up on this rank, and a library can finish the call all the same.
+        if pause > self._queue.long_pause and health.failure is None:
+            self._ask_peers()  # A library can finish a call although they have given up.
         if health.failure is not None:
             return self.cleanup.fail(operation)
         self.cleanup.release(operation)

@@ -39,7 +39,7 @@ class Monitor:
 
     def check(self, now: float) -> None:
         queue, health = self._queue, self._health
-        self._callbacks.check(now)
+        self._callbacks.advance()
         if isinstance(self._executor, StreamExecutor) and health.phase in (Phase.OPEN, Phase.DRAINING):
             self._executor.look_for_notices(now)
         if now >= self._next_idle_poll and health.phase is Phase.OPEN:

@@ -205,10 +205,7 @@ class Link:
     # Handles
 
     def complete(self, operation: Operation, first: int | None = None, seconds: float = math.inf) -> bool:
-        """Wait for the handles of an operation, or for the `first` few. Return False if polling them ran out of time.
-
-        This is the one place that knows whether a library waits, tests, or waits with a limit.
-        """
+        """Wait for the handles of an operation, or for the `first` few. Return False if polling ran out of time."""
         handles = operation.handles
         others = () if first is None else tuple(handles[first:])
         if self.poll is None:

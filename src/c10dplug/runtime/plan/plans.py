@@ -35,7 +35,7 @@ class Plan:
         self._is_in_place, self._outputs = model.inputs is model.outputs, len(model.outputs)
         tensors = [*model.outputs, *(() if self._is_in_place else model.inputs)]
         self.form, self.is_collective = form_of(model), model.is_collective
-        self.inference = any(tensor.is_inference() for tensor in tensors)
+        self.inference = torch.is_inference_mode_enabled() or any(tensor.is_inference() for tensor in tensors)
         self.results = slice(None if model.name == "send" else self._outputs)
         if model.is_collective:
             self.hook, self.call, self.message = model.call[0], model.call, None

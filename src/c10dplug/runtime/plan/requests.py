@@ -6,6 +6,7 @@ An argument that holds one block per rank is a list, either of one tensor per ra
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -270,6 +271,7 @@ class Requests:
         return operation
 
     def message(self, outgoing: bool, tensor: torch.Tensor, peer: int | None, tag: int) -> Operation:
+        peer, tag = None if peer is None else index(peer), index(tag)
         operation = Operation("send", [tensor], ()) if outgoing else Operation("recv", (), [tensor])
         self.check.message(operation.name, tensor, peer, tag)
         self.check.tensors(operation.name, operation.inputs, operation.outputs)

@@ -93,7 +93,7 @@ class Validator:
         if min(rows) < 0 or sum(rows) != total:
             raise self.error("all_to_all", f"the split sizes {list(rows)} do not add up to the {role}'s size {total}")
         width = tensor.numel() // total if total else 0
-        return [count * width for count in rows]
+        return [int(count) * width for count in rows]
 
     def message(self, op: str, tensor: torch.Tensor, peer: int | None, tag: int) -> None:
         if not self._has_p2p:
