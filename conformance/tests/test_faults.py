@@ -96,9 +96,8 @@ def test_same_cases_pass_without_the_faults(backend, keeps_plans, run_cases):
     cases = {case for fault in faults for case in fault.caught_by}
     imports = ("c10dplug_faults.stream_model",) if backend == "stream-model" else ()
     report = run_cases(backend, cases, imports if keeps_plans else (*imports, "c10dplug_faults.unplanned"), status=3)
-    assert outcomes(report) == dict.fromkeys(cases, "passed"), [
-        case["failures"] for case in report["cases"] if "failures" in case
-    ]
+    failures = [case["failures"] for case in report["cases"] if "failures" in case]
+    assert outcomes(report) == dict.fromkeys(cases, "passed"), (failures, report["incomplete_because"])
 
 
 @pytest.mark.faults
