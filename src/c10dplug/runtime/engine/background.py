@@ -38,9 +38,9 @@ class Sweepers:
         self._lock, self._advance = lock, advance
         self._parked: tuple[OrderedDict[Operation, None], ...] = OrderedDict(), OrderedDict()  # Sends, receives.
         self._disowned: tuple[deque[_Owner], ...] = deque(), deque()
-        self._crews = [Recurring(partial(self._sweep_oldest, parked), _SWEEPERS) for parked in self._parked]
-        self._disowned_crews = [
-            Recurring(partial(self._sweep_disowned, each), _SWEEPERS_OF_DROPPED) for each in self._disowned
+        self._sweepers = [
+            *((each, Recurring(partial(self._sweep_oldest, each), _SWEEPERS)) for each in self._parked),
+            *((each, Recurring(partial(self._sweep_disowned, each), _SWEEPERS_OF_DROPPED)) for each in self._disowned),
         ]
         self._old_ticket = 0
 
@@ -62,12 +62,9 @@ class Sweepers:
 
     def check(self, old_ticket: int) -> None:
         self._old_ticket = old_ticket
-        for parked, crew in zip(self._parked, self._crews, strict=True):
-            if parked:
-                crew.wake()
-        for disowned, crew in zip(self._disowned, self._disowned_crews, strict=True):
-            if disowned:
-                crew.wake()
+        for messages, sweeper in self._sweepers:
+            if messages:
+                sweeper.wake()
 
     def _sweep_oldest(self, parked: OrderedDict[Operation, None]) -> bool:
         with self._lock:
