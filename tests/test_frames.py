@@ -82,7 +82,8 @@ def _waits(rank):
             continue
         with ThreadPoolExecutor(1) as thread, answering(frames.called_by_send_or_recv, expected) as answers:
             thread.submit(lambda answers, key: (eventually(lambda: answers), post(key)), answers, f"asked {expected}")
-            receive(torch.ones(1), 0)
+            with Mode():  # Then the call was not known for what it is when it was issued.
+                receive(torch.ones(1), 0)
 
 
 def register_plugins():

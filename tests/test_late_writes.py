@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
 from typing import ClassVar
@@ -17,6 +18,7 @@ import engine
 import models
 import recording
 from c10dplug import backend_of, hookimpl
+from c10dplug.runtime.process.threads import pool
 from ranks import await_post, post, run_ranks
 
 COUNT = 100_000
@@ -204,3 +206,43 @@ def test_the_library_is_aborted_first_though_the_store_hangs():
             run_ranks(_hung_store, int(server.stdout.readline()), server.pid, backend=None)
         finally:
             server.kill()
+
+
+def _asks_for_success(rank):
+    group, tensor = dist.new_group(), torch.ones(COUNT, dtype=torch.int64)
+    if rank == 0:
+        backend_of(group).set_timeout(timedelta(seconds=0.1))
+        address, work = tensor.data_ptr(), dist.all_reduce(tensor, group=group, async_op=True)
+        recording.eventually(lambda: not work.is_success())
+        assert tensor.data_ptr() != address
+        post("told")
+    await_post("told")
+
+
+def test_memory_is_reclaimed_before_is_success_says_no():
+    run_ranks(_asks_for_success, backend="polled")
+
+
+class NeverEnds(GivesUp):
+    @hookimpl
+    def poll(self, handle):
+        return False
+
+
+def _two_groups_fail(rank):
+    recording.register("never-ends", NeverEnds, blocking=False, concurrent_p2p=True)
+    groups, tensor = [dist.new_group(backend="never-ends") for _ in range(3)], torch.zeros(4)
+    if rank == 0:
+        address, works = tensor.data_ptr(), [dist.isend(tensor, 1, group) for group in groups for _ in range(5)]
+        recording.eventually(lambda: all(work.operation.handles for work in works))
+        for group in groups:
+            backend_of(group).abort()
+        assert tensor.data_ptr() != address
+        assert {block.owner.data_ptr() for work in works for block in work.operation.loans._lent} == {address}
+        recording.eventually(lambda: pool.dismiss_idle() or threading.active_count() <= 3)
+        post("checked")
+    await_post("checked")
+
+
+def test_calls_that_never_end_keep_the_block_that_they_were_lent_and_no_thread():
+    run_ranks(_two_groups_fail)

@@ -77,10 +77,11 @@ class Group:
         fuses = not self.link.coalesces and not self.observers  # Observers compare the user's own sizes.
         self.fusion = Fusion(self.requests, collectives, self.link, context.size, fuses)
         self.queue = queue = Queue(info, health, context.timeout.total_seconds(), Log(self.name, context))
+        self._deadlines = Deadlines(queue)
         dump.listen(connection.notices)
         self._runner = runner = Runner(self.link, queue, health, partial(connection.notices.poll, STORE_SECONDS))
         self.executor: Executor = (
-            StreamExecutor(info, connection, runner, queue, health)
+            StreamExecutor(connection, runner, queue, self._deadlines)
             if info.streams
             else HostExecutor(self.link, runner, queue, health)
         )
@@ -89,7 +90,7 @@ class Group:
             self.call_alone, self.wait_alone, self.operation_of = lone_calls.call, lone_calls.wait, queue.operation_of
         self.has_finished, self.follow = self.executor.has_finished, self.executor.follow
         self.watch_owner, self.promise = self.executor.watch_owner, queue.callbacks.promise
-        self.batches, self._callbacks, self._deadlines = Batches(self.name), queue.callbacks, Deadlines(queue)
+        self.batches, self._callbacks = Batches(self.name), queue.callbacks
         self._collectives = collectives
         self._registers = self.link.has("register_work") or self.link.has("release_work")
         self.plans: dict[Hashable, Any] = {}  # The bridge's, which knows what makes calls alike.
@@ -141,6 +142,9 @@ class Group:
                 raise self.health.error_for(operation)
         if not async_op:
             self.finish(operation)
+        elif operation.waited_at_once:  # Here, or a signal could come first, and the program would have no work.
+            operation.is_async = False
+            self.wait(operation, inf)
 
     def finish(self, operation: Operation) -> None:
         """Wait as a blocking call does."""
@@ -176,13 +180,14 @@ class Group:
         if self.health.phase is not Phase.OPEN:
             raise self.health.error_for("monitored_barrier")
         operation = self.requests.barrier()
-        operation.timeout = seconds + self.queue.timeout
+        operation.timeout = seconds  # For a first call with streams, which waits inside `issue`.
         arrivals = Arrivals(self.context, self._connection.store, next(self._monitored_barriers), seconds, names_all)
         arrivals.arrive()
         if not seconds and (complaint := arrivals.complaint()):
             self.health.time_out(complaint)
         else:
             self.issue(operation, True)
+            operation.timeout += self.queue.timeout
             if not self.wait(operation, seconds):
                 if complaint := arrivals.complaint():
                     self.health.time_out(complaint)

@@ -105,7 +105,9 @@ class Work(dist.Work):
         return False
 
     def is_success(self) -> bool:
-        return self.operation.state is not FAILED
+        if has_failed := self.operation.state is FAILED:
+            self.group.settle()
+        return not has_failed
 
     def exception(self) -> BaseException | None:
         if self.operation.state is not FAILED:

@@ -27,12 +27,12 @@ class Turn:
     number = 0
     resumed_at = busy_at = 0.0
     can_go_on: Callable[[], object] | None = None  # Set while it is known to be waiting.
-    last: tuple[Callbacks, Operation] | None = None  # The last collective that it issued, and in which group.
 
     def __init__(self, owner: Callbacks, operation: Operation, complete: Job, in_hook: bool) -> None:
         self.owner, self.operation, self.complete, self.in_hook = owner, operation, complete, in_hook
         self.parent: Turn | None = None  # The turn that asked for this future, of a collective.
         self.children: set[Turn] = set()
+        self.last: dict[Callbacks, Operation] = {}  # The last collective that it issued in each group.
         self.overtaken_in: set[Callbacks] = set()  # The groups whose later collectives have stopped waiting for it.
 
     def note_activity(self) -> None:
@@ -42,7 +42,7 @@ class Turn:
         """Say whether later collectives of that group still have to wait for it."""
         if group in self.overtaken_in:
             return False
-        is_waiting_there = self.last is not None and self.last[0] is group and self.last[1].state < ENDED
+        is_waiting_there = group in self.last and self.last[group].state < ENDED
         is_busy = is_waiting_there or (self.children and self.is_waiting()) or (self.in_hook and group is self.owner)
         return bool(is_busy) or time.monotonic() - self.busy_at < SILENT_SECONDS
 
@@ -182,7 +182,7 @@ class Callbacks:
     def before_collective(self, turn: Turn, operation: Operation) -> None:
         """Call it without the lock. The turn may be another group's."""
         with turn.owner._lock:
-            turn.last = self, operation
+            turn.last[self] = operation
         operation.on_end(turn.note_activity)
         if self in turn.overtaken_in:
             self._health.give_up(

@@ -7,23 +7,21 @@ import os
 import threading
 import time
 import traceback
-import weakref
 from collections import deque
 from functools import partial
-
-import torch
 
 from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.health import Failure, Health
 from c10dplug.runtime.link.link import Link
 from c10dplug.runtime.operation import FAILED, FINISHED, FRAMEWORK, LIBRARY, QUEUED, Operation
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import Recurring, pool, wait_until
+from c10dplug.runtime.process.threads import Recurring, wait_until
 
 _NOTICE_SECONDS = 1.0  # For telling the peers, which comes before the abort.
 _ABORT_SECONDS = 5.0
 _COPY_SECONDS = 60.0
 _HELPERS = 4
+_POLLS_IN_A_ROUND = 100
 _NOBODY = -1  # The driver of an operation that is set aside.
 
 
@@ -39,9 +37,8 @@ class Cleanup:
         self._is_aborted = self._is_reclaimed = False
         self._set_aside: deque[Operation] = deque()
         self._abandoned: list[Operation] = []  # Their handles may never end, so they stay until the library is closed.
-        self._helpers = Recurring(self._free_next, _HELPERS)
-        self._reclaiming, self._swapping, self._process = threading.RLock(), threading.Lock(), os.getpid()
-        self._swapped = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self._helpers = Recurring(self._free_some, _HELPERS)
+        self._reclaiming, self._process = threading.RLock(), os.getpid()
         health.before_telling(self.reclaim)
         health.listen(self._fail_all)
 
@@ -99,30 +96,32 @@ class Cleanup:
         if self._is_aborted and self._set_aside:
             self._helpers.wake()
 
-    def _free_next(self) -> bool:
-        try:
-            operation = self._set_aside.popleft()
-        except IndexError:
-            return False
-        if operation.handles and self._link.only_tests and self._info.interruptible:
-            self._abandoned.append(operation)
-        elif self._await_handles(operation):
-            operation.handles.clear()
-            self.release(operation)
-        else:
-            self._abandoned.append(operation)
-            return False
-        self._queue.retire(operation)
-        return True
+    def _free_some(self) -> bool:
+        """One whose handles are polled and have not ended stays for the watchdog's next look, and holds no thread."""
+        has_freed = False
+        for _ in range(min(len(self._set_aside), _POLLS_IN_A_ROUND)):
+            try:
+                operation = self._set_aside.popleft()
+            except IndexError:  # Another helper took it.
+                break
+            if operation.handles and self._link.only_tests and self._info.interruptible:
+                self._abandoned.append(operation)
+            elif self._finish_handles(operation):
+                self.release(operation)
+            else:
+                self._set_aside.append(operation)
+                continue
+            self._queue.retire(operation)
+            has_freed = True
+        return has_freed
 
-    def _await_handles(self, operation: Operation) -> bool:
-        for handle, _, _ in operation.handles:
+    def _finish_handles(self, operation: Operation) -> bool:
+        while operation.handles:
             with contextlib.suppress(BaseException):
-                is_ready = partial(self._link.is_ready, handle, 0.0)
-                wait_until(lambda: pool.exiting or is_ready())  # noqa: B023
-                if pool.exiting and not is_ready():
+                if not self._link.is_ready(handle := operation.handles[0][0], 0.0):
                     return False
                 handle.wait()
+            del operation.handles[0]
         return True
 
     def library_closed(self) -> None:
@@ -144,8 +143,7 @@ class Cleanup:
 
     def _take_back_loans(self, operation: Operation) -> None:
         if (loans := operation.loans) is not None:
-            with self._swapping:
-                loans.reclaim(self._swapped)
+            loans.reclaim()
 
     def _pending(self) -> list[Operation]:
         with self._queue.lock:

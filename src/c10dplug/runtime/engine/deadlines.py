@@ -35,6 +35,12 @@ class Deadlines:
         first_pending = next((each.sequence for each in queue.timed if each.is_collective), queue.last_sequence + 1)
         return [extension for extension in self._extensions if extension[1] + 1 >= first_pending]
 
+    def limit_of(self, operation: Operation, timeout: float | None = None) -> float:
+        with self._queue.lock:
+            self._extensions = self._extensions and self._current_extensions()
+        extra = sum(seconds for ticket, _, seconds in self._extensions if operation.ticket > ticket)
+        return (timeout or operation.timeout or self._queue.timeout) + extra
+
     def overdue(self, now: float) -> str | None:
         """Describe an operation whose time is up. Only the watchdog calls this."""
         if now < self._next_look:
@@ -42,7 +48,6 @@ class Deadlines:
         queue, started, clocks, reason = self._queue, time.thread_time(), {}, None
         with queue.lock:
             waiters = queue.awaited.copy()
-            self._extensions = self._extensions and self._current_extensions()
             if collectives := queue.timed or queue.callbacks.deferred:
                 waiters[self] = next(iter(collectives)), 0.0
             for key, (operation, own_limit) in waiters.items():
@@ -58,8 +63,7 @@ class Deadlines:
                     (culprit, culprit.progress, culprit.ticket or queue.last_sequence),
                 )
                 clock = clocks[key] = clock if clock and clock[0] == position else (position, now)
-                limit = culprit.timeout or operation.timeout or queue.timeout
-                limit += sum(seconds for ticket, _, seconds in self._extensions if operation.ticket > ticket)
+                limit = self.limit_of(operation, culprit.timeout)
                 if now - clock[1] > max(limit, 2 * own_limit):  # A waiter's own limit fires first.
                     reason = reason or _describe(operation, culprit, limit)
         self._clocks = clocks

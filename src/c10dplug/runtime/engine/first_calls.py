@@ -11,14 +11,13 @@ from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
+from c10dplug.runtime.engine.deadlines import Deadlines
 from c10dplug.runtime.engine.queue import Queue
-from c10dplug.runtime.health import Health
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
 from c10dplug.runtime.link.fitting import Fitter
 from c10dplug.runtime.operation import QUEUED, Operation
 from c10dplug.runtime.process.threads import Late, call_bounded
-from c10dplug.runtime.process.variables import variables_spare_the_process
 
 CONNECT_SECONDS = 600.0
 _MOST_STAGED_BYTES = 256 << 20
@@ -31,10 +30,9 @@ class FirstCalls:
     on a large cluster it can take longer than any operation should.
     """
 
-    def __init__(self, connection: Connection, queue: Queue, health: Health) -> None:
-        self._connection, self._queue, self._health = connection, queue, health
-        self._context = connection.context
-        self._may_outlive = variables_spare_the_process(self._context.device.type)
+    def __init__(self, connection: Connection, queue: Queue, deadlines: Deadlines) -> None:
+        self._connection, self._queue, self._health = connection, queue, connection.health
+        self._context, self._deadlines = connection.context, deadlines
         self._made: set[Hashable] = set()
         self._met: Counter[str] = Counter()  # So that an earlier arrival does not count for a later call.
 
@@ -60,10 +58,10 @@ class FirstCalls:
             with self._on_copies(operation):
                 enqueue()
 
+        has_failed = self._timer(operation, meetings, self._deadlines.limit_of(operation))
         own_limit, operation.timeout = operation.timeout, math.inf
         try:
             with contextlib.suppress(Late):
-                has_failed = self._timer(operation, meetings, own_limit or self._queue.timeout)
                 call_bounded(arrive_and_enqueue, math.inf, gives_up=has_failed)
         finally:
             with self._queue.lock:  # The operation's own clock starts now.
@@ -73,8 +71,7 @@ class FirstCalls:
     def _on_copies(self, operation: Operation) -> Iterator[None]:
         """A call that is left behind launches its kernel whenever its peer comes, which may be after it has raised."""
         size = sum(tensor.numel() * tensor.element_size() for tensor in (*operation.inputs, *operation.outputs))
-        stages = (self._may_outlive or self._health.is_handled) and size <= _MOST_STAGED_BYTES
-        usual = {link: link.fitter for link in self._connection.links if stages}
+        usual = {link: link.fitter for link in self._connection.links if size <= _MOST_STAGED_BYTES}
         for link in usual:  # As for a library on the host that cannot end a call.
             link.fitter = Fitter(dataclasses.replace(link.info, streams=False, interruptible=False))
         try:

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 
 from c10dplug.devices import likely_device, on_device
-from c10dplug.hookspec import BackendInfo
+from c10dplug.runtime.engine.deadlines import Deadlines
 from c10dplug.runtime.engine.first_calls import FirstCalls
 from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.engine.runner import Runner
-from c10dplug.runtime.health import Health, summary
+from c10dplug.runtime.health import summary
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
@@ -40,12 +40,13 @@ _UNCHANGED = contextlib.nullcontext()
 class StreamExecutor:
     """Owns the side streams, and the fence of each operation until the device has reached it."""
 
-    def __init__(self, info: BackendInfo, connection: Connection, runner: Runner, queue: Queue, health: Health) -> None:
-        self._info, self._runner, self._queue, self._health = info, runner, queue, health
+    def __init__(self, connection: Connection, runner: Runner, queue: Queue, deadlines: Deadlines) -> None:
+        self._info = info = connection.info
+        self._runner, self._queue, self._health = runner, queue, connection.health
         self._module: Any = torch.get_device_module(info.device)
         self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
         self._usual_device = connection.context.device  # The one it is bound to, or else that of its latest tensors.
-        self._first_calls = FirstCalls(connection, queue, health) if info.connects_lazily else None
+        self._first_calls = FirstCalls(connection, queue, deadlines) if info.connects_lazily else None
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
         self._notices, self._last_look, self._was_paused = connection.notices, time.monotonic(), False

@@ -6,7 +6,10 @@ gets a copy, which every view follows. A healthy call copies nothing.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableMapping, Sequence
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -32,6 +35,18 @@ def can_lend(tensors: Sequence[torch.Tensor]) -> bool:
     return sum(tensor.nbytes for tensor in tensors if tensor.is_contiguous()) == size and are_apart(tensors)
 
 
+class _Block:
+    """Memory that libraries have been lent. It lives as long as any of their operations, of whatever group."""
+
+    def __init__(self, owner: torch.UntypedStorage) -> None:
+        self.owner = owner  # The program's storage, until that is reclaimed.
+
+
+_blocks = weakref.WeakValueDictionary[int, _Block]()  # Those that the program still has, by the id of the storage.
+_swapping = threading.RLock()
+os.register_at_fork(before=_swapping.acquire, after_in_parent=_swapping.release, after_in_child=_swapping.release)
+
+
 class Loans:
     """The storages of one operation's tensors."""
 
@@ -41,8 +56,7 @@ class Loans:
             if not tensor.is_sparse:  # Its values are copied anyway.
                 sharing.setdefault(tensor.untyped_storage(), []).append(tensor)
         self._lendable = {storage: can_lend(each) for storage, each in sharing.items()}
-        self._lent: set[torch.UntypedStorage] = set()
-        self._old_blocks: list[torch.UntypedStorage] = []
+        self._lent: set[_Block] = set()
 
     def lend(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """Return what the library may have in place of a flat tensor, or None if that has to be a copy."""
@@ -51,14 +65,15 @@ class Loans:
             return tensor  # It is scratch memory.
         if not lendable:
             return None
-        self._lent.add(storage)
-        return _from_dlpack(_to_dlpack(tensor))
+        with _swapping:
+            self._lent.add(_blocks.setdefault(id(storage), _Block(storage)))
+            return _from_dlpack(_to_dlpack(tensor))
 
-    def reclaim(self, swapped: MutableMapping[torch.UntypedStorage, torch.UntypedStorage]) -> None:
-        """`swapped` has the old block of each storage that another operation has reclaimed, and gets those of this."""
-        for storage in self._lent:
-            if storage not in swapped:
-                swapped[storage] = block = storage.clone()
-                storage._swap_data_ptr_(block)  # type: ignore[attr-defined]
-                storage.c10dplug_old_block = block  # type: ignore[attr-defined]  # Another group may be reading it.
-            self._old_blocks.append(swapped[storage])
+    def reclaim(self) -> None:
+        with _swapping:
+            for block in self._lent:
+                if _blocks.get(id(storage := block.owner)) is block:  # Or another operation has reclaimed it.
+                    block.owner = storage.clone()
+                    storage._swap_data_ptr_(block.owner)  # type: ignore[attr-defined]
+                    vars(storage)["c10dplug_old_block"] = block  # A library that has raised may still use it.
+                    del _blocks[id(storage)]
