@@ -16,6 +16,7 @@ from .launcher import Process
 
 #: How long the others may go on once a rank has raised or died. The case has failed already, so this can be short.
 _GRACE_SECONDS = 0.3
+_JOINING_GRACE_SECONDS = 3.0  # The rank with the cause may be the last to raise, having told its peers first.
 
 
 class Job:
@@ -44,6 +45,7 @@ class Job:
         self._bounds: dict[int, tuple[float, Message]] = {}
 
     def run(self, kind: str, **fields: Any) -> None:
+        self._grace = _JOINING_GRACE_SECONDS if kind == "join" else _GRACE_SECONDS
         self._tell_running(kind, **fields)
         while self._running:
             deadline = min([self._deadline, *(end for end, _ in self._bounds.values())])
@@ -118,7 +120,7 @@ class Job:
     def _abandon(self) -> None:
         if self.finished:
             self.finished = False
-            self._deadline = time.monotonic() + _GRACE_SECONDS
+            self._deadline = time.monotonic() + self._grace
             self._bounds.clear()
             self._tell_running("abandon")
 
