@@ -38,7 +38,7 @@ def total(group=None, device="cuda"):
 
 
 def _average_of_floats_is_nccls_own(rank):
-    total()  # The first call of its kind works on a copy.
+    dist.reduce_scatter_tensor(ones()[:2], ones())  # The first call of its kind works on a copy.
     for dtype in torch.float16, torch.bfloat16:
         input, output = (torch.full((n,), 6e4, dtype=dtype, device="cuda") for n in (8192, 4096))
         expected, before = output.cpu(), torch.cuda.memory_allocated()
