@@ -64,15 +64,15 @@ def run_simulated(
             **(env or {}),
         }
         call = location, args, size, backend, bound, timeout
-        return testing.run_ranks(_rank, *call, backend=None, size=size, env=variables, launcher=_launcher(), **choices)
+        return testing.run_ranks(_rank, *call, backend=None, size=size, env=variables, launcher=launcher(), **choices)
 
 
 @functools.cache
-def _launcher():
+def launcher():
     printed = commands.run(*STAND_IN, sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))")
-    launcher = LocalLauncher(variables=json.loads(printed.splitlines()[-1]) | ONE_THREAD)
-    atexit.register(launcher.close)
-    return launcher
+    local = LocalLauncher(variables=json.loads(printed.splitlines()[-1]) | ONE_THREAD)
+    atexit.register(local.close)
+    return local
 
 
 def _rank(rank, location, args, size, backend, bound, timeout):

@@ -16,8 +16,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
+from c10dplug.discovery import parse_backend
+from c10dplug.loading import catalog
 from c10dplug_conformance.kit.rank import Rank
 
 CALL = "call"
@@ -82,6 +85,7 @@ def _run(rank: Rank, function: Callable[..., Any], setups: Sequence[Callable[...
     for setup in setups:
         setup()
     if call.backend:
+        _select_device(call.backend, rank.local_index)
         dist.init_process_group(
             call.backend, os.environ[INIT_METHOD], timedelta(seconds=call.timeout), rank.size, rank.index
         )
@@ -89,6 +93,22 @@ def _run(rank: Rank, function: Callable[..., Any], setups: Sequence[Callable[...
     if dist.is_initialized():
         dist.destroy_process_group()
     return result
+
+
+def _select_device(backend: str, local_rank: int) -> None:
+    """A library binds to the current device, and would find every rank on the first."""
+    kinds = []
+    for kind, name in parse_backend(backend):
+        if name in catalog.names():
+            if (variant := catalog.load(name).variant(kind)).unavailable():
+                return  # Creating the group says why.
+            for module in variant.info.rank_imports:
+                importlib.import_module(module)
+            kind = variant.info.device
+        kinds.append(kind or (dist.Backend.backend_capability.get(name) or ["cpu"])[0])
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator and accelerator.type in kinds and (count := torch.accelerator.device_count()) > 1:
+        torch.accelerator.set_device_index(local_rank % count)
 
 
 def _note_unhandled_exceptions() -> list[str]:

@@ -44,7 +44,8 @@ def run_ranks(
     """Call ``function(rank, *args)`` in ``size`` new processes, and return the results by rank.
 
     Each process imports the function's file, calls ``setup``, and joins a default group of ``backend`` with that
-    ``timeout``. With ``backend=None`` there is no group, and ``init_method()`` says where to make one. The test fails
+    ``timeout``. On an accelerator it first makes a device current: its local rank, modulo the number of devices. With
+    ``backend=None`` it does neither, and ``init_method()`` says where to make a group. The test fails
     if a rank raises, also in a thread or a finalizer, or dies, or has not returned after ``deadline`` seconds.
 
     :param env: more environment variables, set after torch is imported. The ranks
