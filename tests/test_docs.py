@@ -92,5 +92,5 @@ def test_programs(name, shell, tmp_path):
 
 
 def test_library_example_is_the_one_that_is_checked():
-    (block,) = re.findall(r"```python\n(.*?)```", page("devices.md"), re.DOTALL)
+    (block,) = re.findall(r"```python\n(.*?)```", page("library-kit.md"), re.DOTALL)
     assert block in (ROOT / "examples/plugins/nccl_library.py").read_text()

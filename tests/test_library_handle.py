@@ -124,7 +124,7 @@ def batch(communicator):
     ],
 )
 def test_the_end_is_put_off_until_the_call_returns(kind, action, sticks_in, calls, hook, ending, library):
-    communicator = library.connect(communicator=kind)
+    communicator = library.connect(communicator=kind, abort_ends_calls=False)
     with library.stuck(sticks_in, lambda: action(communicator)):
         getattr(communicator, hook)()
         communicator.shutdown()

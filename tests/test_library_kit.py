@@ -44,7 +44,7 @@ def test_tables_match_the_header(nccl):
 
 def test_functions_match_the_header(nccl):
     plugin, header = nccl
-    binding = plugin._load()
+    binding = plugin._binding
 
     def kind_in_c(parameter):
         if "*" in parameter or re.search("ncclComm_t|cudaStream_t", parameter):
@@ -55,14 +55,14 @@ def test_functions_match_the_header(nccl):
     for name, types in parameter_types(binding.unique_id).items():
         declared = re.search(rf"\bnccl{name}\s*\(([^)]*)\)", header)
         assert binding.has(name) == bool(declared)
-        assert declared or name in ("Gather", "Scatter")  # New in NCCL 2.28.
+        assert declared or name in ("Gather", "Scatter", "AllToAllv")  # New in NCCL 2.28, and RCCL's.
         if declared:
             parameters = [each for each in declared[1].split(",") if each.strip() not in ("", "void")]
             assert [kinds.get(each, "pointer") for each in types] == list(map(kind_in_c, parameters)), name
 
 
 def test_real_library_answers(nccl):
-    binding = nccl[0]._load()
+    binding = nccl[0]._binding
     binding.call("GroupStart")
     binding.call("GroupEnd")
     assert "invalid argument" in binding.explain(4)

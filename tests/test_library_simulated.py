@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from c10dplug import backend_of, register_plugin
+from c10dplug import backend_of, register_plugin, testing
 from c10dplug.bridge.version import SPLITS_PYTHON_GROUPS
 from c10dplug.kits import LibraryCommunicator
 from c10dplug.runtime.link.link import Link
 from ranks import await_post, init_method, post
-from simulated import needs_stand_in, run_simulated
+from simulated import launcher, needs_stand_in, run_simulated
 
 pytestmark = [needs_stand_in, pytest.mark.filterwarnings("ignore:barrier.*using the device under current context")]
 
@@ -29,7 +29,7 @@ def start(rank, size, **options):
 
 
 def connections(nccl):
-    """The device of each new communicator. A group has two, one of them for derived operations."""
+    """The device of each new communicator."""
     devices = [call.device for call in nccl.calls("ncclCommInitRank")]
     nccl.forget_calls()
     return devices
@@ -55,7 +55,7 @@ def _without_set_device(rank):
     ring = [dist.P2POp(dist.isend, sent, (rank + 1) % 3), dist.P2POp(dist.irecv, received, (rank - 1) % 3)]
     for work in dist.batch_isend_irecv(ring):
         work.wait()
-    assert (received.item(), connections(nccl)) == ((rank - 1) % 3, [index, index])
+    assert (received.item(), connections(nccl)) == ((rank - 1) % 3, [index])
 
     splits = [int(rank + peer == 1) for peer in range(3)]  # The first derived operation has nothing for rank 2 to do.
     dist.all_to_all_single(received[: sum(splits)], sent[: sum(splits)], splits, splits)
@@ -64,7 +64,7 @@ def _without_set_device(rank):
 
     group = dist.new_group()
     dist.barrier(group, device_ids=[index])
-    assert (total(device, group), connections(nccl)) == (3, [index, index])
+    assert (total(device, group), connections(nccl)) == (3, [index])
 
     for dtype, op in (torch.bfloat16, "avg"), (torch.int32, "sum"):
         dist.all_reduce(tensor := torch.full((1,), 2 * rank, dtype=dtype, device=device), dist.ReduceOp.AVG)
@@ -94,7 +94,7 @@ class NeedsBoth(LibraryCommunicator):
 def _with_set_device(rank):
     torch.cuda.set_device(rank)
     nccl = start(rank, 3)
-    assert connections(nccl) == [rank, rank]
+    assert connections(nccl) == [rank]
     if rank < 2:  # A first message needs no third rank.
         (dist.recv if rank else dist.send)(tensor := torch.full((1,), rank + 7.0, device="cuda"), 1 - rank)
         assert tensor.item() == 7
@@ -103,7 +103,7 @@ def _with_set_device(rank):
 
     # Rank 0's device is no longer in doubt, although no other rank of this group vouches for it.
     alone = dist.new_group([rank], use_local_synchronization=True)
-    assert connections(nccl) == [rank, rank]
+    assert connections(nccl) == [rank]
     expect_refusal(f"cuda:{rank}", f"cuda:{(rank + 1) % 3}", alone)
 
     dist.barrier()  # The first one blocks the host in any case, to connect.
@@ -127,7 +127,7 @@ def _unable_to_wait(rank):
     fields = {"communicator": NeedsBoth} if rank else {"connects_lazily": False}
     register_plugin("eager", dataclasses.replace(nccl_library.plugin, **fields))
     dist.init_process_group("eager", store=dist.HashStore(), rank=0, world_size=1)
-    assert connections(nccl) == [0, 0]
+    assert connections(nccl) == [0]
     expect_refusal("cuda:0", "cuda:1")
 
 
@@ -179,6 +179,20 @@ def _late_peer(rank):
 
 def test_a_call_that_waits_for_a_peer_is_aborted_when_it_returns():
     run_simulated(_late_peer, backend=None, env={"NCCL_SOCKET_RETRY_CNT": "1"})  # Or it redials for a minute.
+
+
+def _own_device(rank):
+    return torch.accelerator.current_device_index(), total("cuda")
+
+
+def register_kit():
+    import nccl_library  # noqa: F401
+
+
+@pytest.mark.parametrize("backend", ["nccl-library", "cpu:gloo,cuda:nccl"])
+def test_run_ranks_gives_each_rank_its_device(backend):
+    results = testing.run_ranks(_own_device, backend=backend, setup=register_kit, launcher=launcher())
+    assert results == [(0, 2), (1, 2)]
 
 
 def _slow_connection(rank):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 _COUNT_TYPE = (c_size_t, c_int)
 _BUFFERS = (c_void_p, c_void_p, *_COUNT_TYPE)
+_BLOCKS = (c_void_p, POINTER(c_size_t), POINTER(c_size_t))
 _COMM_STREAM = (c_void_p, c_void_p)
 
 
@@ -25,6 +26,7 @@ def parameter_types(unique_id: Any) -> dict[str, tuple[Any, ...]]:
     return {
         "GetErrorString": (c_int,),
         "GetLastError": (c_void_p,),
+        "GetVersion": (POINTER(c_int),),
         "GetUniqueId": (POINTER(unique_id),),
         # The size is an int in NCCL and a size_t in oneCCL. It travels in a register, so the wider type serves both.
         "CommInitRank": (POINTER(c_void_p), c_size_t, unique_id, c_int),
@@ -37,6 +39,7 @@ def parameter_types(unique_id: Any) -> dict[str, tuple[Any, ...]]:
         "Reduce": (*_BUFFERS, c_int, c_int, *_COMM_STREAM),
         "AllGather": (*_BUFFERS, *_COMM_STREAM),
         "ReduceScatter": (*_BUFFERS, c_int, *_COMM_STREAM),
+        "AllToAllv": (*_BLOCKS, *_BLOCKS, c_int, *_COMM_STREAM),  # RCCL's. NCCL has none for unequal blocks.
         "Gather": (*_BUFFERS, c_int, *_COMM_STREAM),
         "Scatter": (*_BUFFERS, c_int, *_COMM_STREAM),
         "Send": (c_void_p, *_COUNT_TYPE, c_int, *_COMM_STREAM),
@@ -46,6 +49,9 @@ def parameter_types(unique_id: Any) -> dict[str, tuple[Any, ...]]:
         "MemAlloc": (POINTER(c_void_p), c_size_t),
         "MemFree": (c_void_p,),
     }
+
+
+FUNCTIONS = tuple(parameter_types(c_void_p))
 
 
 class Binding:
@@ -76,7 +82,10 @@ class Binding:
 
     def call(self, name: str, *args: Any) -> None:
         if status := self.function(name)(*args):
-            raise dist.DistBackendError(f"{self.symbol(name)} failed: {self.explain(status)}")
+            raise self.error(name, status)
+
+    def error(self, name: str, status: int) -> Exception:
+        return dist.DistBackendError(f"{self.symbol(name)} failed: {self.explain(status)}")
 
     def explain(self, status: int) -> str:
         texts = [

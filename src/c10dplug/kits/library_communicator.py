@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import inspect
+import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from ctypes import byref, c_void_p
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import byref, c_size_t, c_void_p
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from torch.accelerator import current_device_index, current_stream
 
 from c10dplug.devices import on_device
 from c10dplug.hookspec import GroupContext, ReduceOp, hookimpl
-from c10dplug.kits.library_description import LibraryDescription
-from c10dplug.kits.library_handle import ABORT, DESTROY, GuardedHandle
+from c10dplug.kits.binding import Binding
+from c10dplug.kits.library_handle import ABORT, BATCH, DESTROY, GuardedHandle
 from c10dplug.kits.library_memory import LibraryAllocator
 from c10dplug.kits.library_placement import connected_devices, current_device, ranks_trust_current_devices
+from c10dplug.operations import OPERATIONS
 
 _NO_COLOR = -1
+_Blocks = Iterable[tuple[int, tuple[int, int]]]  # Each with its peer: the first element, and the count.
 
 # Those that wait for a first tensor to tell them their device, oldest first.
 _unconnected: weakref.WeakKeyDictionary[LibraryCommunicator, bool] = weakref.WeakKeyDictionary()
@@ -32,16 +38,20 @@ class LibraryCommunicator:
     handle is not freed while either is running.
     """
 
-    plugin: ClassVar[LibraryDescription]
+    plugin: ClassVar[Any]
     """The ``LibraryPlugin`` that this communicator belongs to."""
 
     def __init__(self, context: GroupContext, handle: c_void_p | None = None) -> None:
         self.context, self.device = context, context.device
-        self._binding, self._dtypes, self._ops = self.plugin._load(), self.plugin.dtypes, self.plugin.reduce_ops
+        self._binding: Binding = self.plugin._binding
+        self._dtypes, self._ops, self._streams = self.plugin.dtypes, self.plugin.reduce_ops, self.plugin.streams
+        self._exported = {name for name in ("AllToAllv", "Gather", "Scatter") if self._binding.has(name)}
         ends_calls = self.plugin.abort_ends_calls
-        self._guarded_handle = GuardedHandle(not self.plugin.streams if ends_calls is None else ends_calls)
+        self._guard = GuardedHandle(True if ends_calls is None and not self._streams else ends_calls, _freeing(self))
         self._open_batches = 0
+        self._index: int | None = None  # Of the device, once it is connected.
         self._allocators: dict[torch.device, LibraryAllocator] = {}
+        self._pools: dict[torch.device, Any] = {}
         self._barrier_cell: torch.Tensor | None = None
         # A constructor of the plugin's own may need the handle or the device.
         may_wait = self.plugin.connects_lazily and not handle and type(self).__init__ is LibraryCommunicator.__init__
@@ -53,33 +63,57 @@ class LibraryCommunicator:
     @property
     def handle(self) -> c_void_p | None:
         """The library's communicator. It is ``None`` before a lazy connection, and after the end."""
-        return self._guarded_handle.value
+        return self._guard.value
 
     @handle.setter
     def handle(self, handle: c_void_p | None) -> None:
-        self._guarded_handle.value = handle
+        self._guard.value = handle
 
     def call(self, name: str, *args: Any) -> None:
         """Call a function, named without the prefix, and raise unless it returns 0.
 
         For a function that the kit does not know, pass ctypes values for everything that is no C ``int``.
         """
-        self._binding.call(name, *args)
+        if name in (ABORT, DESTROY):
+            return self._binding.call(name, *args)
+        guard = self._guard
+        with guard:
+            # The library keeps the handles of a batch's members until GroupEnd, so an open batch is a use.
+            if name == "GroupEnd" and self._open_batches:
+                self._open_batches -= 1
+                guard.leave(BATCH)
+            elif guard.ended is not None and any(each is guard.ended for each in args):  # Read just before its end.
+                raise dist.DistBackendError("the communicator was aborted")
+            if status := self._binding.function(name)(*args):
+                raise self._binding.error(name, status)
+            if name == "GroupStart":
+                self._open_batches += 1
+                guard.enter(BATCH)
 
     def transfer(self, name: str, *args: Any) -> None:
         """As ``call``, and append the communicator and the current stream."""
-        handle = self.handle
-        if handle is None:
+        if (handle := self._guard.value) is None:
             raise dist.DistBackendError("the communicator was aborted")
-        if self.device.index is None:
-            return self.call(name, *args, handle, None)
-        with on_device(self.device):
-            self.call(name, *args, handle, c_void_p(self.stream()) if self.plugin.streams else None)
+        if self._index is None:
+            self.call(name, *args, handle, None)
+        elif self._streams and current_device_index() == self._index:
+            self.call(name, *args, handle, c_void_p(self.stream()))
+        else:
+            with on_device(self.device):
+                self.call(name, *args, handle, c_void_p(self.stream()) if self._streams else None)
 
     def stream(self) -> int:
-        """Return the current stream as the library takes it. Override it if that is not ``Stream.<device>_stream``."""
-        current = torch.get_device_module(self.device.type).current_stream(self.device)
-        return getattr(current, f"{self.device.type}_stream")
+        """Return the current stream as the library takes it. Override it if that is not ``Stream.native_handle``."""
+        try:
+            return current_stream(self._index).native_handle  # type: ignore[attr-defined]
+        except (AttributeError, RuntimeError) as error:  # An older torch, or a device that does not implement it.
+            kind = self.device.type
+            with contextlib.suppress(AttributeError):
+                return getattr(torch.get_device_module(kind).current_stream(self.device), f"{kind}_stream")
+            raise dist.DistBackendError(
+                f"the library needs a stream, and neither torch.Stream.native_handle ({error}) nor "
+                f"torch.{kind}.current_stream().{kind}_stream gives one: override LibraryCommunicator.stream"
+            ) from None
 
     def connect(self) -> c_void_p:
         """Return a new handle. Override it for a library that is initialised in another way."""
@@ -112,8 +146,8 @@ class LibraryCommunicator:
         return current_device(self.device.type) if self._lacks_device() else self.device
 
     def _connect_on(self, device: torch.device, handle: c_void_p | None = None) -> None:
-        self.device = device
-        with self._using_handle(), on_device(device):
+        self.device, self._index = device, None if device.type == "cpu" else device.index
+        with self._guard, on_device(device):
             self.handle = handle or self.connect()
         connected_devices.add(device)
 
@@ -140,36 +174,76 @@ class LibraryCommunicator:
             for _ in batches:
                 self.call("GroupStart")
 
-    def _sized(self, tensor: torch.Tensor) -> tuple[int, int]:
-        return tensor.numel(), self._dtypes[tensor.dtype]
-
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
-        self.transfer("AllReduce", tensor.data_ptr(), tensor.data_ptr(), *self._sized(tensor), self._ops[op])
+        address = tensor.data_ptr()
+        self.transfer("AllReduce", address, address, tensor.numel(), self._dtypes[tensor.dtype], self._ops[op])
 
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        self.transfer("Broadcast", tensor.data_ptr(), tensor.data_ptr(), *self._sized(tensor), root)
+        address = tensor.data_ptr()
+        self.transfer("Broadcast", address, address, tensor.numel(), self._dtypes[tensor.dtype], root)
 
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
-        self.transfer("Reduce", tensor.data_ptr(), tensor.data_ptr(), *self._sized(tensor), self._ops[op], root)
+        address = tensor.data_ptr()
+        self.transfer("Reduce", address, address, tensor.numel(), self._dtypes[tensor.dtype], self._ops[op], root)
 
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
-        self.transfer("AllGather", input.data_ptr(), output.data_ptr(), *self._sized(input))
+        self.transfer("AllGather", input.data_ptr(), output.data_ptr(), input.numel(), self._dtypes[input.dtype])
 
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
-        self.transfer("ReduceScatter", input.data_ptr(), output.data_ptr(), *self._sized(output), self._ops[op])
+        dtype = self._dtypes[input.dtype]
+        self.transfer("ReduceScatter", input.data_ptr(), output.data_ptr(), output.numel(), dtype, self._ops[op])
+
+    @hookimpl
+    def all_to_all(
+        self, output: torch.Tensor, input: torch.Tensor, output_splits: Sequence[int], input_splits: Sequence[int]
+    ) -> None:
+        """No rank knows whether the others' blocks are equal, so a function for equal blocks is of no use."""
+        sent, received = _blocks(input_splits), _blocks(output_splits)
+        if "AllToAllv" not in self._exported:
+            return self._exchange(output, input, enumerate(received), enumerate(sent))
+        sizes = c_size_t * self.context.size
+        sending = input.data_ptr(), sizes(*input_splits), sizes(*(start for start, _ in sent))
+        receiving = output.data_ptr(), sizes(*output_splits), sizes(*(start for start, _ in received))
+        self.transfer("AllToAllv", *sending, *receiving, self._dtypes[input.dtype])
 
     @hookimpl
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
-        self.transfer("Gather", input.data_ptr(), _address(output), *self._sized(input), root)
+        count = input.numel()
+        if "Gather" in self._exported:
+            self.transfer("Gather", input.data_ptr(), _address(output), count, self._dtypes[input.dtype], root)
+        elif output is None:
+            self.transfer("Send", input.data_ptr(), count, self._dtypes[input.dtype], root)
+        else:
+            self._exchange(output, input, enumerate(_blocks([count] * self.context.size)), [(root, (0, count))])
 
     @hookimpl
     def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int) -> None:
-        self.transfer("Scatter", _address(input), output.data_ptr(), *self._sized(output), root)
+        count = output.numel()
+        if "Scatter" in self._exported:
+            self.transfer("Scatter", _address(input), output.data_ptr(), count, self._dtypes[output.dtype], root)
+        elif input is None:
+            self.transfer("Recv", output.data_ptr(), count, self._dtypes[output.dtype], root)
+        else:
+            self._exchange(output, input, [(root, (0, count))], enumerate(_blocks([count] * self.context.size)))
+
+    def _exchange(self, output: torch.Tensor, input: torch.Tensor, received: _Blocks, sent: _Blocks) -> None:
+        """One batch of messages, as in torch's own NCCL backend. The library gets none that is empty or for itself."""
+        dtype, width, own = self._dtypes[input.dtype], input.element_size(), {}
+        self.call("GroupStart")
+        for name, tensor, blocks in ("Send", input, sent), ("Recv", output, received):
+            for peer, (start, count) in blocks:
+                if peer == self.context.rank:
+                    own[name] = tensor[start : start + count]
+                elif count:
+                    self.transfer(name, tensor.data_ptr() + start * width, count, dtype, peer)
+        own["Recv"].copy_(own["Send"])
+        with on_device(self.device):
+            self.call("GroupEnd")
 
     @hookimpl
     def barrier(self) -> None:
@@ -180,17 +254,16 @@ class LibraryCommunicator:
 
     def _order_callers_stream(self) -> None:
         """A barrier has no tensor, so the stream that it has to finish on may be another device's."""
-        if self.plugin.streams and self.device.index is not None and current_device(self.device.type) != self.device:
-            module = torch.get_device_module(self.device.type)
-            module.current_stream().wait_stream(module.current_stream(self.device))
+        if self._streams and self._index is not None and current_device_index() != self._index:
+            current_stream().wait_stream(current_stream(self._index))
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        self.transfer("Send", tensor.data_ptr(), *self._sized(tensor), peer)
+        self.transfer("Send", tensor.data_ptr(), tensor.numel(), self._dtypes[tensor.dtype], peer)
 
     @hookimpl
     def recv(self, tensor: torch.Tensor, peer: int) -> None:
-        self.transfer("Recv", tensor.data_ptr(), *self._sized(tensor), peer)
+        self.transfer("Recv", tensor.data_ptr(), tensor.numel(), self._dtypes[tensor.dtype], peer)
 
     @hookimpl
     def supports_coalescing(self) -> bool:
@@ -207,7 +280,9 @@ class LibraryCommunicator:
         self._order_callers_stream()
 
     @hookimpl
-    def mem_allocator(self) -> LibraryAllocator:
+    def mem_allocator(self) -> object:
+        if self.plugin.pool_allocator is not None:
+            return _pool_allocator_of(self.plugin)
         return self._allocator_on(self._likely_device())
 
     @hookimpl
@@ -216,10 +291,19 @@ class LibraryCommunicator:
             device = self._likely_device()
         elif device != self.device and not self._lacks_device():
             raise ValueError(f"the group is on {self.device}, so it cannot allocate on {device}")
-        return self._allocator_on(device).allocate(numel, dtype)
+        if self.plugin.pool_allocator is None:
+            return self._allocator_on(device).allocate(numel, dtype)
+        module = torch.get_device_module(device.type)
+        with on_device(device):
+            if device not in self._pools:
+                self._pools[device] = module.MemPool(_pool_allocator_of(self.plugin))
+            with module.use_mem_pool(self._pools[device]):
+                return torch.empty(numel, dtype=dtype, device=device)
 
     def _allocator_on(self, device: torch.device) -> LibraryAllocator:
-        return self._allocators.setdefault(device, LibraryAllocator(self._binding, device, self.plugin.streams))
+        if device not in self._allocators:
+            self._allocators[device] = LibraryAllocator(self._binding, device, self._streams)
+        return self._allocators[device]
 
     @hookimpl
     def split(self, ranks: Sequence[int], context: GroupContext | None) -> LibraryCommunicator | None:
@@ -234,7 +318,7 @@ class LibraryCommunicator:
     @hookimpl
     def get_error(self) -> str | None:
         status = ctypes.c_int()
-        with self._using_handle(brief=True):
+        with self._guard.queried():
             if self.handle is not None:
                 self.call("CommGetAsyncError", self.handle, byref(status))
         return None if status.value in (0, self.plugin.in_progress) else self._binding.explain(status.value)
@@ -246,26 +330,71 @@ class LibraryCommunicator:
     @hookimpl
     def shutdown(self) -> None:
         self._end(DESTROY)
+        self._pools.clear()
+        for allocator in self._allocators.values():
+            allocator.empty_cache()
 
     def _end(self, function: str) -> None:
         _unconnected.pop(self, False)
-        self._free_handle(self._guarded_handle.end(function))
+        self._guard.end(function)
 
-    @contextlib.contextmanager
-    def _using_handle(self, brief: bool = False) -> Iterator[None]:
-        self._guarded_handle.enter(brief)
+
+def guarded(communicator: type[LibraryCommunicator], members: dict[str, object]) -> type:
+    """Return a subclass with these members, so that what the kit puts around its own methods holds for a plugin's."""
+    guards: dict[str, object] = {}
+    for name, member in inspect.getmembers(communicator, inspect.isfunction):
+        options = getattr(inspect.getattr_static(communicator, name), "c10dplug_impl", None)
+        if options is not None and (options["specname"] or name) in OPERATIONS:
+            guards[name] = _minding_the_device(member)
+        elif name in ("call", "transfer") and member is not getattr(LibraryCommunicator, name):
+            guards[name] = _keeping_the_handle(member)
+    return type(communicator.__name__, (communicator,), guards | members)
+
+
+def _minding_the_device(hook: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(hook)
+    def call(self: LibraryCommunicator, *args: Any, **kwargs: Any) -> Any:
+        if not (args and type(args[0]) is torch.Tensor and args[0].device == self.device):
+            tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+            self._serve_device(next((tensor.device for tensor in tensors), None))
+        outer_batches = self._open_batches
         try:
-            yield
-        finally:
-            self._stop_using_handle(brief)
+            return hook(self, *args, **kwargs)
+        except BaseException:
+            for _ in range(self._open_batches - outer_batches):  # Left open, they would put off the abort for good.
+                with contextlib.suppress(Exception):
+                    LibraryCommunicator.end_coalescing(self)
+            raise
 
-    def _stop_using_handle(self, brief: bool = False) -> None:
-        self._free_handle(self._guarded_handle.leave(brief))
+    return call
 
-    def _free_handle(self, handle: c_void_p | None) -> None:
-        if handle is not None and (function := self._guarded_handle.ending):
-            with on_device(self.device):
-                self.call(function, handle)
+
+def _keeping_the_handle(method: Callable[..., None]) -> Callable[..., None]:
+    def call(self: LibraryCommunicator, name: str, *args: Any) -> None:
+        with self._guard:
+            method(self, name, *args)
+
+    return call
+
+
+def _freeing(communicator: LibraryCommunicator) -> Callable[[str, c_void_p], None]:
+    self = weakref.proxy(communicator)  # Or it would live until the next garbage collection.
+
+    def free(function: str, handle: c_void_p) -> None:
+        with on_device(self.device):
+            self.call(function, handle)
+
+    return free
+
+
+@functools.cache
+def _pool_allocator_of(plugin: Any) -> object:
+    """Kept for good, since a pool's memory outlives its group."""
+    return plugin.pool_allocator()
+
+
+def _blocks(counts: Sequence[int]) -> list[tuple[int, int]]:
+    return list(zip(itertools.accumulate(counts, initial=0), counts, strict=False))
 
 
 def _address(tensor: torch.Tensor | None) -> int | None:

@@ -2,47 +2,78 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from c10dplug.runtime.process.threads import is_helper, wait_until
+
 ABORT, DESTROY = "CommAbort", "CommDestroy"
+PATIENCE_SECONDS = 1.0
+
+# The kinds of use. The first two are what `is_helper` answers: with streams, a helper makes the calls that connect.
+_CALL, _HELPERS_CALL, BATCH, QUERY = False, True, "batch", "query"
 
 
 class GuardedHandle:
-    """Counts the uses of a handle, and gives it up for ending once, when that is wanted and none is in the way.
+    """Frees a handle once, when that is wanted and no use is in the way. ``with`` marks a call of the library.
 
-    It calls nothing and waits for nothing. Whoever gets the handle from `end` or `leave` calls `ending` with it.
+    A use takes no lock. It enters itself and then reads `ending`, and `end` does the reverse, so one sees the other.
     """
 
-    def __init__(self, abort_ends_calls: bool) -> None:
+    def __init__(self, abort_ends_calls: bool | None, free: Callable[[str, Any], None]) -> None:
         self.value: Any = None
         self.ended: Any = None
         self.ending: str | None = None
-        self._abort_ends_calls = abort_ends_calls
-        self._uses = self._brief_uses = 0
+        self._abort_ends_calls, self._free = abort_ends_calls, free
+        self._uses: list[object] = []
         self._lock = threading.Lock()
 
-    def enter(self, brief: bool = False) -> None:
-        """A `brief` use returns by itself, so no abort needs to end it."""
-        with self._lock:
-            self._uses += 1
-            self._brief_uses += brief
+    def __enter__(self) -> None:
+        self._uses.append(is_helper())
+        if self.ending:
+            with self._lock:  # Another thread may have missed this use, and be taking the handle.
+                pass
 
-    def leave(self, brief: bool = False) -> Any:
-        with self._lock:
-            self._uses -= 1
-            self._brief_uses -= brief
-            return None if self.ending is None else self._give_up()
+    def __exit__(self, *error: object) -> None:
+        self._uses.remove(is_helper())
+        if self.ending:
+            self._free_despite()
 
-    def end(self, function: str) -> Any:
+    def enter(self, kind: str) -> None:
+        with self._lock:
+            self._uses.append(kind)
+
+    def leave(self, kind: str) -> None:
+        self._uses.remove(kind)
+        self._free_despite()
+
+    @contextlib.contextmanager
+    def queried(self) -> Iterator[None]:
+        """A query returns by itself, so no abort needs to end it."""
+        self.enter(QUERY)
+        try:
+            yield
+        finally:
+            self.leave(QUERY)
+
+    def end(self, function: str) -> None:
+        """NCCL forbids an abort during a call. But a call that finds the launch queue full returns only after one."""
         with self._lock:
             if self.ending != ABORT:
                 self.ending = function
-            return self._give_up()
+        self._free_despite()
+        has_last_resort = function == ABORT and self._abort_ends_calls is None
+        if has_last_resort and not wait_until(lambda: _CALL not in self._uses, PATIENCE_SECONDS):
+            wait_until(lambda: QUERY not in self._uses, PATIENCE_SECONDS)
+            self._free_despite(_CALL)
 
-    def _give_up(self) -> Any:
-        in_the_way = self._brief_uses if self._abort_ends_calls and self.ending == ABORT else self._uses
-        if in_the_way or self.value is None:
-            return None
-        self.ended, self.value = self.value, None
-        return self.ended
+    def _free_despite(self, *kinds: object) -> None:
+        if self._abort_ends_calls and self.ending == ABORT:
+            kinds = _CALL, _HELPERS_CALL, BATCH
+        with self._lock:
+            if not (ending := self.ending) or self.value is None or set(self._uses).difference(kinds):
+                return
+            self.ended, self.value = self.value, None
+        self._free(ending, self.ended)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from c10dplug.hookspec import GroupContext
@@ -12,9 +10,7 @@ connected_devices: set[torch.device] = set()
 
 
 def current_device(kind: str) -> torch.device:
-    module: Any = torch.get_device_module(kind)
-    is_untouched = not getattr(module, "is_initialized", lambda: True)()
-    return torch.device(kind, 0 if is_untouched else module.current_device())
+    return torch.device(kind, torch.accelerator.current_device_index())
 
 
 def ranks_trust_current_devices(context: GroupContext) -> bool:
@@ -25,7 +21,7 @@ def ranks_trust_current_devices(context: GroupContext) -> bool:
     store, current = context.store, current_device(context.device.type)
     if current.index:
         store.add("device/chosen", 1)
-    elif current not in connected_devices and torch.get_device_module(current.type).device_count() > 1:
+    elif current not in connected_devices and torch.accelerator.device_count() > 1:
         store.add("device/unsure", 1)
     if store.add("device/answered", 1) == context.size:
         trusted = store.add("device/chosen", 0) or not store.add("device/unsure", 0)
