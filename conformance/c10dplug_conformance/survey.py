@@ -46,12 +46,13 @@ def _device_facts(device: str) -> dict[str, Any]:
     """``units`` is the number of accelerators, or None if any number of ranks can use the device."""
     if device == "cpu":
         return {"units": None, "device_name": platform.processor() or platform.machine()}
-    module = getattr(torch, device, None)
-    if module is None or not module.is_available():
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != device:
         return {"units": 0, "device_name": None}
     has_streams = torch.Stream(device).stream_id != torch.Stream(device).stream_id
+    module = torch.get_device_module(device)
     name = module.get_device_name(0) if hasattr(module, "get_device_name") else device
-    return {"units": module.device_count() if has_streams else None, "device_name": name}
+    return {"units": torch.accelerator.device_count() if has_streams else None, "device_name": name}
 
 
 def host_environment() -> dict[str, Any]:

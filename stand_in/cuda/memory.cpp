@@ -82,7 +82,8 @@ void copy(void* to, const void* from, size_t bytes, Stream& stream) {
   if (!bytes) return;
   const Job job = [=] { std::memmove(to, from, bytes); };
   if (capture_id(stream) || (block_around(to) && block_around(from))) {
-    issue_job(stream, job);
+    // A long copy never runs on the caller's thread, so it can keep an idle stream busy.
+    issue(stream, [=](Stream& target) { bytes < (1 << 20) ? target.submit(job) : target.enqueue(job); });
   } else if (!block_around(to)) {
     stream.submit(job);
     stream.end().wait();

@@ -37,11 +37,15 @@ void dense_kernel(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 // Between devices, and to and from the host, torch's own code runs, with its waits and its care for pinned memory.
+// So it does for plain bytes, which need no kernel.
 void copy_kernel(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = torch::jit::last(*stack, 3);
   at::Tensor target = arguments[0].toTensor();
   const at::Tensor source = arguments[1].toTensor();
-  if (target.device() == source.device()) return dense_kernel(op, stack);
+  const bool is_memcpy = target.dtype() == at::kByte && source.dtype() == at::kByte && !target.is_neg() &&
+                         !source.is_neg() && target.sizes() == source.sizes() && target.is_contiguous() &&
+                         source.is_contiguous();
+  if (target.device() == source.device() && !is_memcpy) return dense_kernel(op, stack);
   at::native::copy_(target, source, arguments[2].toBool());
   torch::jit::drop(*stack, 2);
 }

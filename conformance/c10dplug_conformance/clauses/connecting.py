@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import time
 
+import torch
 import torch.distributed as dist
 
 from ..kit.call import Call
 from ..kit.failing import expect_failure
 from ..kit.operations import OPERATIONS
 from ..kit.rank import Rank
-from ..kit.streams import on_new_stream, produce_late
+from ..kit.streams import produce_late
 from ..kit.waiting import complete, stay_away
 from ..model import MUST, Choice, clause, grid
 
@@ -33,7 +34,7 @@ _LATE_SECONDS = 0.5
 )
 def late_peer(rank: Rank, op: str, way: str, late: str) -> None:
     group, streams = rank.new_world(), "streams" in rank.capabilities
-    with on_new_stream(rank) if streams else contextlib.nullcontext():
+    with torch.Stream(rank.device) if streams else contextlib.nullcontext():
         call = Call(rank, op, group=group)
         if rank.index == (0 if late == "first" else rank.size - 1):
             stay_away(call, "calling")

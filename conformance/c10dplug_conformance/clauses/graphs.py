@@ -5,12 +5,10 @@ from __future__ import annotations
 import gc
 import time
 
-import torch
-
 from ..kit.call import Call, expect_usable
+from ..kit.graphs import capturing, new_graph
 from ..kit.operations import BASIC_OPS
 from ..kit.rank import Rank
-from ..kit.streams import graph_class
 from ..kit.waiting import can_wait, complete, warm_up
 from ..model import MUST, clause, grid
 
@@ -22,10 +20,10 @@ class _Captured:
     """A graph of one call, the wait for it, and a copy of its results."""
 
     def __init__(self, call: Call, way: str, linger: float = 0) -> None:
-        self._call, self._graph = call, graph_class(call.rank.device)()
+        self._call, self._graph = call, new_graph(call.rank.device)
         # torch's allocator breaks if another thread collects an earlier capture's tensors just as this one begins.
         gc.collect()
-        with torch.get_device_module(call.rank.device).graph(self._graph):
+        with capturing(self._graph, call.rank.device):
             self._results = complete(call, way)
             time.sleep(linger)
 
@@ -42,7 +40,7 @@ class _Captured:
 
 
 def _has_graphs(rank: Rank) -> bool:
-    if graph_class(rank.device) is None:
+    if new_graph(rank.device) is None:
         rank.notes["not_run"] = f"the device {rank.device.type} has no graphs"
     return "not_run" not in rank.notes
 

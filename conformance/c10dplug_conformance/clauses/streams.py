@@ -9,7 +9,7 @@ import torch
 from ..kit.call import Call
 from ..kit.operations import BASIC_OPS, OPERATIONS
 from ..kit.rank import Rank
-from ..kit.streams import on_new_stream, produce_late
+from ..kit.streams import produce_late
 from ..kit.waiting import can_wait, complete, complete_with_late_peer, others, stay_away, warm_up
 from ..model import MUST, clause, grid
 
@@ -27,7 +27,7 @@ _WAYS = ("blocking", "wait", "wait_tensor", "future", "callback")
     cases=grid(can_wait, op=(*BASIC_OPS, "functional.all_reduce"), way=_WAYS),
 )
 def ordered(rank: Rank, op: str, way: str) -> None:
-    with on_new_stream(rank):
+    with torch.Stream(rank.device):
         call = Call(rank, op)
         warm_up(call)
         produce_late(call)
@@ -53,7 +53,7 @@ def waits_elsewhere(rank: Rank, op: str) -> None:
     works = call.start()
     rank.post("issued")
     for _ in range(2):
-        with on_new_stream(rank):
+        with torch.Stream(rank.device):
             call.wait(works)
             if works:
                 call.check(call.snapshot())

@@ -38,7 +38,7 @@ def _shared(rank: Rank, count: int, group: Any = None, dtype: torch.dtype = torc
 def _settle(rank: Rank) -> None:
     """A barrier that owes nothing to the signals under test."""
     if rank.has_streams:
-        torch.get_device_module(rank.device).synchronize()
+        torch.accelerator.synchronize(rank.device)
     rank.meet()
 
 

@@ -36,9 +36,8 @@ _CLOSING = """
 if __name__ == "__main__":
 {imports}    device = torch.device({device!r})
     if device.type != "cpu":
-        module = torch.get_device_module(device)
-        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]) % module.device_count())
-        module.set_device(device.index)
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+        torch.accelerator.set_device_index(device)
     dist.init_process_group({backend!r}{options})
     program(dist.get_rank(), device)
     dist.barrier()

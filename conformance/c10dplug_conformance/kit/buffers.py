@@ -49,15 +49,16 @@ class Buffer:
         self._expanded = layout == "expanded"
         self._store(self._initial, _lazy(values, layout).resolve_conj().resolve_neg())
 
-        self._memory = allocate(size).copy_(self._initial) if allocate else self._initial.to(device, copy=True)
-        view = self._memory.view(values.dtype).as_strided(values.shape, self._strides, self._offset)
+        #: All its bytes on the device, guards included.
+        self.memory = allocate(size).copy_(self._initial) if allocate else self._initial.to(device, copy=True)
+        view = self.memory.view(values.dtype).as_strided(values.shape, self._strides, self._offset)
         self.tensor = _lazy(view, layout).detach().requires_grad_(layout == "requires_grad")
 
     def is_untouched(self) -> bool:
-        return torch.equal(self._memory.cpu(), self._initial)
+        return torch.equal(self.memory.cpu(), self._initial)
 
     def damaged_guard_bytes(self) -> int:
-        memory = self._memory.to("cpu", copy=True)
+        memory = self.memory.to("cpu", copy=True)
         self._cells(memory).copy_(self._cells(self._initial))
         return 0 if torch.equal(memory, self._initial) else int((memory != self._initial).sum())
 

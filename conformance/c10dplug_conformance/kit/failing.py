@@ -64,7 +64,7 @@ def abort_soon(rank: Rank, group: dist.ProcessGroup) -> None:
 def await_failure(rank: Rank, group: dist.ProcessGroup) -> None:
     """After a wait that only orders a stream, the error may come with the first call once the stream has run."""
     if "streams" in rank.capabilities:
-        torch.get_device_module(rank.device).current_stream(rank.device).synchronize()
+        torch.accelerator.current_stream(rank.device).synchronize()
         Call(rank, "barrier", group=group).run()
 
 

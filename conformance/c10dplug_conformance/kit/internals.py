@@ -205,13 +205,3 @@ def devices_with_context(device: torch.device) -> set[int]:
     """Those of its type on which this process has a context. Empty if torch cannot tell."""
     has_context = getattr(torch._C, f"_{device.type}_hasPrimaryContext", lambda index: False)
     return set(filter(has_context, range(torch.get_device_module(device).device_count())))
-
-
-def keep_busy(device: torch.device) -> None:
-    """Queue some tens of milliseconds of work on the current stream."""
-    if sleep := getattr(torch.get_device_module(device), "_sleep", None):
-        sleep(50_000_000)  # Clock cycles.
-        return
-    square = torch.ones(4096, 4096, device=device)
-    for _ in range(8):
-        square.mm(square)

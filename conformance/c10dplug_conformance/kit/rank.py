@@ -57,9 +57,8 @@ class Seat:
     def select_device(self) -> None:
         """The current device is per thread."""
         if self.target.device != "cpu":
-            module = getattr(torch, self.target.device)
-            self.device = torch.device(self.target.device, self.local_index % module.device_count())
-            module.set_device(self.device.index)
+            self.device = torch.device(self.target.device, self.local_index % torch.accelerator.device_count())
+            torch.accelerator.set_device_index(self.device)
 
     @functools.cached_property
     def has_streams(self) -> bool:

@@ -1,38 +1,26 @@
-"""Streams and graphs of a device, and inputs that show a missing dependency between streams."""
+"""Inputs that show a missing dependency between streams."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 
-from . import internals
 from .call import Call
-from .rank import Rank
+from .load import load_for
 
 
-@contextlib.contextmanager
-def on_new_stream(rank: Rank) -> Iterator[None]:
-    """Unlike the default stream, it is ordered with no other by accident."""
-    module = torch.get_device_module(rank.device)
-    with module.stream(module.Stream(rank.device)):
-        yield
-
-
-def produce_late(call: Call) -> None:
-    """Blank the call's tensors, and queue their real values behind a long kernel."""
-    tensors = [buffer.tensor for buffer in call.inputs + call.outputs]
-    values = [tensor.clone() for tensor in tensors]
-    for tensor in tensors:
-        tensor.zero_()
-    torch.get_device_module(call.rank.device).synchronize()
-    internals.keep_busy(call.rank.device)
-    for tensor, value in zip(tensors, values, strict=True):
-        tensor.copy_(value)
-
-
-def graph_class(device: torch.device) -> Any:
-    """Such as ``CUDAGraph``. None if the device has no graphs."""
-    return getattr(torch.get_device_module(device), f"{device.type.upper()}Graph", None)
+def produce_late(*calls: Call) -> bool:
+    """Blank the calls' memory, and queue its real contents behind a load. False if the host could not get ahead."""
+    device = calls[0].rank.device
+    load, stream = load_for(device), torch.accelerator.current_stream(device)
+    memories = [buffer.memory for call in calls for buffer in call.inputs + call.outputs]
+    contents = [memory.clone() for memory in memories]
+    for times in 1, 2, 4, 8:  # On a busy machine the host may be held up for as long as the load lasts.
+        for memory in memories:
+            memory.zero_()
+        stream.synchronize()
+        middle = load.start(times)
+        for memory, content in zip(memories, contents, strict=True):
+            memory.copy_(content)
+        if not middle.query():
+            return True
+    return False

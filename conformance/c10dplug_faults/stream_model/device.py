@@ -25,7 +25,9 @@ def install() -> None:
         raise RuntimeError("import the stream model before the device 'sim' is registered")
     for name in "Stream", "Event", "current_stream", "stream", "synchronize":
         setattr(module, name, getattr(streams, name))
-    vars(module).update(_sleep=lambda cycles: None)
+    vars(torch).update(Stream=streams.Stream, Event=streams.Event)
+    for name in "current_stream", "set_stream", "synchronize":
+        setattr(torch.accelerator, name, getattr(streams, name))
     vars(kernels).update(_run_on_host=_kernel, _copy=_copy)
     vars(memory).update(storage_over=_storage)
     vars(torch.futures).update(Future=streams.Future)

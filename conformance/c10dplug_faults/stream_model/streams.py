@@ -34,6 +34,7 @@ class Task:
 
 class Stream:
     every: ClassVar[weakref.WeakSet[Stream]] = weakref.WeakSet()
+    stream_id = 0  # Ranks need no device each.
 
     def __init__(self, device: object = None) -> None:
         self.tasks: dict[int, Task] = {}  # Those that have not finished, by position.
@@ -45,6 +46,17 @@ class Stream:
     @property
     def device(self) -> torch.device:
         return torch.device("sim", 0)
+
+    def __enter__(self) -> Stream:
+        _current.outer.append(_current.stream)
+        set_stream(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        set_stream(_current.outer.pop())
+
+    def record_event(self, event: Event | None = None) -> Event:
+        return (event or Event()).record(self)
 
     def enqueue(self, task: Task) -> None:
         with self._queueing:
@@ -100,12 +112,19 @@ class Event:
 class _Current(threading.local):
     stream = Stream()
 
+    def __init__(self) -> None:
+        self.outer: list[Stream] = []
+
 
 _current = _Current()
 
 
 def current_stream(device: object = None) -> Stream:
     return _current.stream
+
+
+def set_stream(chosen: Stream) -> None:
+    _current.stream = chosen
 
 
 @contextlib.contextmanager
