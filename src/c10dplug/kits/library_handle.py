@@ -12,8 +12,16 @@ from c10dplug.runtime.process.threads import is_helper, wait_until
 ABORT, DESTROY = "CommAbort", "CommDestroy"
 PATIENCE_SECONDS = 1.0
 
-# The kinds of use. The first two are what `is_helper` answers: with streams, a helper makes the calls that connect.
-_CALL, _HELPERS_CALL, BATCH, QUERY = False, True, "batch", "query"
+# The kinds of use. With streams, a helper makes only the calls that may connect.
+_CALL, _HELPERS_CALL, BATCH, QUERY = "call", "helper's call", "batch", "query"
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.kind = _HELPERS_CALL if is_helper() else _CALL
+
+
+_this_thread = _ThisThread()
 
 
 class GuardedHandle:
@@ -27,17 +35,17 @@ class GuardedHandle:
         self.ended: Any = None
         self.ending: str | None = None
         self._abort_ends_calls, self._free = abort_ends_calls, free
-        self._uses: list[object] = []
+        self._uses: list[str] = []
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
-        self._uses.append(is_helper())
+        self._uses.append(_this_thread.kind)
         if self.ending:
             with self._lock:  # Another thread may have missed this use, and be taking the handle.
                 pass
 
     def __exit__(self, *error: object) -> None:
-        self._uses.remove(is_helper())
+        self._uses.remove(_this_thread.kind)
         if self.ending:
             self._free_despite()
 
@@ -69,7 +77,7 @@ class GuardedHandle:
             wait_until(lambda: QUERY not in self._uses, PATIENCE_SECONDS)
             self._free_despite(_CALL)
 
-    def _free_despite(self, *kinds: object) -> None:
+    def _free_despite(self, *kinds: str) -> None:
         if self._abort_ends_calls and self.ending == ABORT:
             kinds = _CALL, _HELPERS_CALL, BATCH
         with self._lock:
