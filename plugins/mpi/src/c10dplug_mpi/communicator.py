@@ -7,6 +7,7 @@ from torch import Tensor, float32, float64, int8, int32, int64, uint8
 
 from c10dplug import GroupContext, ReduceOp, hookimpl
 from c10dplug_mpi import world
+from c10dplug_mpi.ending import Ledger
 
 DTYPES = {float32: "f", float64: "d", int8: "b", uint8: "B", int32: "i", int64: "q"}
 OPS: dict[ReduceOp, str] = {op: op.name.replace("PRODUCT", "PROD") for op in ReduceOp if op.name != "AVG"}
@@ -18,21 +19,31 @@ Counts = list[int] | tuple[int, ...]
 class Transfer(NamedTuple):
     request: Any
     status: Any
+    receiver: Ledger | None = None
 
     def wait(self) -> int:
+        if self.receiver and not self.status.Is_cancelled():
+            self.receiver.received += 1
         return self.status.source
 
 
 class MpiCommunicator:
     def __init__(self, context: GroupContext) -> None:
         world.unsettled.add(id(self))
-        self.mpi, self.rank, self.has_failed = world.started(), context.rank, False
+        self.mpi, self.rank = world.started(), context.rank
         context.store.set(str(context.rank), str((everyone := self.mpi.COMM_WORLD).rank))
         members = everyone.group.Incl([int(context.store.get(str(rank))) for rank in range(context.size)])
         self.comm = everyone.Create_group(members, zlib.crc32(context.name.encode()) % 2**15)
+        members.Free()
+        self.ledger, self.cancelled = Ledger(self.mpi, self.comm), set[int]()
+        world.go_on_freeing()
 
-    def _start(self, call: Any, *arguments: Any) -> Transfer:
-        return Transfer(call(*map(self._translate, arguments)), self.mpi.Status())
+    def _start(self, name: str, *arguments: Any, receiver: Ledger | None = None) -> Transfer:
+        try:
+            return Transfer(getattr(self.comm, name)(*map(self._translate, arguments)), self.mpi.Status(), receiver)
+        except BaseException:
+            self.ledger.is_spoilt = True
+            raise
 
     def _translate(self, argument: Any) -> Any:
         tensor, *counts = argument if isinstance(argument, tuple) else (argument,)
@@ -40,71 +51,79 @@ class MpiCommunicator:
             return argument
         return [self.mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), *counts, DTYPES[tensor.dtype]]
 
-    def _reduce(self, call: Any, tensor: Tensor, op: ReduceOp, *arguments: Any, root: Counts = ()) -> Any:
-        if op.name in WRONG.get(tensor.dtype, ()):
+    def _collective(self, name: str, count: Any, like: Tensor, *buffers: Any, op: Any = None, root: Any = None) -> Any:
+        if op and op.name in WRONG.get(like.dtype, ()):
             return NotImplemented
-        return self._start(call, *arguments, getattr(self.mpi, OPS[op]), *root)
+        self.ledger.note(name, count, DTYPES[like.dtype], op and OPS[op], root)
+        rest = [each for each in (op and getattr(self.mpi, OPS[op]), root) if each is not None]
+        return self._start(name, *buffers, *rest)
 
     @hookimpl
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> Any:
-        return self._reduce(self.comm.Iallreduce, tensor, op, self.mpi.IN_PLACE, tensor)
+        return self._collective("Iallreduce", tensor.numel(), tensor, self.mpi.IN_PLACE, tensor, op=op)
 
     @hookimpl
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Any:
         buffers = (self.mpi.IN_PLACE, tensor) if self.rank == root else (tensor, None)
-        return self._reduce(self.comm.Ireduce, tensor, op, *buffers, root=[root])
+        return self._collective("Ireduce", tensor.numel(), tensor, *buffers, op=op, root=root)
 
     @hookimpl
     def reduce_scatter(self, output: Tensor, input: Tensor, op: ReduceOp) -> Any:
-        return self._reduce(self.comm.Ireduce_scatter_block, input, op, input, output)
+        return self._collective("Ireduce_scatter_block", output.numel(), input, input, output, op=op)
 
     @hookimpl
     def reduce_scatter_uneven(self, output: Tensor, input: Tensor, counts: Counts, op: ReduceOp) -> Any:
-        return self._reduce(self.comm.Ireduce_scatter, input, op, input, output, list(counts))
+        return self._collective("Ireduce_scatter", list(counts), input, input, output, list(counts), op=op)
 
     @hookimpl
-    def broadcast(self, tensor: Tensor, root: int) -> Transfer:
-        return self._start(self.comm.Ibcast, tensor, root)
+    def broadcast(self, tensor: Tensor, root: int) -> Any:
+        return self._collective("Ibcast", tensor.numel(), tensor, tensor, root=root)
 
     @hookimpl
-    def all_gather(self, output: Tensor, input: Tensor) -> Transfer:
+    def all_gather(self, output: Tensor, input: Tensor) -> Any:
         is_inside = input.data_ptr() == output.data_ptr() + self.rank * input.nbytes
-        return self._start(self.comm.Iallgather, self.mpi.IN_PLACE if is_inside else input, output)
+        return self._collective("Iallgather", input.numel(), input, self.mpi.IN_PLACE if is_inside else input, output)
 
     @hookimpl
-    def all_gather_uneven(self, tensor: Tensor, counts: Counts) -> Transfer:
-        return self._start(self.comm.Iallgatherv, self.mpi.IN_PLACE, (tensor, list(counts)))
+    def all_gather_uneven(self, tensor: Tensor, counts: Counts) -> Any:
+        return self._collective("Iallgatherv", list(counts), tensor, self.mpi.IN_PLACE, (tensor, list(counts)))
 
     @hookimpl
-    def gather(self, output: Tensor | None, input: Tensor, root: int) -> Transfer:
-        return self._start(self.comm.Igather, input, output, root)
+    def gather(self, output: Tensor | None, input: Tensor, root: int) -> Any:
+        return self._collective("Igather", input.numel(), input, input, output, root=root)
 
     @hookimpl
-    def scatter(self, output: Tensor, input: Tensor | None, root: int) -> Transfer:
-        return self._start(self.comm.Iscatter, input, output, root)
+    def scatter(self, output: Tensor, input: Tensor | None, root: int) -> Any:
+        return self._collective("Iscatter", output.numel(), output, input, output, root=root)
 
     @hookimpl
     def barrier(self) -> Transfer:
-        return self._start(self.comm.Ibarrier)
+        self.ledger.note("Ibarrier", 0, "B", None, None)
+        return self._start("Ibarrier")
 
     @hookimpl
     def send(self, tensor: Tensor, peer: int, tag: int) -> Transfer:
-        return self._start(self.comm.Isend, tensor, peer, tag)
+        self.ledger.note_send(peer)
+        return self._start("Isend", tensor, peer, tag)
 
     @hookimpl
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Transfer:
-        return self._start(self.comm.Irecv, tensor, self.mpi.ANY_SOURCE if peer is None else peer, tag)
+        return self._start("Irecv", tensor, self.mpi.ANY_SOURCE if peer is None else peer, tag, receiver=self.ledger)
 
     @hookimpl
     def poll(self, handle: Transfer) -> bool:
+        if self.ledger.has_ended and handle.receiver and handle.request and id(handle) not in self.cancelled:
+            self.cancelled.add(id(handle))
+            handle.request.Cancel()
         return handle.request.Test(handle.status)
 
     @hookimpl
     def abort(self) -> None:
-        self.has_failed = True  # MPI cannot take a collective back, so c10dplug keeps its buffers.
+        world.unsettled.add("a failure")
+        self.ledger.end(has_failed=True)  # MPI cannot take a collective back, so c10dplug keeps its buffers.
 
     @hookimpl
     def shutdown(self) -> None:
-        if not self.has_failed:
-            self.comm.Free()
-            world.unsettled.discard(id(self))
+        self.ledger.is_idle = True
+        self.ledger.end(has_failed=False)
+        world.unsettled.discard(id(self))
