@@ -17,7 +17,8 @@ import c10dplug
 import recording
 from c10dplug import backend_of
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
-from c10dplug.runtime.lifecycle import rendezvous
+from c10dplug.runtime.lifecycle import leftovers, rendezvous
+from c10dplug.runtime.lifecycle.key_lists import ListingStore, delete_listed
 from c10dplug.runtime.process.threads import pool
 from ranks import init_method, run_ranks
 from recording import eventually
@@ -50,7 +51,9 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
-def _lives(rank, port, backend, kind):
+def _lives(rank, port, backend, kind, lists):
+    if not lists:  # As on torch 2.8.
+        leftovers._can_list = lambda root: False
     store, side = dist.TCPStore("127.0.0.1", port), side_store()
     gc.disable()
     if kind in ("new_group", "reconfigure"):
@@ -85,18 +88,34 @@ def _lives(rank, port, backend, kind):
     eventually(lambda: store.num_keys() <= keys and descriptors() <= open_files)
 
 
-@needs_listing
 @pytest.mark.parametrize(
-    ("backend", "kind"),
+    ("backend", "kind", "lists"),
     [
-        ("plug-gloo", "init"),
-        ("plug-gloo", "new_group"),
-        ("plug-shm", "create_group"),
-        pytest.param("plug-gloo", "reconfigure", marks=from_2_14),
+        ("plug-gloo", "init", True),
+        ("plug-gloo", "init", False),
+        ("plug-gloo", "new_group", True),
+        ("plug-gloo", "new_group", False),
+        ("plug-shm", "create_group", True),
+        pytest.param("plug-gloo", "reconfigure", True, marks=from_2_14),
     ],
 )
-def test_keys_and_descriptors_do_not_grow_with_lives(server, backend, kind):
-    run_ranks(_lives, server.port, backend, kind, backend=None)
+def test_keys_and_descriptors_do_not_grow_with_lives(server, backend, kind, lists):
+    run_ranks(_lives, server.port, backend, kind, lists, backend=None)
+
+
+def test_the_list_of_keys_has_those_of_clones_and_not_those_that_are_gone():
+    root = dist.HashStore()
+    store = dist.PrefixStore("token", base := ListingStore(root, "token", "token-list"))
+    base.set("another's", "")
+    store.clone().set("cloned", "")
+    store.multi_set(["many"], ["1"]), store.add("added", 1), store.append("appended", "1")
+    assert store.compare_set("compared", "", "1") == store.get("compared") == store.multi_get(["many"])[0] == b"1"
+    for barrier in range(2000):
+        store.set(str(barrier), "")
+        assert store.delete_key(str(barrier))
+    assert len(root.get("token-list").splitlines()) < 300
+    delete_listed(root, "token", "token-list")
+    assert (root.num_keys(), root.check(["another's"])) == (1, True)
 
 
 def _restarts(rank, port):

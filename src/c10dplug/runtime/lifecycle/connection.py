@@ -46,7 +46,8 @@ class Connection:
         self.context = dataclasses.replace(context, store=None)
         if token is None:  # torch gives no two open groups one name, except when it splits.
             token = meet(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent).token
-        self.store: Any = dist.PrefixStore(token, context.store)
+        self._base = leftovers.base_for(context.store, token, context.rank)
+        self.store: Any = dist.PrefixStore(token, self._base)
         self.notices = Notices(context, token)
         rank = context.global_ranks[context.rank]
         self.health = Health(variant.plugin.name, context.name, rank, self.notices.publish)
@@ -118,6 +119,7 @@ class Connection:
         self._leave_store()
         for link in self.links:
             run_bounded(link.shut_down, _MARGIN_SECONDS)
+        self._base = None
         if is_ours or first.reason == own.reason or not isinstance(error, Exception):
             return error
         health.fail(first, error)
@@ -141,6 +143,7 @@ class Connection:
         self._leave_store()
         for link in self.links:
             link.shut_down()
+        self._base = None
 
     def _leave_store(self) -> None:
         if self.health.told and self.health.failure is None:  # Another group replaces this one.

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from c10dplug.runtime.lifecycle.key_lists import ListingStore, delete_listed
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, peek, root_of, set_default, table_in
 from c10dplug.runtime.process.threads import call_bounded
 
@@ -28,6 +29,7 @@ _ARCHIVED = 64
 _ENDED = "c10dplug/ended/"
 _DEBT = "c10dplug/debt"  # The members of the groups whose keys are yet to be listed.
 _LISTED_PER_MEMBER = 1000  # Only the whole store can be listed, so in a large one several groups share a listing.
+_TORCHS = dist.TCPStore, dist.FileStore, dist.HashStore
 _TOKEN = re.compile("[0-9a-f]{32}")
 
 _closed: deque[tuple[Hashable, str, int]] = deque(maxlen=4096)  # The store's address, the token and the size.
@@ -41,6 +43,14 @@ def new_token() -> str:
 def key_of(token: str, name: str = "state") -> str:
     """Name a group's key in the root store."""
     return f"c10dplug/{token}/{name}"
+
+
+def base_for(store: Any, token: str, rank: int) -> Any:
+    """Return the store in which a group puts its keys, under its token. The caller keeps it while a plugin uses it."""
+    root = root_of(store)
+    if _can_list(root) or not isinstance(root, _TORCHS):
+        return store
+    return ListingStore(root, token, key_of(token, f"keys/{rank}"))  # No prefix can be read back to delete a key.
 
 
 def archived(root: Any, token: str) -> str:
@@ -82,7 +92,11 @@ def sweep(store: Any) -> None:
 
 def _sweep(root: Any, groups: list[tuple[str, int]]) -> None:
     ended = [(token, size) for token, size in groups if _end(root, token, size)]
-    if ended and _can_list(root):
+    if not _can_list(root):
+        for token, size in ended:
+            for rank in range(size):
+                delete_listed(root, token, key_of(token, f"keys/{rank}"))
+    elif ended:
         root.multi_set([_ENDED + token for token, _ in ended], [""] * len(ended))
         debt = root.add(_DEBT, sum(size for _, size in ended))
         if debt * _LISTED_PER_MEMBER >= root.num_keys():
@@ -117,6 +131,6 @@ def _delete_ended(root: Any) -> None:
 
 def _can_list(root: Any) -> bool:
     """Older releases of torch cannot, nor can a store in Python that has no such method of its own."""
-    if isinstance(root, dist.TCPStore | dist.FileStore | dist.HashStore):
+    if isinstance(root, _TORCHS):
         return hasattr(root, "list_keys")
     return inspect.isfunction(getattr(type(root), "list_keys", None))
