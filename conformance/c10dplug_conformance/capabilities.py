@@ -19,5 +19,6 @@ CAPABILITIES = {
     "shrink": "`shrink_group`",
     "completion-hooks": "completion hooks and `_wait_for_pending_works`",
     "monitored-barrier": "`monitored_barrier`, which torch offers for CPU tensors",
-    "streams": "operations are ordered on device streams",
+    "stream-order": "operations follow the device's streams. On a device that has them, every backend is held to this",
+    "streams": "calls and waits only order streams, so that the host runs ahead and graphs can be captured",
 }

@@ -43,9 +43,14 @@ def quick_sample(cases: list[Case]) -> list[Case]:
     """A fixed few of one clause's cases, which between them have every value of every parameter."""
     limit = cases[0].clause.quick
     shuffled = sorted(cases, key=lambda case: zlib.crc32(case.id.encode()))
-    unseen = {item for case in cases for item in case.params.items()}
+    unseen = {item for case in cases for item in _values(case)}
     sample: list[Case] = []
     while (unseen or not sample) and len(sample) != limit:
-        sample.append(max(shuffled, key=lambda case: len(unseen.intersection(case.params.items()))))
-        unseen.difference_update(sample[-1].params.items())
+        sample.append(max(shuffled, key=lambda case: len(unseen.intersection(_values(case)))))
+        unseen.difference_update(_values(sample[-1]))
     return sample
+
+
+def _values(case: Case) -> list[object]:
+    crossed = tuple(case.params.get(name) for name in case.clause.crossed)
+    return [*case.params.items(), *([crossed] if crossed else [])]

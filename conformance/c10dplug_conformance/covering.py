@@ -33,7 +33,7 @@ FACTORS: dict[str, list[str]] = {
     "group": ["world", "subgroup", "reordered", "pair"],
     "way": list(WAYS),
     "mode": list(MODES),
-    "late": ["together", "late_source", "late_receiver"],
+    "late": ["together", "late_source", "late_receiver", "late_producer"],
     "then": ["more", "overwrite", "destroy", "exit"],
 }
 #: Every three values of these meet too, since a library picks its algorithm by size.

@@ -7,6 +7,7 @@ import datetime
 import time
 
 from .catalog import all_cases
+from .formats.causes import has_wrong_values
 from .model import Case, Params
 from .patterns import release_of
 from .pool.job import Job
@@ -14,7 +15,7 @@ from .pool.launcher import Launcher
 from .pool.pool import CannotJoinError, Pool
 from .probing import probe
 from .profile import Profile
-from .report import Outcome, Report, Result
+from .report import SYNCHRONISED, Outcome, Report, Result
 from .settling import settle
 from .simulation import current_simulation
 from .survey import host_environment
@@ -24,6 +25,8 @@ from .torch_limits import limit_for
 _SHRINKING_SECONDS = 60
 #: A program that is this slow is taken to hang, while a failure is shrunk.
 _TRIAL_SECONDS = 4
+#: A check that holds a peer back may never end once the host waits for the device.
+_REPEAT_SECONDS = 10
 
 
 class Judge:
@@ -56,12 +59,13 @@ class Judge:
             self._beyond_simulation = simulation.reasons_by_case(all_cases().values(), self._release)
             self.report.simulation = simulation.description
             self.report.beyond_simulation = list(self._beyond_simulation)
+        self._repeated: set[tuple[str, object]] = set()
         self.pool: Pool
 
     def open(self) -> None:
-        target, has_streams = settle(self._request, self._launcher, self.report)
+        target = settle(self._request, self._launcher, self.report)
         if self._request.probe and self.report.environment["distribution"] is None:
-            self.report.capabilities = probe(self._launcher, target, has_streams)
+            self.report.capabilities = probe(self._launcher, target)
             target = dataclasses.replace(target, capabilities=self.report.capabilities)
         self.pool = Pool(self._launcher, target, self._request.preload)
 
@@ -105,7 +109,23 @@ class Judge:
             result.outcome, result.reason = Outcome.TORCH_LIMIT, limit.evidence
         elif deviation:
             result.outcome, result.reason = Outcome.KNOWN_DEVIATION, deviation.reason
+        elif self.pool.target.has_streams and has_wrong_values(dataclasses.asdict(job.failures[0])):
+            self._repeat_synchronised(result)
         return result
+
+    def _repeat_synchronised(self, result: Result) -> None:
+        """Once for each clause and operation, since it takes new ranks."""
+        case = result.case
+        if (kind := (case.clause.id, case.params.get("op"))) in self._repeated:
+            return
+        self._repeated.add(kind)
+        try:
+            self.pool.prepare_for(case)
+        except CannotJoinError:
+            return
+        job = self.pool.run(case, seconds=_REPEAT_SECONDS, synchronised=True)
+        if SYNCHRONISED in job.notes and not job.failures:  # Not every check makes its calls through the kit.
+            result.notes[SYNCHRONISED] = True
 
     def fail(self, case: Case, job: Job) -> Result:
         result = self.results[case.id]

@@ -30,6 +30,9 @@ def migrate_report(report: dict[str, Any]) -> None:
         "large": False,
         "needing_large": [],
         "out_of_reach": [],
+        "without_inductor": [
+            case["id"] for case in report["cases"] if case.get("notes", {}).get("compiler") == "aot_eager"
+        ],
     }.items():
         report.setdefault(key, value)
     for clause in report["clauses"]:

@@ -59,6 +59,7 @@ class Clause:
     ranks: int
     variants: tuple[Params, ...]
     quick: int | None
+    crossed: tuple[str, ...]
     deadline: float
     preload: tuple[str, ...]
     destructive: bool
@@ -119,6 +120,7 @@ def clause(
     ranks: int = 1,
     cases: Iterable[Params] = ({},),
     quick: int | None = None,
+    crossed: Sequence[str] = (),
     deadline: float = 30,
     preload: Sequence[str] = (),
     destructive: bool = False,
@@ -136,6 +138,7 @@ def clause(
     :param ranks: the smallest world that can show the rule. A parameter named ``ranks`` raises it for one case.
     :param cases: the parameters of each case, as strings and integers. See ``grid`` and ``Choice``.
     :param quick: the most cases that ``--quick`` runs. By default it runs every value of every parameter once.
+    :param crossed: parameters whose values ``--quick`` also runs in every combination that a case has.
     :param deadline: seconds after its start, or ``rank.made_progress``, at which a case counts as hung.
     :param preload: slow modules of torch that the check imports, so that one import can serve all ranks.
     :param destructive: the ranks are unfit for another case afterwards, unless it says ``rank.will_break``.
@@ -160,6 +163,7 @@ def clause(
             ranks=ranks,
             variants=tuple(cases),
             quick=quick,
+            crossed=tuple(crossed),
             deadline=deadline,
             preload=tuple(preload),
             destructive=destructive or bare or exits or fatal,

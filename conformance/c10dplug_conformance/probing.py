@@ -39,8 +39,8 @@ PROBES = {
 }
 
 
-def probe(launcher: Launcher, target: Target, has_streams: bool) -> frozenset[str]:
-    found = {"streams"} if has_streams else set()
+def probe(launcher: Launcher, target: Target) -> frozenset[str]:
+    found = {"stream-order", "streams"} if target.has_streams else set()
     for capability, case_id in PROBES.items():
         case, claims = all_cases().get(case_id), frozenset({*found, capability})
         if case and case.needs <= claims and case.ranks <= target.world_size:

@@ -18,6 +18,8 @@ SCHEMA = 1
 SIMULATED = "the device was simulated"
 #: The ``what`` of a failure that came before its case could start.
 INITIALISING = "init_process_group"
+#: The note of a failed case that passed when it was repeated with the device synchronised round each call.
+SYNCHRONISED = "passes_when_synchronised"
 
 
 class Outcome(enum.Enum):
@@ -220,6 +222,7 @@ class Report:
             "needing_more_ranks": self.needing_more_ranks(),
             "needing_large": self.needing_large(),
             "out_of_reach": self.out_of_reach(),
+            "without_inductor": [each.case.id for each in self.results if each.notes.get("compiler") == "aot_eager"],
             "stale_deviations": self.stale_deviations,
             "clauses": [clause_to_json(clause) for clause in clauses.values()],
             "cases": [case_to_json(result, self.command) for result in self.results],

@@ -26,8 +26,8 @@ class UnknownBackendError(UsageError):
         self.known = known
 
 
-def settle(request: Request, launcher: Launcher, report: Report) -> tuple[Target, bool]:
-    """The target, and whether its device has streams. What is found goes into the report, even if this raises."""
+def settle(request: Request, launcher: Launcher, report: Report) -> Target:
+    """What is found goes into the report, even if this raises."""
     surveys = _survey_hosts(request, launcher)
     for survey in surveys:
         _accept(request, survey, report)
@@ -35,7 +35,9 @@ def settle(request: Request, launcher: Launcher, report: Report) -> tuple[Target
     report.environment |= {"device": facts["device"], "device_name": facts["device_name"]}
     if (ranks_per_device := _place_ranks(request, launcher, surveys, report)) > 1:
         report.sharing = Sharing(ranks_per_device, facts["sharing_variables"])
-    target = Target(
+    if facts["units"] is not None or "streams" in report.capabilities:
+        report.capabilities |= {"stream-order"}
+    return Target(
         backend=request.backend,
         device=facts["device"],
         world_size=report.world_size,
@@ -46,7 +48,6 @@ def settle(request: Request, launcher: Launcher, report: Report) -> tuple[Target
         variables=report.sharing.variables if report.sharing else {},
         options=request.options,
     )
-    return target, facts["units"] is not None
 
 
 def _survey_hosts(request: Request, launcher: Launcher) -> list[Message]:

@@ -55,7 +55,8 @@ _INTRODUCTION = """\
 <!-- Generated from the clauses: python -m c10dplug_conformance.specification > docs/specification.md -->
 
 These are the rules that `c10dplug conform` checks, on any backend. A backend is conformant if it keeps every MUST that
-applies to it. A clause that needs a capability applies only to backends that claim it. Ids are permanent.
+applies to it. A clause that needs a capability applies only to backends that claim it, but `stream-order` comes
+with the device. Ids are permanent.
 [conformance.md](conformance.md) explains how to run them.
 
 Each clause states its basis: torch's documentation, one of torch's tests, code in torch that relies on it, or this

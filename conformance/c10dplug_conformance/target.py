@@ -66,9 +66,14 @@ class Target:
     debuggable: bool = False
 
     @property
+    def has_streams(self) -> bool:
+        """Whether the host can run ahead of the device, whatever the backend claims."""
+        return "stream-order" in self.capabilities
+
+    @property
     def keeps_groups_apart(self) -> bool:
         """On an accelerator, an operation that is stuck can hold up a stream or the whole device."""
-        return self.device == "cpu" and "streams" not in self.capabilities
+        return self.device == "cpu" and not self.has_streams
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"capabilities": sorted(self.capabilities)}

@@ -88,7 +88,7 @@ def test_draft_finds_capabilities_and_loads(launcher, tmp_path):
 
 
 def test_every_capability_is_probed():
-    assert {*probing.PROBES, "streams"} == set(CAPABILITIES)
+    assert {*probing.PROBES, "stream-order", "streams"} == set(CAPABILITIES)
     for capability, case in probing.PROBES.items():
         if capability not in ("gather-single", "reconfigure", "shrink") or hasattr(torch.distributed, "gather_single"):
             assert capability in all_cases()[case].needs

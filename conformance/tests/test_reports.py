@@ -119,6 +119,20 @@ def test_what_a_run_could_not_show_is_named_beside_the_verdict(every_format):
     assert report.verdict.value == "incomplete"
 
 
+def test_compiling_without_inductor_is_named(every_format, tmp_path):
+    report = report_of({"COMP-1": "passed"})
+    assert not any("without Inductor" in text for text in every_format(report))
+    report.results[0].notes["compiler"] = "aot_eager"
+    texts = every_format(report)
+    assert "works: torch.compile without Inductor" in texts[0]
+    for text in texts:
+        assert "torch.compile ran without Inductor" in text
+    earlier = report.to_json()
+    assert earlier.pop("without_inductor") == ["COMP-1"]
+    (tmp_path / "earlier.json").write_text(document.to_json(earlier))
+    assert document.load(tmp_path / "earlier.json")["without_inductor"] == ["COMP-1"]
+
+
 def test_breaches_are_told_apart_by_their_basis():
     report = report_of({MUST: "failed", "NUM-2[all_reduce-float16]": "failed", SHOULD: "failed"}).to_json()
     assert list(document.breaches(report).values()) == [["VAL-3"], ["NUM-2"], ["WORK-8"]]

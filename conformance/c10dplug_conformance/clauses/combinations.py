@@ -6,7 +6,7 @@ import csv
 import functools
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from ..kit.call import Call, expect_usable, verify_or_refuse
 from ..kit.modes import MODES, making_tensors
 from ..kit.operations import OPERATIONS, ROOTED_OPS
 from ..kit.rank import Rank
+from ..kit.streams import produce_late
 from ..kit.waiting import complete, stay_away
-from ..model import MUST, Params, clause
+from ..model import MUST, Choice, Params, clause
 
 TABLE = Path(__file__).with_suffix(".csv")
 
@@ -39,7 +40,11 @@ def stored_rows() -> list[Mapping[str, str]]:
 
 def _cases(leaves: bool) -> list[Params]:
     rows = (row for row in stored_rows() if row["op"] in OPERATIONS and (row["then"] == "exit") == leaves)
-    return [{**row, "op": OPERATIONS[row["op"]].name} for row in rows]
+    return [{**row, "op": OPERATIONS[row["op"]].name, "late": _late(row["late"])} for row in rows]
+
+
+def _late(name: str) -> Choice:
+    return Choice(name, ["stream-order"] if name == "late_producer" else [])
 
 
 @clause(
@@ -151,28 +156,34 @@ def _attempt_in_turn(rank: Rank, row: Mapping[str, str], choices: Mapping[str, A
 
 
 def _finish(call: Call, row: Mapping[str, str]) -> list[torch.Tensor]:
-    rank = call.rank
-    issued: Callable[[], object] = functools.partial(rank.post, "waiting")
-    if call.me == {"late_source": call.awaited, "late_receiver": call.receiver}.get(row["late"]):
-        stay_away(call, "waiting")
-        if row["late"] == "late_receiver" and rank.has_posted(
-            [call.members[call.awaited]], "finished", _SENDER_SECONDS
-        ):
-            time.sleep(_NEXT_STEP_SECONDS[row["then"]])
-    if row["form"] == "batched" and "coalescing" in rank.capabilities and (call.inputs or call.outputs):
-        return _finish_in_a_batch(call, row, issued)
+    rank, is_batched = call.rank, row["form"] == "batched" and "coalescing" in call.rank.capabilities
+    siblings = [_sibling_of(call)] if is_batched and (call.inputs or call.outputs) else []
+    if call.me == (call.receiver if row["late"] == "late_receiver" else call.awaited) and row["late"] != "together":
+        _be_late(call, row, siblings)
     with MODES[row["mode"]](rank.device):
-        return complete(call, row["way"], issued)
-
-
-def _finish_in_a_batch(call: Call, row: Mapping[str, str], issued: Callable[[], object]) -> list[torch.Tensor]:
-    rank, dtype = call.rank, str(call.dtype).removeprefix("torch.")
-    sibling = Call(rank, call.name, group=call.group, dtype=dtype, reduction=call.reduction, root=call.root, seed=1)
-    issued()
-    with MODES[row["mode"]](rank.device):
+        if not siblings:
+            return complete(call, row["way"], functools.partial(rank.post, "waiting"))
+        rank.post("waiting")
         with internals.coalescing_manager(call.group, rank.device, row["way"] == "wait") as manager:
-            sibling.join_batch()
-            call.join_batch()
+            for member in *siblings, call:
+                member.join_batch()
         manager.wait()
-    sibling.check()
-    return call.snapshot()
+    snapshot = call.snapshot()
+    siblings[0].check()
+    return snapshot
+
+
+def _sibling_of(call: Call) -> Call:
+    dtype = str(call.dtype).removeprefix("torch.")
+    return Call(call.rank, call.name, group=call.group, dtype=dtype, reduction=call.reduction, root=call.root, seed=1)
+
+
+def _be_late(call: Call, row: Mapping[str, str], siblings: list[Call]) -> None:
+    stay_away(call, "waiting")
+    if row["late"] == "late_producer":
+        with making_tensors(row["mode"]):
+            produce_late(call, *siblings)
+    elif row["late"] == "late_receiver" and call.rank.has_posted(
+        [call.members[call.awaited]], "finished", _SENDER_SECONDS
+    ):
+        time.sleep(_NEXT_STEP_SECONDS[row["then"]])

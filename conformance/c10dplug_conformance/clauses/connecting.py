@@ -33,13 +33,13 @@ _LATE_SECONDS = 0.5
     quick=1,
 )
 def late_peer(rank: Rank, op: str, way: str, late: str) -> None:
-    group, streams = rank.new_world(), "streams" in rank.capabilities
-    with torch.Stream(rank.device) if streams else contextlib.nullcontext():
+    group = rank.new_world()
+    with torch.Stream(rank.device) if rank.has_streams else contextlib.nullcontext():
         call = Call(rank, op, group=group)
         if rank.index == (0 if late == "first" else rank.size - 1):
             stay_away(call, "calling")
             time.sleep(_LATE_SECONDS)
-        if streams:
+        if rank.has_streams:
             produce_late(call)
         rank.post("calling")
         call.check(complete(call, way))

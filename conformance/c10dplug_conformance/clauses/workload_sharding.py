@@ -130,6 +130,14 @@ def trains_tensor_parallel(rank: Rank, activations: str) -> None:
     expect_state(rank, _AFTER_TRAINING, model.state_dict(), reference.state_dict())
 
 
+def _can_shard_fully(rank: Rank) -> bool:
+    """FSDP2 takes its streams from the device's module, and not from ``torch.accelerator``."""
+    module = torch.get_device_module(rank.device)
+    if missing := [name for name in ("Stream", "Event", "current_stream", "stream") if not hasattr(module, name)]:
+        rank.notes["not_run"] = f"torch's FSDP2 needs {', '.join(missing)} in torch.{rank.device.type}"
+    return not missing
+
+
 def fully_sharded(model: torch.nn.Sequential, mesh: DeviceMesh, sum_only: bool, **options: Any) -> Any:
     from torch.distributed.fsdp import fully_shard
 
@@ -164,6 +172,8 @@ def refuses_avg(rank: Rank) -> bool:
     deadline=DEADLINE,
 )
 def trains_sharded(rank: Rank, setup: str) -> None:
+    if not _can_shard_fully(rank):
+        return
     reference, model = blocks(2, 7), blocks(2, 7).to(rank.device)  # Seven rows do not divide evenly.
     sum_only = setup == "sum_only" or refuses_avg(rank)
     model = fully_sharded(model, line_mesh(rank), sum_only, reshard_after_forward=setup != "kept_gathered")
@@ -214,7 +224,7 @@ def redistributes_in_two_dimensions(rank: Rank, source: str, target: str) -> Non
 )
 def trains_in_two_dimensions(rank: Rank, scheme: str) -> None:
     mesh, sum_only = square_mesh(rank), refuses_avg(rank)
-    if mesh is None:
+    if not _can_shard_fully(rank) or mesh is None:
         return
     reference, model = blocks(2, 8), blocks(2, 8).to(rank.device)
     if scheme == "hsdp":

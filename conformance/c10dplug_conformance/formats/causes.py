@@ -9,13 +9,17 @@ from dataclasses import dataclass, field
 
 from ..families import FORM, MESSAGES, REDUCING, family_of
 from ..model import CORE, id_order
-from ..report import INITIALISING
+from ..report import INITIALISING, SYNCHRONISED
 from .document import Document
 from .frames import Frame, own_frames, stacks
 
 _WRONG_VALUES = re.compile(r"elements wrong|is wrong on rank")
 _ECHO = re.compile(r"rank \d+ failed first")
 _NAMED = 4
+_OF_STREAMS = (
+    "it passed when repeated with the device synchronised before each call and after each wait, so look for a missing "
+    "dependency between streams: the operation has to follow the current stream, and a wait has to order that after it"
+)
 
 
 @dataclass
@@ -51,8 +55,8 @@ class Cause:
             return f"{subject}: {observed}"
         if failure["kind"] == "hang":
             return f"{subject} hangs"
-        if _has_wrong_values(failure):
-            return f"{subject} gives wrong values"
+        if has_wrong_values(failure):
+            return f"{subject} gives wrong values{', but not when synchronised' * self.is_of_streams}"
         return f"{subject}: {failure['what'][:150]}: expected {failure['expected'][:100]}; observed {observed[:100]}"
 
     @property
@@ -71,6 +75,10 @@ class Cause:
         return [str(frame) for frame in frames[:_NAMED]]
 
     @property
+    def is_of_streams(self) -> bool:
+        return any(SYNCHRONISED in case.get("notes", {}) for case in self.cases)
+
+    @property
     def breaks_its_clause(self) -> bool:
         return self.failure["what"] != INITIALISING
 
@@ -81,7 +89,9 @@ class Cause:
 
     @property
     def hint(self) -> str | None:
-        """For a plugin, the hook to look at."""
+        """Where to look: at streams, or else at a plugin's hook."""
+        if self.is_of_streams:
+            return _OF_STREAMS
         if not (plugin := self.environment.get("plugin")):
             return None
         if self.failure["what"] == INITIALISING:
@@ -118,7 +128,7 @@ class Causes:
             return level, kind, tuple(frames[:1]), _generalised(_innermost_error(failure["observed"]))
         if kind != "mismatch":
             return level, kind, frames[0] if frames else operation or case["clause"]
-        if not _has_wrong_values(failure):
+        if not has_wrong_values(failure):
             return level, kind, _generalised(failure["what"])
         plugin = self._environment.get("plugin")
         if plugin and operation and not _is_native(operation, plugin):
@@ -168,7 +178,7 @@ def _operation(case: Document) -> str | None:
     return named or family_of(str(case["params"].get("op", "")))
 
 
-def _has_wrong_values(failure: Document) -> bool:
+def has_wrong_values(failure: Document) -> bool:
     return bool(_WRONG_VALUES.search(failure["what"]) or _WRONG_VALUES.search(failure["observed"]))
 
 

@@ -165,6 +165,9 @@ def caveats(report: Document) -> list[str]:
         said.append(f"the simulation cannot run {len(listed)} cases, in {', '.join(clauses_of(report, listed))}")
     if sharing := report.get("sharing"):
         said.append(f"ranks shared a device: up to {sharing['ranks_per_device']} on one")
+    if eager := report["without_inductor"]:
+        clauses = ", ".join(clauses_of(report, eager))
+        said.append(f"torch.compile ran without Inductor, which cannot serve this device: {clauses} used aot_eager")
     said += left_out(report)
     out_of_reach = set(report["out_of_reach"])
     by_reason: dict[str, list[str]] = {}

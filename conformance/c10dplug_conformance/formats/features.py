@@ -28,10 +28,12 @@ STATES = {
 def features(report: Document) -> dict[str, str]:
     too_wide = set(report["needing_more_ranks"])
     cases = [case for case in report["cases"] if case["id"] not in too_wide]
-    return {
-        name: _state(document.counts(case for case in cases if case["clause"].partition("-")[0] in sections))
-        for name, sections in _SECTIONS.items()
-    }
+    found = {}
+    for name, sections in _SECTIONS.items():
+        own = [case for case in cases if case["clause"].partition("-")[0] in sections]
+        is_eager = any(case["id"] in report["without_inductor"] for case in own)
+        found[f"{name} without Inductor" if is_eager else name] = _state(document.counts(own))
+    return found
 
 
 def _state(counts: dict[str, int]) -> str:

@@ -27,7 +27,7 @@ def merge(reports: Sequence[Document], names: Sequence[str]) -> Document:
         "cases": cases,
         "invocation": "\n".join(dict.fromkeys(part["invocation"] for part in parts)),
     }
-    for key in "out_of_reach", "stale_deviations":
+    for key in "out_of_reach", "without_inductor", "stale_deviations":
         listed = {case_id for part in parts for case_id in part[key]}
         merged[key] = [case["id"] for case in cases if case["id"] in listed]
     evidence = document.evidence(merged, _shortfalls(parts))

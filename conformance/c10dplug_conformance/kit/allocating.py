@@ -17,6 +17,10 @@ def can_allocate(rank: Rank, backend: Any) -> bool:
         except RuntimeError as error:
             why = str(error).partition("\n")[0]
             rank.notes["not_run"] = f"the backend has no allocator for this device: {why}"
+        if not hasattr(torch.get_device_module(rank.device), "MemPool"):
+            rank.notes.setdefault(
+                "not_run", "the backend allocates only through a memory pool, and the device has none"
+            )
     return all(rank.exchange("not_run" not in rank.notes))
 
 

@@ -96,6 +96,7 @@ class Call(Operands):
 
     def start(self) -> list[Any]:
         """Issue it asynchronously. Returns its works, or futures; a functional operation has none."""
+        self.rank.await_inputs()
         issued = self._issue(True)
         handles = issued if isinstance(issued, list) else [issued]
         if handles and isinstance(handles[0], torch.Tensor):
@@ -107,6 +108,7 @@ class Call(Operands):
 
     def join_batch(self) -> None:
         """Issue it inside an open batch. The work is the batch's, so the call need not return one."""
+        self.rank.await_inputs()
         self._issue(True)
 
     def wait(self, handles: list[Any]) -> None:
@@ -114,13 +116,16 @@ class Call(Operands):
             internals.wait_tensor(tensor)
         for handle in handles:
             handle.wait()
+        self.rank.await_results()
 
     def run(self) -> None:
         """Issue it in its blocking form, if it has one."""
         if self.operation.returns == "tensors":
             self.wait(self.start())
         else:
+            self.rank.await_inputs()
             self._issue(False)
+            self.rank.await_results()
 
     def drop_inputs(self) -> None:
         """Give up every reference to the inputs of a call that has been issued."""
@@ -129,6 +134,7 @@ class Call(Operands):
 
     def snapshot(self) -> list[torch.Tensor]:
         """The results as they are at this moment."""
+        self.rank.await_results()
         return [_copy(tensor.detach()) for tensor in self.results]
 
     def check(self, snapshot: list[torch.Tensor] | None = None) -> None:
@@ -171,6 +177,21 @@ class Call(Operands):
             return False
         self.check(snapshot)
         return True
+
+
+class BatchedCall(Call):
+    """The operation twice, on tensors of its own each time, in one ``_coalescing_manager(device=...)``."""
+
+    def _build(self) -> None:
+        members = [self.operation.build(self) for _ in range(2)]
+
+        def issue(async_op: bool) -> list[Any]:
+            with internals.coalescing_manager(self.group, self.rank.device, async_op) as manager:
+                for member in members:
+                    member(True)
+            return list(manager.works)
+
+        self._issue = issue
 
 
 def expect_usable(rank: Rank, group: dist.ProcessGroup | None = None) -> None:

@@ -19,6 +19,8 @@ class Load:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        #: False on a device whose copies hold the host.
+        self.leaves_host_free = False
         for size in _SIZES:
             self._source, self._target = torch.zeros(2, size, dtype=torch.uint8, device=device)
             if (seconds := self._time_a_copy(2)) >= _COPY_SECONDS:
@@ -32,6 +34,7 @@ class Load:
         for _ in range(3):
             began = time.perf_counter()
             self._queue(copies)
+            self.leaves_host_free |= not stream.record_event().query()
             stream.synchronize()
             times.append(time.perf_counter() - began)
         return min(times) / copies

@@ -89,7 +89,7 @@ def _blocks(call: Operands) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     return [call.block(each, call.me) for each in everyone], [call.block(call.me, each) for each in everyone]
 
 
-def _partner(call: Operands) -> int | None:
+def partner_of(call: Operands) -> int | None:
     """Ranks pair off from the last one down, and the higher of a pair sends. An odd rank out has no partner."""
     partner = call.me - 1 if (call.size - call.me) % 2 else call.me + 1
     return partner if partner >= 0 else None
@@ -238,7 +238,7 @@ def _managed_reduce_scatter(call: Operands) -> Issue:
 
 @_operation("send_recv", "pairs")
 def _send_recv(call: Operands) -> Issue:
-    partner = _partner(call)
+    partner = partner_of(call)
     if partner is None:
         return lambda async_op: []
     peer = call.members[partner]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import datetime
-import functools
 import os
 import pkgutil
 import signal
@@ -23,7 +22,7 @@ import torch.distributed as dist
 from ..model import Choice
 from ..pool.channel import Channel
 from ..pool.processes import die_with
-from ..report import Failure
+from ..report import SYNCHRONISED, Failure
 from ..target import Target
 from . import internals
 from .comparison import difference
@@ -35,6 +34,8 @@ PATIENCE = 5.0
 #: Longer than any deadline, so that a backend's own timeout cannot be mistaken for an answer.
 _GROUP_TIMEOUT = 600.0
 _MOST_FAILURES = 4
+#: For a library's own streams, which torch may know nothing of.
+_SETTLING_SECONDS = 0.3
 
 
 class AbandonedError(BaseException):
@@ -60,20 +61,13 @@ class Seat:
             self.device = torch.device(self.target.device, self.local_index % torch.accelerator.device_count())
             torch.accelerator.set_device_index(self.device)
 
-    @functools.cached_property
-    def has_streams(self) -> bool:
-        """Whether the host runs ahead of the device, whatever the backend claims."""
-        if "streams" in self.target.capabilities:
-            return True
-        return self.device.type != "cpu" and torch.Stream(self.device).stream_id != torch.Stream(self.device).stream_id
-
 
 class Rank:
     def __init__(self, seat: Seat, channel: Channel, case_id: str) -> None:
         self.index, self.size, self.device = seat.index, seat.target.world_size, seat.device
         self.target, self.local_index = seat.target, seat.local_index
         self.backend, self.capabilities = seat.target.backend, seat.target.capabilities
-        self.shares_device = seat.target.shares_device
+        self.shares_device, self.has_streams = seat.target.shares_device, seat.target.has_streams
         #: The same on every rank and in every run, and different for every case.
         self.seed = zlib.crc32(case_id.encode())
         self.failures: list[Failure] = []
@@ -83,9 +77,12 @@ class Rank:
         self.helpers: list[concurrent.futures.Future[Any]] = []
         #: In a destructive clause, exit as soon as the check returns, unless this rank holds the store.
         self.leaves = False
+        #: The case is being repeated, to see whether it fails only for a missing dependency between streams.
+        self.synchronises = False
         self._seat, self._channel = seat, channel
         self._mail: dict[tuple[int, str], Any] = {}
         self._exchanges = 0
+        self._has_issued = False
         self._new_groups: list[dist.ProcessGroup | None] = []
 
     @property
@@ -96,10 +93,6 @@ class Rank:
     def world(self) -> dist.ProcessGroup:
         assert dist.group.WORLD is not None
         return dist.group.WORLD
-
-    @property
-    def has_streams(self) -> bool:
-        return self._seat.has_streams
 
     def claimed(self, choices: Iterable[Choice]) -> list[Choice]:
         """Those that need no capability which the backend lacks."""
@@ -166,6 +159,19 @@ class Rank:
 
         threading.Thread(target=work, daemon=True).start()
         return future
+
+    def await_inputs(self) -> None:
+        """Before a call, in a synchronised repeat."""
+        if self.synchronises:
+            self.notes[SYNCHRONISED] = self._has_issued = True
+            torch.accelerator.current_stream(self.device).synchronize()
+
+    def await_results(self) -> None:
+        """After a wait, in a synchronised repeat."""
+        if self.synchronises:
+            torch.accelerator.synchronize(self.device)
+            time.sleep(self.scaled(_SETTLING_SECONDS) if self._has_issued else 0)
+            self._has_issued = False
 
     # The side channel goes through the driver, never through the backend. Any thread may post; only one may fetch.
 

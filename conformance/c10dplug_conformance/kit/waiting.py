@@ -182,7 +182,12 @@ def _wait_tensor(call: Call, handles: list[Any]) -> list[torch.Tensor]:
     if not call.results:  # This rank only sends.
         return _wait(call, handles)
     # Each result is read straight after its own wait, last one first: any of them has to be enough.
-    return [internals.wait_tensor(tensor).detach().clone() for tensor in reversed(call.results)][::-1]
+    snapshot = []
+    for tensor in reversed(call.results):
+        waited = internals.wait_tensor(tensor)
+        call.rank.await_results()
+        snapshot.append(waited.detach().clone())
+    return snapshot[::-1]
 
 
 _WAITS: dict[str, Callable[[Call, list[Any]], list[torch.Tensor]]] = {

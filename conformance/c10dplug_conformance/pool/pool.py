@@ -53,20 +53,22 @@ class Pool:
             if not clause.bare:
                 self._join()
 
-    def run(self, case: Case, more: Params | None = None, seconds: float | None = None) -> Job:
+    def run(
+        self, case: Case, more: Params | None = None, seconds: float | None = None, synchronised: bool = False
+    ) -> Job:
         """``more`` are further parameters of its check, and ``seconds`` replaces its deadline."""
         is_after_a_break = bool(self._broken_by)
-        job = self._run(case, more, seconds)
+        job = self._run(case, more, seconds, synchronised)
         if is_after_a_break and _got_no_working_group(job):  # That is not what the clause asks about.
             self._outlives_groups = False
             self.prepare_for(case)
-            first, job = job.failures[0], self._run(case, more, seconds)
+            first, job = job.failures[0], self._run(case, more, seconds, synchronised)
             job.notes["no_group_beside_broken_ones"] = f"{first.what}: {first.observed}"
         return job
 
-    def _run(self, case: Case, more: Params | None, seconds: float | None) -> Job:
+    def _run(self, case: Case, more: Params | None, seconds: float | None, synchronised: bool) -> Job:
         job = Job(self._processes, (seconds or case.deadline) * self.target.time_scale)
-        job.run("case", id=case.id, more=more or {})
+        job.run("case", id=case.id, more=more or {}, synchronised=synchronised)
         if not job.finished and not job.failures:
             raise RuntimeError(f"{case.id} stopped early and reported no failure")
         if case.clause.exits and job.finished:

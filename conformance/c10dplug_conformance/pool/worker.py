@@ -85,6 +85,7 @@ class Worker:
             elif job["type"] == "call":
                 result = pkgutil.resolve_name(job["function"])(rank, *job["arguments"])
             else:
+                rank.synchronises = job["synchronised"]
                 self._check(rank, all_cases()[job["id"]], job["more"])
             finished = True
         except AbandonedError:
