@@ -103,7 +103,7 @@ def _many_tags(rank):
     group = dist.new_group(backend="lanes")
     for tag in range(6):
         work = (dist.irecv if rank else dist.isend)(torch.ones(1, device="sim"), 1 - rank, group, tag)
-        made.append(work.operation.fence._stream)
+        made.append(work.operation.fence.stream)
         backend_of(group)._group.wait_for_all(messages=True)
     assert len(set(made)) == 1
 

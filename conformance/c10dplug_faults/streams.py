@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from c10dplug.runtime.engine.streams import Fence, StreamExecutor
+from c10dplug.runtime.engine.fences import Fence
+from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug_faults.model import around, disable, fault
 
 _ON_MODEL: dict[str, Any] = {"backend": "stream-model", "since": (2, 11)}

@@ -28,6 +28,7 @@ def install() -> None:
     vars(torch).update(Stream=streams.Stream, Event=streams.Event)
     for name in "current_stream", "set_stream", "synchronize":
         setattr(torch.accelerator, name, getattr(streams, name))
+    vars(torch._C).update(_accelerator_getStream=streams.current_stream, _accelerator_setStream=streams.set_stream)
     vars(kernels).update(_run_on_host=_kernel, _copy=_copy)
     vars(memory).update(storage_over=_storage)
     vars(torch.futures).update(Future=streams.Future)

@@ -92,6 +92,9 @@ class Stream:
 
 
 class Event:
+    def __init__(self, device: object = None) -> None:
+        pass
+
     def record(self, stream: Stream | None = None) -> Event:
         self.stream = stream or current_stream()
         self.position = self.stream.end

@@ -170,6 +170,21 @@ class StaticMethod(Method):
         return staticmethod(_bind(stock, replacement))
 
 
+class GraphMethod(Method):
+    """A method of each class of graphs that the plugin's device has."""
+
+    per_device = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(label=f"`{name}` of the device's graphs")
+        self._name = name
+
+    def replace(self, replacement: Replacement, device_type: str, undo: contextlib.ExitStack) -> None:
+        classes = "torch.accelerator.Graph", f"torch.{device_type}.{device_type.upper()}Graph"
+        paths = [] if device_type == "cpu" else [f"{each}.{self._name}" for each in classes]
+        Method(*filter(probing.exists, paths)).replace(replacement, device_type, undo)
+
+
 class OperatorCalls(Target):
     """The calls that Python makes of operators, as a traced graph or a dispatch mode does.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.devices import likely_device
+from c10dplug.devices import current_device, likely_device
 from c10dplug.hookspec import FINISHED, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits.native import NativeCommunicator
 
@@ -17,6 +17,10 @@ class NativeStreamCommunicator(NativeCommunicator):
 
     waits_for_members = False
     """Set it if each member of a batch has a work of its own, which holds its tensors until it is waited for."""
+
+    keeps_own_stream = False
+    """Set it if the backend's stream is special, as one of high priority is. Otherwise an asynchronous collective is
+    already on a side stream, and the backend gets ``asyncOp=False``, which spares it a second one."""
 
     def __init__(self, context: GroupContext, backend: Any) -> None:
         super().__init__(context, backend)
@@ -46,16 +50,17 @@ class NativeStreamCommunicator(NativeCommunicator):
 
     def _options(self, kind: Any, async_op: bool, op: ReduceOp | None = None, root: int | None = None) -> Any:
         # The members of a batch have to share a stream, and its sends and receives always take the backend's own.
-        return self._make_options(kind, self.operation_timeout, async_op or self._batching, op, root)
+        on_own_stream = self._batching or (async_op and self.keeps_own_stream)
+        return self._make_options(kind, self.operation_timeout, on_own_stream, op, root)
 
     def _handle(self, work: Any) -> Handle:
-        return FINISHED if self._batching and not self.waits_for_members else super()._handle(work)
+        return FINISHED if work is None or (self._batching and not self.waits_for_members) else work
 
     @hookimpl
     def barrier(self, async_op: bool) -> Handle:
         # The wait of a native barrier blocks the host. c10dplug does that itself, when the user waits.
         device = self.context.device
-        index = torch.get_device_module(device.type).current_device() if device.index is None else device.index
+        index = current_device(device.type).index if device.index is None else device.index
         if index not in self._barrier_cells:
             self._barrier_cells[index] = torch.zeros(1, device=torch.device(device.type, index))
         return self.all_reduce(self._barrier_cells[index], ReduceOp.SUM, async_op)

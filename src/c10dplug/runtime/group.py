@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from c10dplug.devices import synchronize
 from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.runtime.engine.batch import Batches
@@ -80,14 +81,15 @@ class Group:
         self._deadlines = Deadlines(queue)
         dump.listen(connection.notices)
         self._runner = runner = Runner(self.link, queue, health, partial(connection.notices.poll, STORE_SECONDS))
-        self.executor: Executor = (
-            StreamExecutor(connection, runner, queue, self._deadlines)
-            if info.streams
-            else HostExecutor(self.link, runner, queue, health)
-        )
-        if isinstance(self.executor, HostExecutor):
-            lone_calls = LoneCalls(self.link, runner, self.executor, queue)
-            self.call_alone, self.wait_alone, self.operation_of = lone_calls.call, lone_calls.wait, queue.operation_of
+        self.executor: Executor
+        if info.streams:
+            self.executor = streams = StreamExecutor(connection, runner, queue, self._deadlines)
+            self.call_alone, self.wait_alone = streams.call_alone, streams.wait_alone
+        else:
+            self.executor = host = HostExecutor(self.link, runner, queue, health)
+            lone_calls = LoneCalls(self.link, runner, host, queue)
+            self.call_alone, self.wait_alone = lone_calls.call, lone_calls.wait
+        self.operation_of = queue.operation_of
         self.has_finished, self.follow = self.executor.has_finished, self.executor.follow
         self.watch_owner, self.promise = self.executor.watch_owner, queue.callbacks.promise
         self.batches, self._callbacks = Batches(self.name), queue.callbacks
@@ -112,7 +114,7 @@ class Group:
         _, _, dtype, op, _, _ = plan.call
         plan.goes_alone = (
             self.link.fitter.leaves_alone
-            and not (self._registers or self.link.only_tests or self.completions)
+            and not (self._registers or self.link.only_tests or self.link.synchronizes or self.completions)
             and (plan.message is None or plan.message.peer not in (None, self.context.rank))
             and self._collectives.is_native(plan.hook, dtype, ReduceOp.__members__.get(op or ""))
         )
@@ -122,6 +124,8 @@ class Group:
     def issue(self, operation: Operation, async_op: bool) -> None:
         """Set an operation going. Without `async_op`, also wait for it."""
         operation.is_async = async_op
+        if self.link.synchronizes:
+            synchronize(operation.inputs or operation.outputs)
         if running.turn is not None and operation.is_collective:
             self._callbacks.before_collective(running.turn, operation)
         if self.completions is not None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from c10dplug import FINISHED, GroupContext, Handle, hookimpl
 from c10dplug.kits import NativeStreamCommunicator
 from c10dplug_nccl import unwatched
-from c10dplug_nccl.settings import errors_left_to_us
+from c10dplug_nccl.settings import errors_left_to_us, wants_high_priority
 
 EXPORTS = (
     *("register_mem_pool", "deregister_mem_pool", "suspend", "resume", "memory_stats"),
@@ -41,6 +41,7 @@ class NcclCommunicator(NativeStreamCommunicator):
             backend = self._construct(context, self.options_for(context, _nccl().Options))
         super().__init__(context, backend)
         self.waits_for_members = _is_second_implementation()
+        self.keeps_own_stream = wants_high_priority(context.options)
 
     def _construct(self, context: GroupContext, options: Any) -> Any:
         device = [self.device_for(context)] if _is_second_implementation() else []  # It connects at once.
@@ -48,7 +49,7 @@ class NcclCommunicator(NativeStreamCommunicator):
             return _nccl()(context.store, context.rank, context.size, options, *device)
 
     def _handle(self, work: Any) -> Handle:
-        handle = super()._handle(work)
+        handle = NativeStreamCommunicator._handle(self, work)
         if self._probe is None:
             return handle
         if not self._batching:

@@ -1,4 +1,4 @@
-"""The variables under which ``ProcessGroupNCCL`` leaves an error to c10dplug."""
+"""The variables that ``ProcessGroupNCCL`` reads, and those under which it leaves an error to c10dplug."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 
 _lock = threading.Lock()
 _users = 0
+
+
+def wants_high_priority(options: object) -> bool:
+    is_set = os.environ.get("TORCH_NCCL_HIGH_PRIORITY", "").lower() in ("1", "y", "yes", "t", "true")
+    return is_set or bool(getattr(options, "is_high_priority_stream", False))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from c10dplug.bridge.patching import (
     GROUP,
     PYTHON,
     Function,
+    GraphMethod,
     Method,
     OperatorCalls,
     Patch,
@@ -51,6 +52,14 @@ PATCHES = (
         "That fails or hangs if only one of the two is a plugin",
         "common.replacements.split_source",
     ),
+    Patch(
+        GraphMethod("capture_begin"),
+        ALL,
+        "A capture fails if c10dplug's threads query an event during it, or free a tensor as it begins or ends. "
+        "They pause, and so does Python's collector for that moment",
+        "common.replacements.capture_begin",
+    ),
+    Patch(GraphMethod("capture_end"), ALL, "The same", "common.replacements.capture_end"),
     Patch(
         Method("torch._C.Future.wait"),
         ALL,

@@ -142,20 +142,22 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
             waits = not (is_async := opts.asyncOp)
     except (AttributeError, TypeError, ValueError, RuntimeError):  # An overload, or a mistake that validation names.
         return MISS
+    work: Work | None
     if plan.goes_alone and (lone := group.call_alone(plan, tensors, arguments, is_async, waits)) is not None:
-        if is_async:
-            return LoneWork(group, lone, tensors[plan.results])
-        if lone.operation is not None:
-            group.finish(lone.operation)
-        return None
-    operation = plan.operation(tensors, arguments)
-    work = Work(group, operation) if is_async else None
-    if work is not None and not plan.is_collective:
-        operation.waited_at_once = waits
-        if not waits and operation.inputs and inside_functional_op(entry + 3):
-            work.registered = tensors
-        group.watch_owner(operation, work)
-    group.issue(operation, is_async)
+        if not is_async:
+            if lone.operation is not None:
+                group.finish(lone.operation)
+            return None
+        work = LoneWork(group, lone, tensors[plan.results])
+    else:
+        operation = plan.operation(tensors, arguments)
+        work = Work(group, operation) if is_async else None
+        if not plan.is_collective:
+            operation.waited_at_once = waits
+            group.watch_owner(operation, work)
+        group.issue(operation, is_async)
+    if work is not None and not waits and plan.hook == "send" and inside_functional_op(entry + 3):
+        work.registered = tensors
     return work
 
 

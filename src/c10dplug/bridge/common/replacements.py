@@ -11,6 +11,7 @@ from c10dplug.bridge.common.access import backends_in
 from c10dplug.bridge.common.backend import Common, creating, destroying
 from c10dplug.bridge.patching import is_ours
 from c10dplug.runtime.group import letting_others_pass
+from c10dplug.runtime.process import captures
 from c10dplug.runtime.process.signals import held
 
 _python: Any = dist.distributed_c10d
@@ -56,3 +57,13 @@ def split_source(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
 def wait_for_future(stock: Any, future: Any) -> Any:
     with letting_others_pass(future.done):
         return stock(future)
+
+
+def capture_begin(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    with captures.edge(graph, begins=True):
+        return stock(graph, *args, **kwargs)
+
+
+def capture_end(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    with captures.edge(graph, begins=False):
+        return stock(graph, *args, **kwargs)

@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import WorkResult
 from c10dplug.bridge.common import registry
 from c10dplug.bridge.common.frames import called_by_a_backward_hook, called_by_c10d, called_by_send_or_recv
 from c10dplug.bridge.dynamo import hide_methods
+from c10dplug.devices import accelerator_of
 from c10dplug.runtime.group import Group, Lone, letting_others_pass
 from c10dplug.runtime.operation import ENDED, FAILED, SUCCEEDED, Operation
 from c10dplug.runtime.process.signals import held
@@ -175,7 +176,7 @@ class Work(dist.Work):
         # The value is produced inside then(), because torch 2.13 and 2.14 crash when DDP reads a future that was
         # failed with set_exception. Popping it breaks a cycle through C++ that Python cannot collect.
         producers = [value]
-        trigger: torch.futures.Future[None] = torch.futures.Future()
+        trigger: torch.futures.Future[None] = torch.futures.Future(devices=self._devices_with_streams())
         future = trigger.then(lambda _: producers.pop()())
         if (first := self.__dict__.setdefault(attribute, future)) is not future:  # Another thread was quicker.
             producers.clear()
@@ -185,6 +186,11 @@ class Work(dist.Work):
         else:
             self.group.promise(self.operation, lambda: trigger.set_result(None), in_hook)
         return future
+
+    def _devices_with_streams(self) -> list[Any]:
+        """With these, a future's consumers are ordered after the kernels of its callbacks."""
+        devices = [tensor.device for tensor in self.results[:1]] if self.group.link.synchronizes else []
+        return [device for device in devices if accelerator_of(device).has_streams]
 
 
 @hide_methods
@@ -202,9 +208,12 @@ class LoneWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         lone = self._lone
         if lone.operation is None and _removal.displaced is None:
-            if not lone.driver and not timeout:
-                self.group.wait_alone(lone)
-            if lone.entry.ended and lone.operation is None and not self.registered:
+            has_ended = lone.entry.ended or (not timeout and self.group.wait_alone(lone))
+            if has_ended and lone.operation is None and not self.registered:
                 self._seen_to_end = True
                 return True
         return super().wait(timeout)
+
+    def get_future(self) -> Any:
+        fence = self._lone.fence
+        return super().get_future() if fence is None or self._lone.operation else fence.future(self.results)

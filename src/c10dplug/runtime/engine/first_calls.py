@@ -20,7 +20,6 @@ from c10dplug.runtime.operation import QUEUED, Operation
 from c10dplug.runtime.process.threads import Late, call_bounded
 
 CONNECT_SECONDS = 600.0
-_MOST_STAGED_BYTES = 256 << 20
 
 
 class FirstCalls:
@@ -34,28 +33,27 @@ class FirstCalls:
         self._connection, self._queue, self._health = connection, queue, connection.health
         self._context, self._deadlines = connection.context, deadlines
         self._made: set[Hashable] = set()
+        self._connects_lazily = connection.info.connects_lazily
+        self.has_programs_memory = False  # While a call is made for whose copies the device has no room.
         self._met: Counter[str] = Counter()  # So that an earlier arrival does not count for a later call.
 
-    def is_first(self, operation: Operation, device: torch.device) -> bool:
+    def connects(self, operation: Operation, device: torch.device) -> bool:
         """Say whether the operation needs a connection that none before it has."""
-        kinds: list[Hashable] = [(device, operation.name)] if operation.is_collective else []
-        for message in operation.messages:
-            kinds.append((device, message.outgoing, message.peer, operation.coalesced))
-        if self._made.issuperset(kinds):
-            return False
-        if not _is_empty(operation):
-            self._made.update(kinds)
-        return True
+        return self._connects_lazily and not self._made.issuperset(_kinds(operation, device))
 
-    def make(self, operation: Operation, enqueue: Callable[[], object]) -> None:
+    def make(self, operation: Operation, device: torch.device, enqueue: Callable[[], object]) -> None:
         """Return when `enqueue` has, or the group has failed. Raises `NoThread`, and then `enqueue` never runs."""
+        if not _is_empty(operation):
+            self._made.update(_kinds(operation, device))
         meetings = {} if _is_empty(operation) else self._meetings(operation)
+
+        has_room = _has_room(operation, device)
 
         def arrive_and_enqueue() -> None:
             with contextlib.suppress(Exception):  # Peers that are on time need no store.
                 keys = [f"first-call/{name}/{self._context.rank}" for name in meetings]
                 self._connection.store.multi_set(keys, ["1"] * len(keys))
-            with self._on_copies(operation):
+            with self._on_copies(has_room):
                 enqueue()
 
         has_failed = self._timer(operation, meetings, self._deadlines.limit_of(operation))
@@ -68,15 +66,16 @@ class FirstCalls:
                 operation.timeout, operation.progress = own_limit, operation.progress + 1
 
     @contextlib.contextmanager
-    def _on_copies(self, operation: Operation) -> Iterator[None]:
+    def _on_copies(self, has_room: bool) -> Iterator[None]:
         """A call that is left behind launches its kernel whenever its peer comes, which may be after it has raised."""
-        size = sum(tensor.numel() * tensor.element_size() for tensor in (*operation.inputs, *operation.outputs))
-        usual = {link: link.fitter for link in self._connection.links if size <= _MOST_STAGED_BYTES}
+        self.has_programs_memory = not has_room
+        usual = {link: link.fitter for link in self._connection.links if has_room}
         for link in usual:  # As for a library on the host that cannot end a call.
             link.fitter = Fitter(dataclasses.replace(link.info, streams=False, interruptible=False))
         try:
             yield
         finally:
+            self.has_programs_memory = False
             for link, fitter in usual.items():
                 link.fitter = fitter
 
@@ -114,6 +113,21 @@ class FirstCalls:
         keys = {f"first-call/{name}/{peer}": ranks[peer] for name, peers in meetings.items() for peer in peers}
         absent = () if store.check(list(keys)) else {rank for key, rank in keys.items() if not store.check([key])}
         return ", ".join(f"rank {rank}" for rank in sorted(absent))
+
+
+def _kinds(operation: Operation, device: torch.device) -> list[Hashable]:
+    kinds: list[Hashable] = [(device, operation.name)] if operation.is_collective else []
+    return kinds + [(device, each.outgoing, each.peer, operation.coalesced) for each in operation.messages]
+
+
+def _has_room(operation: Operation, device: torch.device) -> bool:
+    tensors = {id(tensor): tensor for tensor in (*operation.inputs, *operation.outputs)}
+    try:
+        with torch._C._DisableTorchDispatch():
+            _ = [torch.empty(each.numel(), dtype=each.dtype, device=device) for each in tensors.values()]
+    except RuntimeError:  # Not every allocator raises OutOfMemoryError.
+        return False
+    return True
 
 
 def _is_empty(operation: Operation) -> bool:

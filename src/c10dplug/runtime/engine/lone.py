@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from threading import get_ident
 
 import torch
@@ -10,7 +12,7 @@ from c10dplug.derive.arithmetic import flushes_denormals
 from c10dplug.derive.wire import Staged
 from c10dplug.runtime.engine.host import HostExecutor, has_modes
 from c10dplug.runtime.engine.queue import Lone, Queue
-from c10dplug.runtime.engine.runner import Runner
+from c10dplug.runtime.engine.runner import Action, Runner
 from c10dplug.runtime.link.link import SLICE_SECONDS, Link
 from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.plan.plans import Arguments, Plan
@@ -59,13 +61,13 @@ class LoneCalls:
         return lone
 
     @held
-    def wait(self, lone: Lone) -> None:
-        """Finish a call that is parked, if this thread is as the hook's was."""
+    def wait(self, lone: Lone) -> bool:
+        """Finish a call that is parked, if this thread is as the hook's was. Say whether it has ended."""
         if has_modes() or not _suits_this_thread(lone.plan):
-            return
+            return False
         with self._queue.lock:
             if lone.driver or lone.operation is not None:
-                return
+                return False
             lone.driver, handle = get_ident(), lone.handle
         try:
             if is_ready := (poll := self._link.poll) is None or poll(handle, SLICE_SECONDS):
@@ -75,31 +77,44 @@ class LoneCalls:
         else:
             if not is_ready or not self._queue.leave_slot(lone):
                 self._go_on(lone, self._nothing_left if is_ready else handle, False)
+        return lone.operation is None
 
     def _go_on(self, lone: Lone, outcome: object, waits: bool) -> None:
-        """`outcome` is what the hook returned, what was raised, or that nothing is left."""
-        operation, plan, arguments = self._queue.operation_of(lone), lone.plan, lone.arguments
-        message = plan.message and Staged(plan.message.outgoing, arguments[0], plan.message.peer, plan.message.tag, b"")
-        outcomes = [outcome]  # An error's traceback must not lead back to it.
-        if outcome is not None and outcome is lone.handle:  # Now, since after a failure `start` does not run.
-            operation.handles.append((outcomes.pop(), message, arguments))
-        lone.let_go()
-        del outcome
+        with resumed(lone, outcome, self._link, self._runner, self._queue) as (operation, start):
+            del outcome
+            self._executor.go_on(operation, waits, start)
 
-        def start(operation: Operation, waits: bool) -> None:
-            if not outcomes:
-                return
-            if isinstance(outcomes[0], BaseException):
-                operation.peer = message and message.peer
-                raise outcomes.pop()  # type: ignore[misc]
-            if outcomes[0] is NotImplemented and message is None:
-                operation.declined = True
-                self._runner.start(operation, waits)
-            else:
-                self._link.record(operation, plan.hook, outcomes[0], message, arguments)
 
-        self._executor.go_on(operation, waits, start)
-        outcomes.clear()
+@contextlib.contextmanager
+def resumed(
+    lone: Lone, outcome: object, link: Link, runner: Runner, queue: Queue
+) -> Iterator[tuple[Operation, Action]]:
+    """Yield the call's operation, and what takes the place of its start.
+
+    `outcome` is what the hook returned, what was raised, or that nothing is left.
+    """
+    operation, plan, arguments = queue.operation_of(lone), lone.plan, lone.arguments
+    message = plan.message and Staged(plan.message.outgoing, arguments[0], plan.message.peer, plan.message.tag, b"")
+    outcomes = [outcome]  # An error's traceback must not lead back to it.
+    if outcome is not None and outcome is lone.handle:  # Now, since after a failure `start` does not run.
+        operation.handles.append((outcomes.pop(), message, arguments))
+    lone.let_go()
+    del outcome
+
+    def start(operation: Operation, waits: bool) -> None:
+        if not outcomes:
+            return
+        if isinstance(outcomes[0], BaseException):
+            operation.peer = message and message.peer
+            raise outcomes.pop()  # type: ignore[misc]
+        if outcomes[0] is NotImplemented and message is None:
+            operation.declined = True
+            runner.start(operation, waits)
+        else:
+            link.record(operation, plan.hook, outcomes[0], message, arguments)
+
+    yield operation, start
+    outcomes.clear()
 
 
 def _suits_this_thread(plan: Plan) -> bool:

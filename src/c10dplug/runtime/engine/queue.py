@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from threading import get_ident
 from time import monotonic, time_ns
 from typing import Any
@@ -19,20 +19,23 @@ from c10dplug.runtime.recorder.recorder import Entry, Log
 
 _OPEN = Phase.OPEN
 _LONG_PAUSE_SECONDS = 10.0
+_NEW_NS = 150_000_000
 
 
 class Lone:
     """What a planned call puts in the slot in place of an operation."""
 
-    __slots__ = "arguments", "driver", "entry", "handle", "is_async", "operation", "plan", "tensors"
+    __slots__ = "arguments", "driver", "entry", "fence", "handle", "is_async", "operation", "plan", "tensors", "ticket"
 
     plan: Plan
     tensors: Tensors
     arguments: Arguments
     is_async: bool
+    ticket: int
     entry: Entry
     driver: int  # 0 while it is parked.
     handle: Any
+    fence: Any
     operation: Operation | None  # Once something has needed one.
 
     def let_go(self) -> None:
@@ -44,7 +47,8 @@ class Queue:
     """Holds each call from its issue until the library has let go of it.
 
     Most calls never meet another. Such a one only takes its numbers, its entry in the recorder and the slot. It moves
-    to the tables and the order when a second one comes, or when anything asks what is pending.
+    to the tables and the order when a second one comes, or when anything asks what is pending. With streams the device
+    keeps the order, so the slot is a line of any length, `enqueued`.
 
     `lock` guards the queue, the order, the callbacks, and every change of an operation's state or driver. No code of a
     plugin's runs under it.
@@ -62,6 +66,8 @@ class Queue:
         self.has_graphs = False  # Whether an operation has been captured.
         self._health, self._streams = health, info.streams
         self._slot: Operation | Lone | None = None
+        self.enqueued: deque[Lone] = deque()
+        self.fenced: dict[Operation, None] = {}  # Until the device has reached them, also after a failure.
         self._pending: OrderedDict[Operation, None] = OrderedDict()
         self._timed: OrderedDict[Operation, None] = OrderedDict()
 
@@ -86,15 +92,20 @@ class Queue:
 
     def take_slot(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool) -> Lone | None:
         with self.lock:
-            if self._slot or self._pending or self._health.phase is not _OPEN:
+            if self._health.phase is not _OPEN or running.turn or self.callbacks.in_hooks:  # It may be deferred.
                 return None
-            if running.turn or self.callbacks.in_hooks:  # It may have to be deferred.
+            if self._slot or (self._pending and not self._streams):
                 return None
-            lone = self._slot = Lone()
+            lone = Lone()
             lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
             lone.is_async, lone.driver = is_async, get_ident()
-            lone.handle = lone.operation = None
+            lone.handle = lone.fence = lone.operation = None
             lone.entry = self.log.add(plan.form, self._number(plan.is_collective), plan.message)
+            lone.ticket = self.last_ticket
+            if self._streams:
+                self.enqueued.append(lone)
+            else:
+                self._slot = lone
             return lone
 
     def park(self, lone: Lone) -> bool:
@@ -109,38 +120,73 @@ class Queue:
         with self.lock:
             if lone.operation is not None or self._health.phase is not _OPEN or now - ends[kind] > self.long_pause:
                 return False
-            self._slot = lone.handle = None
+            if self._streams:
+                self.enqueued.popleft()
+            self._slot = lone.handle = lone.fence = None
             ends[kind], lone.entry.ended = now, time_ns()
             lone.tensors = lone.arguments = ()
             return True
 
+    def has_only_new_calls(self) -> bool:
+        """Say whether all that is in flight is on a stream, and too new to need a clock."""
+        with self.lock:
+            if self._pending or not self.enqueued:
+                return False
+            return abs(time_ns() - self.enqueued[0].entry.created) < _NEW_NS
+
     @held
     def operation_of(self, lone: Lone) -> Operation:
         with self.lock:
-            if lone.operation is not None:
-                return lone.operation
-            operation = lone.operation = lone.plan.operation(lone.tensors, lone.arguments)
-            operation.ticket, operation.sequence, operation.entries = (
-                self.last_ticket,
-                lone.entry.sequence,
-                (lone.entry,),
-            )
-            operation.is_async, operation.inference, message = lone.is_async, lone.plan.inference, lone.plan.message
-            if lone.entry.ended:
-                operation.source = message.peer if message and not message.outgoing else None
-                operation.move_to(SUCCEEDED)
-                return operation
-            if lone.handle is not None:
-                operation.move_to(POSTED)
-            if not lone.driver:
-                operation.handles.append((lone.handle, None, lone.arguments))
-                lone.let_go()
-            else:
-                operation.driver, operation.inside = lone.driver, LIBRARY
-                if message:
-                    self.awaited[lone.driver] = operation, 0.0
-            self._slot = operation
+            if lone.operation is None and lone.entry.ended:
+                self._promote(lone).move_to(SUCCEEDED)
+            elif lone.operation is None and not self._streams:
+                self._slot = self._promote(lone)
+            while lone.operation is None:
+                self._enter(self._promote(self.enqueued.popleft()))
+            return lone.operation
+
+    def _promote(self, lone: Lone) -> Operation:
+        plan = lone.plan
+        operation = lone.operation = plan.operation(lone.tensors, lone.arguments)
+        operation.ticket, operation.sequence, operation.entries = lone.ticket, lone.entry.sequence, (lone.entry,)
+        operation.is_async, operation.inference = lone.is_async, plan.inference
+        if plan.message and not plan.message.outgoing:
+            operation.source = plan.message.peer
+        if lone.entry.ended:
             return operation
+        if lone.fence is not None:
+            self.note_fence(lone, lone.fence)
+            return operation
+        if lone.handle is not None:
+            operation.move_to(POSTED)
+        if not lone.driver:
+            operation.handles.append((lone.handle, None, lone.arguments))
+            lone.let_go()
+        else:
+            operation.driver, operation.inside = lone.driver, LIBRARY
+            if plan.message and not self._streams:
+                self.awaited[lone.driver] = operation, 0.0
+        return operation
+
+    def note_fence(self, call: Lone | Operation, fence: Any) -> bool:
+        """Note that a call is on its stream. Say whether it is still a lone one."""
+        with self.lock:
+            call.fence, call.driver = fence, 0
+            if isinstance(call, Operation):
+                operation = call
+            elif (operation := call.operation) is None:  # type: ignore[assignment]
+                return True
+            else:
+                call.let_go()
+            operation.fence, operation.driver, operation.inside = fence, 0, None
+            operation.move_to(POSTED)
+            if fence.captured:  # Nothing of it runs until its graph is replayed, so there is nothing to watch.
+                self.forget(operation)
+                self.has_graphs = True
+                self.log.succeed(operation)
+            else:
+                self.fenced[operation] = None
+            return False
 
     # Operations
 
@@ -151,6 +197,10 @@ class Queue:
                 if (call := self._slot) is not None:
                     self._enter(self.operation_of(call) if isinstance(call, Lone) else call)
                     self._slot = None
+        elif self.enqueued:
+            with self.lock:
+                if self.enqueued:
+                    self.operation_of(self.enqueued[-1])
         return self._pending
 
     @property
@@ -182,11 +232,9 @@ class Queue:
                     self.order.due.append(operation)
 
     def _place(self, operation: Operation) -> bool:
-        if isinstance(self._slot, Lone):  # While the last ticket is its own.
-            self.operation_of(self._slot)
         operation.sequence, operation.ticket = self._number(operation.is_collective), self.last_ticket
         self.log.record(operation)
-        if self._slot is None and not self._pending and not (operation.coalesced and operation.messages):
+        if not (self._slot or self._pending or self._streams or (operation.coalesced and operation.messages)):
             self._slot = operation
             return True
         needed, operation.needed = operation.needed, False  # A future can be asked for while it is deferred.
@@ -234,13 +282,6 @@ class Queue:
         else:
             self._pending.pop(operation, None)
             self._timed.pop(operation, None)
-
-    def leave_to_graph(self, operation: Operation) -> None:
-        """Nothing of a captured operation runs until its graph is replayed, so there is nothing to watch."""
-        with self.lock:
-            self.forget(operation)
-            self.has_graphs = True
-            self.log.succeed(operation)
 
     def is_empty(self) -> bool:
         return not self.pending

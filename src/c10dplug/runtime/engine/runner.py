@@ -14,6 +14,7 @@ import torch
 from c10dplug.derive.arithmetic import flushes_denormals
 from c10dplug.derive.collectives import movable
 from c10dplug.derive.wire import Message, Staged
+from c10dplug.devices import synchronize
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.health import Health, Stopped, summary
@@ -102,6 +103,8 @@ class Runner:
                     action(operation, argument)
             else:
                 action(operation, argument)
+            if self._link.synchronizes:  # The next driver, and the program, may be on another stream.
+                synchronize(operation.outputs or operation.inputs)
         except BaseException as error:
             operation.error, operation.inside = error, None
             peer = "" if operation.peer is None else f" with rank {self._link.global_ranks[operation.peer]}"

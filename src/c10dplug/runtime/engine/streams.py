@@ -3,76 +3,142 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import math
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from bisect import bisect_left
+from collections.abc import Hashable
 from datetime import timedelta
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from time import monotonic
 
 import torch
 
-from c10dplug.devices import likely_device, on_device
+from c10dplug.devices import Accelerator, accelerator_of, current_device, likely_device, on_device
 from c10dplug.runtime.engine.deadlines import Deadlines
+from c10dplug.runtime.engine.fences import Fence, Lanes
 from c10dplug.runtime.engine.first_calls import FirstCalls
-from c10dplug.runtime.engine.queue import Queue
-from c10dplug.runtime.engine.runner import Runner
+from c10dplug.runtime.engine.lone import resumed
+from c10dplug.runtime.engine.queue import Lone, Queue
+from c10dplug.runtime.engine.runner import Action, Runner
 from c10dplug.runtime.health import summary
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
-from c10dplug.runtime.operation import ENDED, FAILED, POSTED, Operation
+from c10dplug.runtime.operation import FAILED, Operation, Tensors
+from c10dplug.runtime.plan.plans import Arguments, Plan
+from c10dplug.runtime.process import captures
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import NoThread, Recurring, call_bounded, wait_until
 from c10dplug.runtime.process.variables import waits_block
+from c10dplug.signatures import signature_of
 
 _POLL_SECONDS = 0.0002
 _RETIRING_SECONDS = 0.1
 _FINISHING_SECONDS = 2.0
-_CAPTURE_MODE_RELAXED = 2
-_IN_ORDER = "in order"  # The lane of all that keeps one order.
-_UNCHANGED = contextlib.nullcontext()
 
 
 class StreamExecutor:
-    """Owns the side streams, and the fence of each operation until the device has reached it."""
+    """Puts each call on a stream, with a fence after it, and ends the call when the device has reached that."""
 
     def __init__(self, connection: Connection, runner: Runner, queue: Queue, deadlines: Deadlines) -> None:
         self._info = info = connection.info
         self._runner, self._queue, self._health = runner, queue, connection.health
-        self._module: Any = torch.get_device_module(info.device)
-        self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
+        self._link = link = connection.links[0]
+        self._hooks, self._nothing_left = link.data_hooks, link.nothing_left
         self._usual_device = connection.context.device  # The one it is bound to, or else that of its latest tensors.
-        self._first_calls = FirstCalls(connection, queue, deadlines) if info.connects_lazily else None
+        self.first_calls = FirstCalls(connection, queue, deadlines)
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
-        self._notices, self._last_look, self._was_paused = connection.notices, time.monotonic(), False
-        self._streams: dict[tuple[Hashable, torch.device], tuple[Any, Operation]] = {}  # Each with its last operation.
-        self._enqueuing = threading.RLock()
-        self._enqueued: dict[Operation, None] = {}
-        self._last: Fence | None = None  # Of the operations that keep their order.
-        self._retiring = Recurring(self._retire_reached)  # Querying and freeing events can block.
+        self._notices, self._informed_until = connection.notices, monotonic() + NOTICE_SECONDS
+        self._lanes, self._enqueuing = Lanes(), threading.RLock()
+        self._retiring = Recurring(self._retire_reached)  # Querying an event can block.
+
+    # Lone calls
+
+    def call_alone(
+        self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool, waits: bool
+    ) -> Lone | None:
+        """As `LoneCalls.call`. A stream keeps the order, so here any number of calls can do without an operation."""
+        accelerator = plan.accelerator or self._adopt(plan, tensors, arguments)
+        if (
+            accelerator is None
+            or accelerator.current_index() != accelerator.index
+            or monotonic() > self._informed_until
+        ):
+            return None
+        if accelerator.is_capturing(current := accelerator.current_stream()):
+            return None
+        if plan.inference and not torch.is_inference_mode_enabled():
+            return None
+        queue, lanes, self._usual_device = self._queue, self._lanes, accelerator.device
+        with self._enqueuing:
+            if (lone := queue.take_slot(plan, tensors, arguments, is_async)) is None:
+                return None
+            try:
+                function, takes_async_op, takes_signature = self._hooks[plan.hook]
+                if takes_async_op:
+                    arguments = (*arguments, is_async)
+                if takes_signature:
+                    arguments = (*arguments, signature_of(plan.call, lone.entry.sequence if plan.is_collective else 0))
+                fence = lanes.enter(accelerator, current, not waits, False, None)
+                try:
+                    result = function(*arguments)
+                    if result is not self._nothing_left and self._nothing_left and hasattr(result, "wait"):
+                        result.wait()
+                        result = self._nothing_left
+                finally:
+                    lanes.leave(fence, current, None)
+            except BaseException as error:
+                self._go_on(lone, error, accelerator, current)
+            else:
+                if result is not self._nothing_left:
+                    self._go_on(lone, result, accelerator, current)
+                elif queue.note_fence(lone, fence) and waits:
+                    lone.tensors = lone.arguments = ()
+        return lone
+
+    def _adopt(self, plan: Plan, tensors: Tensors, arguments: Arguments) -> Accelerator | None:
+        """Give a plan its device, once its calls only enqueue and keep the group's one order."""
+        model = plan.operation(tensors, arguments)
+        if self._waits_block or model.blocks_host or self._lane(model) is not None:
+            plan.goes_alone = False
+        elif not self.first_calls.connects(model, tensors[0].device):
+            plan.accelerator = accelerator_of(tensors[0].device)
+        return plan.accelerator
+
+    def _go_on(self, lone: Lone, outcome: object, accelerator: Accelerator, current: torch.Stream) -> None:
+        with resumed(lone, outcome, self._link, self._runner, self._queue) as (operation, start):
+            del outcome
+            self._carry_out(operation, accelerator, current, False, start)
+
+    def wait_alone(self, lone: Lone) -> bool:
+        if (fence := lone.fence) is not None:
+            fence.order_current_stream()
+            lone.tensors = lone.arguments = ()
+        return self._health.failure is None
+
+    # Operations
 
     def submit(self, operation: Operation) -> None:
-        queue, first_calls = self._queue, self._first_calls
-        if self._was_paused or time.monotonic() - self._last_look > NOTICE_SECONDS:
-            self._was_paused, self._last_look = False, time.monotonic()
-            self._notices.poll(STORE_SECONDS)  # The process has stood still, and the peers may have given up on it.
-        device = self._device_of(operation)
-        with self._enqueuing, _current(self._module, device):
-            current, capturing = self._module.current_stream(device), self._is_capturing()
+        queue = self._queue
+        if monotonic() > self._informed_until:  # The process has stood still, and the peers may have given up on it.
+            self._informed_until = monotonic() + NOTICE_SECONDS
+            self._notices.poll(STORE_SECONDS)
+        accelerator = accelerator_of(self._device_of(operation))
+        with self._enqueuing, accelerator.selected():
+            capturing = accelerator.is_capturing(current := accelerator.current_stream())
             with queue.lock:
                 queue.admit(operation)
                 operation.driver = threading.get_ident()
-            if first_calls is None or capturing or not first_calls.is_first(operation, device):
-                return self._carry_out(operation, current, capturing)
+            carry_out = partial(self._carry_out, operation, accelerator, current, capturing, self._runner.start)
+            if capturing or not self.first_calls.connects(operation, accelerator.device):
+                return carry_out()
             try:
-                first_calls.make(operation, partial(self._carry_out_on_helper, operation, current))
+                self.first_calls.make(operation, accelerator.device, accelerator.on_stream(current)(carry_out))
             except NoThread:
-                self._carry_out(operation, current, False)
+                carry_out()
             if self._health.failure is not None:  # The helper may be left behind, and then there is no fence.
                 self._hand_over(operation)
 
@@ -89,40 +155,31 @@ class StreamExecutor:
         if operation.device is not None:
             self._usual_device = operation.device
         elif self._usual_device.index is None:
-            return torch.device(self._info.device, self._module.current_device())
+            return current_device(self._info.device)
         return self._usual_device
 
-    def _carry_out_on_helper(self, operation: Operation, current: Any) -> None:
-        with on_device(current.device), self._module.stream(current):
-            self._carry_out(operation, current, False)
+    def _carry_out(
+        self, operation: Operation, accelerator: Accelerator, current: torch.Stream, capturing: bool, start: Action
+    ) -> None:
+        runner, lanes, lane = self._runner, self._lanes, self._lane(operation)
 
-    def _carry_out(self, operation: Operation, current: Any, capturing: bool) -> None:
-        queue = self._queue
-        if not self._runner.attempt(operation, self._enqueue, (current, capturing)):
-            self._runner.end(operation)
-            return
-        with queue.lock:
-            operation.driver = 0
-            operation.move_to(POSTED)
-        if capturing:
-            queue.leave_to_graph(operation)
+        def run(operation: Operation, _: None) -> None:
+            start(operation, True)
+            runner.advance(operation, math.inf)
+
+        try:
+            fence = lanes.enter(accelerator, current, operation.is_async, capturing, lane)
+            try:
+                if not runner.attempt(operation, run, None):
+                    self._cover_leftovers(operation)
+            finally:
+                lanes.leave(fence, current, lane)
+        except Exception as error:
+            operation.error = error
+            self._health.report(f"{operation} raised {summary(error)}", error)
+            runner.end(operation)
         else:
-            self._enqueued[operation] = None
-
-    def _enqueue(self, operation: Operation, caller: tuple[Any, bool]) -> None:
-        (current, capturing), module, lane = caller, self._module, self._lane(operation)
-        stream = current
-        if operation.is_async:
-            stream = self._side_stream(lane, current.device, operation)
-            stream.wait_stream(current)
-        if lane == _IN_ORDER and self._last is not None:
-            self._last.precede(stream, current, capturing)
-        with module.stream(stream) if operation.is_async else _UNCHANGED:
-            if not self._runner.attempt(operation, self._runner.run, None):
-                self._cover_leftovers(operation)
-        operation.fence = Fence(module, stream, capturing)
-        if lane == _IN_ORDER:
-            self._last = operation.fence
+            self._queue.note_fence(operation, fence)
 
     @staticmethod
     def _cover_leftovers(operation: Operation) -> None:
@@ -139,24 +196,15 @@ class StreamExecutor:
             return (message.outgoing, message.peer, message.tag)
         if not operation.is_collective and not operation.messages:  # A signal orders only its own stream.
             return operation.name
-        return _IN_ORDER
-
-    def _side_stream(self, lane: Hashable, device: torch.device, operation: Operation) -> Any:
-        """A new lane takes over an idle one's stream, since tags are many and a device has few streams."""
-        streams, key = self._streams, (lane, device)
-        if key not in streams:
-            idle = (each for each, (_, last) in streams.items() if each[1] == device and last.state >= ENDED)
-            streams[key] = streams.pop(old) if (old := next(idle, None)) else (self._module.Stream(device), operation)
-        streams[key] = streams[key][0], operation
-        return streams[key][0]
+        return None
 
     def wait(self, operation: Operation, seconds: float) -> bool:
         fence: Fence = operation.fence
         fence.order_current_stream()
         if (seconds < math.inf or operation.blocks_host or self._waits_block) and not fence.captured:
-            deadline = time.monotonic() + seconds
+            deadline = monotonic() + seconds
             while not fence.reached() and self._health.failure is None:
-                if time.monotonic() > deadline:
+                if monotonic() > deadline:
                     return False
                 time.sleep(_POLL_SECONDS)
         self._hand_over(operation)
@@ -179,13 +227,15 @@ class StreamExecutor:
     def watch_owner(self, operation: Operation, owner: object) -> None:
         """`check` sees to every operation."""
 
+    # Helpers
+
     def check(self) -> None:
         self._retiring.wake()
 
     def look_for_notices(self, now: float) -> None:
         """A peer's abort lets our next kernel end with garbage, so we have to hear of it even while we are idle."""
-        self._was_paused |= now - self._last_look > NOTICE_SECONDS
-        self._last_look = now
+        if now <= self._informed_until:
+            self._informed_until = now + NOTICE_SECONDS
         self._notices.poll()
 
     def retire_now(self) -> None:
@@ -193,106 +243,48 @@ class StreamExecutor:
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""
+        pending = list(self._queue.pending)
 
-        def reach_fences() -> bool:
-            self._allow_queries()
-            pending = list(self._queue.pending)
-            return wait_until(lambda: all(map(self.has_finished, pending)), _FINISHING_SECONDS)
+        def have_finished() -> bool:
+            with captures.kept_still(self._info.device) as may_query:
+                return may_query and all(map(self.has_finished, pending))
 
         try:
-            return call_bounded(reach_fences, _FINISHING_SECONDS, surely=True)
+            return call_bounded(lambda: wait_until(have_finished, _FINISHING_SECONDS), _FINISHING_SECONDS, surely=True)
         except Exception:
             return False
 
-    def _allow_queries(self) -> None:
-        """By default CUDA fails a graph capture when any other thread queries an event."""
-        if self._info.device == "cuda" and (
-            exchange := getattr(_cuda_driver(), "cuThreadExchangeStreamCaptureMode", None)
-        ):
-            exchange(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
-
     def _retire_reached(self) -> None:
+        queue = self._queue
         try:
-            self._allow_queries()
-            for operation in list(self._enqueued):
-                if operation.fence.reached():
-                    del self._enqueued[operation]
-                    self._runner.end(operation)
-                elif not self._info.concurrent_p2p:  # The others come after it.
-                    break
+            with captures.kept_still(self._info.device) as may_query, on_device(self._usual_device):
+                if not may_query:
+                    for operation in list(queue.fenced)[:1]:  # It may have finished, so its clock must not run.
+                        operation.progress += 1
+                    return
+                reached = self._reached_operations()
+                fences = [(lone, lone.fence) for lone in queue.enqueued.copy()]
+                count = bisect_left(fences, True, key=lambda each: each[1] is None or not each[1].reached())
+                for operation in reached:  # In here too, since that frees tensors.
+                    self._end(operation)
+                for lone, _ in fences[:count]:
+                    if not queue.leave_slot(lone):
+                        self._end(queue.operation_of(lone))
         except Exception as error:
             self._health.report(f"the device reported {summary(error)}", error)
-            while self._enqueued:  # No fence will be reached now. The abort comes before their buffers go.
-                self._runner.end(self._enqueued.popitem()[0])
+            for operation in list(queue.pending):  # No fence will be reached now.
+                if operation in queue.fenced:
+                    self._end(operation)
 
+    def _end(self, operation: Operation) -> None:
+        del self._queue.fenced[operation]
+        self._runner.end(operation)
 
-def _current(module: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Switching streams, and querying an event, open the thread's current device, which may be another rank's."""
-    return _UNCHANGED if module.current_device() == device.index else on_device(device)
-
-
-@cache
-def _cuda_driver() -> ctypes.CDLL | None:
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL("libcuda.so.1")
-    return None
-
-
-class Fence:
-    """The end of an operation on its stream."""
-
-    def __init__(self, module: Any, stream: Any, captured: bool) -> None:
-        self._module, self._stream, self._device, self.captured = module, stream, stream.device, captured
-        self._event = module.Event()
-        self._event.record(stream)
-        self._followers = [stream]
-
-    def precede(self, stream: Any, current: Any, capturing: bool) -> None:
-        """Order `stream`, which is or follows `current`, after this operation."""
-        # An event cannot cross the edge of a graph.
-        if capturing != self.captured or stream in self._followers or current in self._followers:
-            return
-        if not capturing:
-            stream.wait_event(self._event)
-            return
-        with self._module.stream(self._stream):
-            is_in_this_graph = self._module.is_current_stream_capturing()
-        if is_in_this_graph:  # Its event may still be of an earlier graph that used the same stream.
-            stream.wait_stream(self._stream)
-
-    def order_current_stream(self) -> None:
-        current = self._module.current_stream(self._device)
-        if current != self._stream:
-            current.wait_event(self._event)
-        if current not in self._followers:
-            self._followers.append(current)
-
-    def reached(self) -> bool:
-        if self.captured:
-            return False
-        with _current(self._module, self._device):
-            return bool(self._event.query())
-
-    def future(self, tensors: Sequence[torch.Tensor]) -> torch.futures.Future[Any]:
-        """Return a completed future whose consumers are ordered after the operation."""
-        future = _future_on(torch.futures.Future, self._device)(devices=[self._device])
-        with _current(self._module, self._device), self._module.stream(self._stream):
-            future.set_result(list(tensors) or _NoOutputs(self._device))
-        return future
-
-
-@cache
-def _future_on(base: Any, device: torch.device) -> Any:
-    class DeviceFuture(base):
-        def wait(self) -> Any:
-            with on_device(device):  # Or it opens the thread's current device, which may be another rank's.
-                return super().wait()
-
-    return DeviceFuture
-
-
-class _NoOutputs(list[torch.Tensor]):
-    """A future orders streams only through the tensors that it finds in its value, and it looks at attributes too."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.anchor = torch.empty(1, device=device)
+    def _reached_operations(self) -> list[Operation]:
+        reached = []
+        for operation in list(self._queue.fenced):
+            if operation.fence.reached():
+                reached.append(operation)
+            elif not self._info.concurrent_p2p:  # The others come after it.
+                break
+        return reached

@@ -77,7 +77,10 @@ class Aborter:
         """Decide once whether the process lives. The abort and every error wait for that."""
         health = self._health
         with self._deciding:
-            if self.is_spared or health.is_handled or health.failure is None or not self._has_unfinished_results():
+            is_handled = self.is_spared or health.is_handled
+            if self._streams and self._streams.first_calls.has_programs_memory:
+                is_handled = False  # Nothing could stop that call from writing to it later.
+            if is_handled or health.failure is None or not self._has_unfinished_results():
                 self.is_spared = True
                 return
             try:

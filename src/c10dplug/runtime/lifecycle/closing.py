@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from c10dplug.devices import free_graphs
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.executor import Executor
 from c10dplug.runtime.engine.queue import Queue
@@ -21,7 +20,7 @@ from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
 from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.process import exiting
+from c10dplug.runtime.process import captures, exiting
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import Job, Recurring, pool, wait_until
 from c10dplug.runtime.process.watchdog import watchdog
@@ -160,7 +159,7 @@ class Closing:
             if self._queue.pending:
                 self._health.give_up("the process exited with work pending", deliberate=not exiting.has_crashed())
             if self._queue.has_graphs:  # NCCL neither closes nor aborts while a graph that captured it lives.
-                free_graphs(self._info.device)
+                captures.reset_graphs()
 
         self.close(Policy(lambda: time.monotonic() > deadline, exiting.GRACE_SECONDS, abort_the_rest))
         self._dump.let_peers_dump()

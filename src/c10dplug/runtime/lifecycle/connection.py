@@ -154,16 +154,12 @@ class Connection:
 
 def _as_on_this_thread(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
     """Libraries bind to the current device, which is a property of the thread."""
-    module: Any = getattr(torch, device.type, None)
-    has_current = device.type != "cpu" and hasattr(module, "set_device")
-    chosen = chosen_device(device.type) if has_current else None
+    chosen = chosen_device(device.type)
     variables = contextvars.copy_context()
 
     def call() -> T:
         if chosen is None:
             return variables.run(function)
-        if not hasattr(module, "device"):
-            module.set_device(chosen.index)
         with on_device(chosen):
             return variables.run(function)
 

@@ -45,13 +45,13 @@ class Monitor:
         if now >= self._next_idle_poll and health.phase is Phase.OPEN:
             self._next_idle_poll = now + IDLE_POLL_SECONDS
             self._notices.poll()
-        if (oldest := queue.oldest()) is None:
+        oldest = None if (is_new := queue.has_only_new_calls()) else queue.oldest()
+        if oldest or is_new:
+            self._executor.check()
+            if self._links and health.failure is None:
+                self._asking.wake()
+        if oldest is None or health.failure is not None:
             return
-        self._executor.check()
-        if health.failure is not None:
-            return
-        if self._links:
-            self._asking.wake()
         if (reason := self._deadlines.overdue(now)) is not None:
             self._time_out(reason)
         self._mismatch.check(now)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from c10dplug.devices import on_device
+from c10dplug.devices import accelerator_of
 from c10dplug.runtime.operation import Operation
 from c10dplug.signatures import SIGNATURE_BYTES, Disagreement, signature_of
 
@@ -44,7 +43,7 @@ class Comparison:
             operation.checks += (functools.partial(self._check, pinned.copy_(rows, non_blocking=True), peers, mine),)
 
     def _fetch_and_check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
-        with on_device(rows.device), torch.get_device_module(rows.device).stream(_idle_stream(rows.device)):
+        with accelerator_of(rows.device).on_stream(_idle_stream(rows.device)):
             self._check(rows, peers, mine)
 
     def _check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
@@ -55,6 +54,6 @@ class Comparison:
 
 
 @functools.cache
-def _idle_stream(device: torch.device) -> Any:
+def _idle_stream(device: torch.device) -> torch.Stream:
     """The current one may be waiting for a later collective."""
-    return torch.get_device_module(device).Stream(device)
+    return torch.Stream(device)

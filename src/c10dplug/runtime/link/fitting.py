@@ -27,7 +27,7 @@ class Fitter:
         self._lends = not (info.streams or info.interruptible)
         self.fits_collectives = self._lends or info.alignment > 1
         self._fits_messages = self._lends or info.alignment > 1 or info.max_count
-        self.leaves_alone = not self._fits_messages and not info.streams  # With streams a first call may be staged.
+        self.leaves_alone = not self._fits_messages
         self._streams = info.streams
 
     def arguments(self, operation: Operation, hook: str, arguments: Sequence[Any], rank: int) -> tuple[Any, list[Step]]:

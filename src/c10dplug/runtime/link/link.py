@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from c10dplug.derive.wire import Staged, deadlock_free_key
+from c10dplug.devices import synchronize
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext
 from c10dplug.operations import OPERATIONS
@@ -57,9 +58,12 @@ class Link:
         self.only_tests = "poll" in hooks and "seconds" not in hooks["poll"].parameters
         self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self.nothing_left = None if info.blocking else FINISHED
+        #: Whether the host has to wait for the device's kernels, since the plugin knows nothing of their streams.
+        self.synchronizes = info.device != "cpu" and not info.streams
         self._turn = threading.RLock()
         # For other plugins the executors make one call at a time as it is.
-        self._takes_turns = self.coalesces or (not info.thread_safe and (info.concurrent_p2p or "poll" in hooks))
+        may_overlap = self.coalesces or (not info.thread_safe and (info.concurrent_p2p or "poll" in hooks))
+        self._takes_turns = may_overlap and not info.streams
         self.data_hooks = {name: self._adapted(name, hooks[name]) for name in hooks.keys() & OPERATIONS}
         self.poll = hooks["poll"].by_position(("handle", "seconds")) if "poll" in hooks else None
         if self.poll and self.only_tests:
@@ -68,7 +72,8 @@ class Link:
     def _adapted(self, name: str, hook: Hook) -> tuple[Callable[..., Any], bool, bool]:
         """Return a function of the specification's parameters, and which of the optional ones it takes."""
         given = tuple(each for each in OPERATIONS[name].parameters if each not in _OPTIONAL or each in hook.parameters)
-        return self._in_turn(hook.by_position(given)), "async_op" in given, "signature" in given
+        function = self._in_turn(hook.by_position(given))
+        return _after_kernels(function) if self.synchronizes else function, "async_op" in given, "signature" in given
 
     def _in_turn(self, function: Callable[..., Any]) -> Callable[..., Any]:
         turn = self._turn
@@ -303,6 +308,14 @@ class Link:
         self.data_hooks.clear()
         self._mailbox.close()
         self.communicator = self.poll = None
+
+
+def _after_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        synchronize([each for each in args if isinstance(each, torch.Tensor)])
+        return function(*args)
+
+    return call
 
 
 def _source_of(receive: Staged, result: object) -> int:

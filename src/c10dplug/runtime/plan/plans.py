@@ -30,6 +30,7 @@ class Plan:
 
     message: Message | None  # With no tensor.
     goes_alone = False  # Whether the hook takes the `arguments` as they are, on the caller's thread.
+    accelerator: Any = None  # With streams, once the library has connected for such calls.
 
     def __init__(self, model: Operation, collectives: Any, rank: int) -> None:
         self._is_in_place, self._outputs = model.inputs is model.outputs, len(model.outputs)

@@ -1,0 +1,138 @@
+"""Where an operation runs on a device with streams, and where it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from c10dplug.devices import Accelerator, on_device
+
+
+class Fence:
+    """An event after an operation, on its stream."""
+
+    __slots__ = "accelerator", "captured", "event", "followers", "is_reached", "stream"
+
+    def __init__(self, accelerator: Accelerator, stream: torch.Stream, captured: bool) -> None:
+        self.accelerator, self.stream, self.captured, self.is_reached = accelerator, stream, captured, False
+        self.followers = [stream]  # The streams that are known to come after it.
+        try:
+            self.event = accelerator.spare_events.pop()
+        except IndexError:
+            self.event = torch.Event(accelerator.device.type)
+
+    def __del__(self) -> None:
+        self.accelerator.spare_events.append(self.event)
+
+    def precede(self, stream: torch.Stream) -> None:
+        """Order `stream` after this operation. Both are in a capture, or neither is."""
+        if not self.captured:
+            stream.wait_event(self.event)
+            return
+        with self.accelerator.on_stream(self.stream):
+            is_in_this_graph = self.accelerator.is_capturing(self.stream)
+        if is_in_this_graph:  # Its event may still be of an earlier graph that used the same stream.
+            stream.wait_stream(self.stream)
+
+    def order_current_stream(self) -> None:
+        current = self.accelerator.current_stream()
+        if current != self.stream:
+            current.wait_event(self.event)
+            if current not in self.followers:
+                self.followers.append(current)
+
+    def reached(self) -> bool:
+        if not self.is_reached and not self.captured:
+            with self.accelerator.selected():
+                self.is_reached = self.event.query()
+        return self.is_reached
+
+    def future(self, tensors: Sequence[torch.Tensor]) -> torch.futures.Future[Any]:
+        """Return a completed future whose consumers are ordered after the operation."""
+        accelerator = self.accelerator
+        future = _future_on(torch.futures.Future, accelerator)(devices=[accelerator.device])
+        with accelerator.selected():
+            current = accelerator.current_stream()
+            accelerator.set_stream(self.stream)
+            try:
+                future.set_result(list(tensors) or _NoOutputs(accelerator.device))
+            finally:
+                accelerator.set_stream(current)
+        return future
+
+
+class Lanes:
+    """Gives each operation its stream. Those of one lane run in the order issued, whichever streams they come from.
+
+    All of a group's operations share the lane None, unless the library lets its messages pass them.
+    """
+
+    def __init__(self) -> None:
+        self._side_streams: dict[Accelerator, torch.Stream] = {}
+        self._last: list[Fence | None] = [None, None]  # Outside a capture and inside: no event crosses that edge.
+        self._others: dict[tuple[Hashable, Accelerator], Fence] = {}  # The last of each other lane.
+
+    def enter(
+        self, accelerator: Accelerator, current: torch.Stream, forks: bool, capturing: bool, lane: Hashable
+    ) -> Fence:
+        """Make current the stream of a new operation, which with `forks` is a side stream. `leave` has to follow."""
+        if not forks:
+            stream = current
+        elif lane is not None:
+            stream = self._stream_of(lane, accelerator)
+        elif accelerator in self._side_streams:
+            stream = self._side_streams[accelerator]
+        else:
+            stream = self._side_streams[accelerator] = torch.Stream(accelerator.device)
+        fence = Fence(accelerator, stream, capturing)
+        if forks:
+            fence.event.record(current)
+            stream.wait_event(fence.event)
+        if lane is None:
+            last = self._last[capturing]
+            if last is not None and current not in last.followers and stream != last.stream:
+                last.precede(stream)
+        if forks:
+            accelerator.set_stream(stream)
+        return fence
+
+    def leave(self, fence: Fence, current: torch.Stream, lane: Hashable) -> None:
+        if fence.stream is not current:
+            fence.accelerator.set_stream(current)
+        fence.event.record(fence.stream)
+        if lane is None:
+            self._last[fence.captured] = fence
+        elif fence.stream is not current:
+            self._others[lane, fence.accelerator] = fence
+
+    def _stream_of(self, lane: Hashable, accelerator: Accelerator) -> torch.Stream:
+        """A new lane takes over an idle one's stream, since tags are many and a device has few streams."""
+        others = self._others
+        if (last := others.get((lane, accelerator))) is not None:
+            return last.stream
+        for key, last in others.items():
+            if last.accelerator is accelerator and last.is_reached:
+                return others.pop(key).stream
+        return torch.Stream(accelerator.device)
+
+
+@cache
+def _future_on(base: Any, accelerator: Accelerator) -> Any:
+    class DeviceFuture(base):
+        def wait(self) -> Any:
+            if accelerator.current_index() == accelerator.index:
+                return super().wait()
+            with on_device(accelerator.device):  # Or it opens the current one, which may be another rank's.
+                return super().wait()
+
+    return DeviceFuture
+
+
+class _NoOutputs(list[torch.Tensor]):
+    """A future orders streams only through the tensors that it finds in its value, and it looks at attributes too."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.anchor = torch.empty(1, device=device)
