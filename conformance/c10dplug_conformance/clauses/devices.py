@@ -68,8 +68,6 @@ def no_foreign_context(rank: Rank, device_id: str) -> None:
     if not all(rank.exchange(internals.devices_with_context(rank.device) == {rank.device.index})):
         rank.notes["not_run"] = "the device does not show its contexts, or an import has opened them already"
         return
-    if not internals.shows_contexts(rank.device):  # The case can still fail.
-        rank.notes["not_run"] = "the device does not show its contexts. No rank allocated memory on another's"
 
     def expect_none(after: str) -> None:
         foreign = sorted(internals.devices_with_context(rank.device) - {rank.device.index})

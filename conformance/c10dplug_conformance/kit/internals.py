@@ -201,16 +201,7 @@ def operations_served(backend: Any) -> int:
     return backend._get_sequence_number_for_group()
 
 
-def shows_contexts(device: torch.device) -> bool:
-    return hasattr(torch._C, f"_{device.type}_hasPrimaryContext")
-
-
 def devices_with_context(device: torch.device) -> set[int]:
-    """Those of its type on which this process has a context. Where torch cannot tell, those where it has had memory."""
-    indices = range(torch.accelerator.device_count())
-    if shows_contexts(device):
-        return set(filter(getattr(torch._C, f"_{device.type}_hasPrimaryContext"), indices))
-    try:
-        return set(filter(torch.accelerator.max_memory_allocated, indices))
-    except (AttributeError, RuntimeError):  # An older torch, or an allocator that keeps no statistics.
-        return set()
+    """Those of its type on which this process has a context. Empty if torch cannot tell."""
+    has_context = getattr(torch._C, f"_{device.type}_hasPrimaryContext", lambda index: False)
+    return set(filter(has_context, range(torch.accelerator.device_count())))
