@@ -113,7 +113,7 @@ def _race(first: Call, finish: Finish) -> None:
 def ordered(rank: Rank, op: str, way: str, **choices: str) -> None:
     def finish(call: Call, issued: Callable[[], object]) -> list[torch.Tensor]:
         # A future orders a stream only through the tensors that it holds, and a rank that only sends has none.
-        return complete(call, "wait" if way == "future" and not call.results else way, issued)
+        return complete(call, "wait" if way in ("future", "callback") and not call.results else way, issued)
 
     with torch.Stream(rank.device):  # Unlike the default stream, it is ordered with no other by accident.
         if first := _new_call(rank, op, **choices):
