@@ -1,6 +1,7 @@
 """The XPU side has only its construction and its claims tested. The CPU side runs on the real oneCCL."""
 
 import ast
+import ctypes
 import inspect
 import sys
 from datetime import timedelta
@@ -15,6 +16,7 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug import GroupContext, ReduceOp, backend_of
 from c10dplug.cli.backends import describe
 from c10dplug.loading import catalog
+from c10dplug.runtime.process.variables import waits_block
 from c10dplug_xccl import ipex, xpu
 from ranks import run_ranks
 
@@ -98,6 +100,22 @@ def test_options_are_passed_on_or_refused(construct):
         construct(Xccl28, options=c10d.Backend.Options("xccl"))
     with pytest.raises(TypeError, match=r"takes Xccl210\.Options as pg_options"):
         construct(Xccl210, options=c10d.Backend.Options("xccl"))
+
+
+@pytest.mark.parametrize("variable", ["TORCH_XCCL_BLOCKING_WAIT", "XCCL_BLOCKING_WAIT"])
+def test_a_blocking_wait_is_the_frameworks_and_not_the_backends(variable, construct, monkeypatch):
+    (getenv := ctypes.CDLL(None).getenv).restype, seen = ctypes.c_char_p, []
+
+    class Reading(Xccl210):
+        def __init__(self, *arguments):
+            seen.append(getenv(b"TORCH_XCCL_BLOCKING_WAIT") or getenv(b"XCCL_BLOCKING_WAIT"))
+            super().__init__(*arguments)
+
+    monkeypatch.setenv(variable, "1")
+    construct(Reading)
+    Reading(None, 0, 1, Reading.Options())  # As a group of stock XCCL.
+    assert seen == [b"0", b"1"]
+    assert (waits_block("xpu"), waits_block("cuda")) == (True, False)
 
 
 def test_claims_only_what_xccl_has():

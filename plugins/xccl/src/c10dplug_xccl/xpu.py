@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +14,9 @@ from torch._C import _distributed_c10d as c10d
 from c10dplug import BackendInfo, GroupContext, ReduceOp
 from c10dplug.kits import NativeStreamCommunicator
 from c10dplug_xccl import ipex
+
+_BLOCKING_WAIT = "TORCH_XCCL_BLOCKING_WAIT"  # It outranks XCCL_BLOCKING_WAIT.
+_constructing = threading.Lock()
 
 
 class XcclCommunicator(NativeStreamCommunicator):
@@ -24,7 +31,26 @@ class XcclCommunicator(NativeStreamCommunicator):
             arguments.append(self.options_for(context, xccl.Options))
         elif context.options is not None:
             raise TypeError(f"plug-xccl takes no pg_options on torch {torch.__version__}, and got {context.options!r}")
-        super().__init__(context, xccl(*arguments))
+        with _waits_left_to_us():
+            backend = xccl(*arguments)
+        super().__init__(context, backend)
+
+
+@contextlib.contextmanager
+def _waits_left_to_us() -> Iterator[None]:
+    """With that variable a work's wait blocks the host, inside a hook, where no timeout can end it.
+
+    A backend reads it when it is constructed. ``os.environ`` keeps the user's value, which c10dplug heeds itself.
+    """
+    with _constructing:
+        os.putenv(_BLOCKING_WAIT, "0")
+        try:
+            yield
+        finally:
+            if _BLOCKING_WAIT in os.environ:
+                os.putenv(_BLOCKING_WAIT, os.environ[_BLOCKING_WAIT])
+            else:
+                os.unsetenv(_BLOCKING_WAIT)
 
 
 INFO = BackendInfo(

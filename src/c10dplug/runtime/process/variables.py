@@ -23,7 +23,8 @@ def flag(*variables: str) -> bool | None:
 
 
 def waits_block(device_type: str) -> bool:
-    return device_type == "cuda" and bool(flag("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
+    library = {"cuda": "NCCL", "xpu": "XCCL"}.get(device_type)
+    return bool(library and flag(f"TORCH_{library}_BLOCKING_WAIT", f"{library}_BLOCKING_WAIT"))
 
 
 def variables_spare_the_process(device_type: str) -> bool:
