@@ -15,7 +15,8 @@ from pathlib import Path
 from build import HERE
 
 _BACKENDS = {"plug-nccl": [], "nccl-library": ["--import", "nccl_library"]}
-_MULTICAST = {"with": ["--multicast"], "without": []}
+# The runs with multicast also load kernels lazily, so that both ways are judged in the same time.
+_MULTICAST = {"with": ["--multicast", "--lazy-loading"], "without": []}
 _EXPECTED_GAPS = "the device was simulated", "--quick ", "-k "
 
 

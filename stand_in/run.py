@@ -24,6 +24,7 @@ def _environment(options: argparse.Namespace) -> dict[str, str]:
         "C10DPLUG_STAND_IN_GPUS": str(options.gpus),
         "C10DPLUG_STAND_IN_MULTICAST": str(int(options.multicast)),
         "C10DPLUG_STAND_IN_SILENT_PEERS": str(int(options.silent_peers)),
+        "C10DPLUG_STAND_IN_LAZY_LOADING": str(int(options.lazy_loading)),
         "STAND_IN_KERNELS": str(libraries.kernels),
         "STAND_IN_TORCH": str(installation.torch / "lib/libtorch_cuda.so"),
         "TORCH_DISABLE_NATIVE_JIT": "1",  # Otherwise torch compiles a few eager operators with Triton.
@@ -35,6 +36,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=2, metavar="N", help="how many devices there are (default: 2)")
     parser.add_argument("--multicast", action="store_true", help="the devices support multicast, as with NVSwitch")
     parser.add_argument("--silent-peers", action="store_true", help="a dead peer is a hang, not a network error")
+    parser.add_argument("--lazy-loading", action="store_true", help="a kernel's first launch waits for the device")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     options = parser.parse_args()
     command = options.command[1:] if options.command[:1] == ["--"] else options.command

@@ -1,5 +1,6 @@
 """The kit for C libraries over the stand-in's NCCL: which device it connects for, and when it aborts."""
 
+import contextlib
 import dataclasses
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -179,6 +180,35 @@ def _late_peer(rank):
 
 def test_a_call_that_waits_for_a_peer_is_aborted_when_it_returns():
     run_simulated(_late_peer, backend=None, env={"NCCL_SOCKET_RETRY_CNT": "1"})  # Or it redials for a minute.
+
+
+def _flood(rank):
+    import nccl_library  # noqa: F401
+
+    import cuda_stand_in as nccl
+
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl-library", init_method(), timedelta(seconds=60), 2, rank)
+    dist.all_reduce(tensor := torch.ones(1, device="cuda"))
+    tensor.item()
+    if rank == 0:
+        backend_of().set_timeout(timedelta(seconds=2))
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            for _ in range(3000):
+                dist.all_reduce(tensor)
+        tensor.item()  # The device is free again.
+        post("raised")
+    else:  # Its own abort would release the kernels of rank 0.
+        abort = Link.abort
+        Link.abort = lambda link: (await_post("raised"), abort(link))
+        await_post("raised")
+    wait_until(lambda: not nccl.communicators_alive())
+    with contextlib.suppress(dist.DistBackendError):
+        dist.destroy_process_group()
+
+
+def test_a_call_that_finds_the_launch_queue_full_keeps_its_timeout():
+    run_simulated(_flood, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"}, deadline=60)
 
 
 def _own_device(rank):

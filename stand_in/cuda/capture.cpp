@@ -90,6 +90,7 @@ void issue(Stream& stream, Command command) {
     return;
   }
   lock.unlock();
+  stream.wait_for_room(kLaunchQueueDepth);
   command(stream);
 }
 

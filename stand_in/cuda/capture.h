@@ -14,6 +14,10 @@ struct Mark {
   Nodes nodes;
 };
 
+// CUDA does not document it. It is about this on the GPUs of recent years.
+constexpr uint64_t kLaunchQueueDepth = 1024;
+
+// Outside a capture, it blocks while the stream's launch queue is full.
 void issue(Stream& stream, Command command);
 // Issues a job that cannot block.
 void issue_job(Stream& stream, Job job);

@@ -2,6 +2,7 @@
 #include "launch.h"
 
 #include <chrono>
+#include <set>
 #include <thread>
 #include <unordered_map>
 
@@ -14,6 +15,19 @@ namespace stand_in {
 bool run_kernel_if_idle(cudaStream_t handle, const Job& kernel) {
   Stream* stream = nullptr;
   return !runtime_call([&] { stream = &stream_of(handle); }) && !capture_id(*stream) && stream->run_if_idle(kernel);
+}
+
+void load_kernel(cudaStream_t handle, const std::string& name) {
+  static auto& mutex = *new std::mutex;
+  static auto& loaded = *new std::set<std::pair<int, std::string>>;
+  if (!setting("C10DPLUG_STAND_IN_LAZY_LOADING", 0)) return;
+  runtime_call([&] {
+    Stream& stream = stream_of(handle);
+    std::unique_lock lock(mutex);
+    const bool is_new = loaded.emplace(stream.device, name).second;
+    lock.unlock();
+    if (is_new && !capture_id(stream)) drain_device(stream.device);
+  });
 }
 
 cudaError_t launch_kernel(cudaStream_t stream, Job kernel) {

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <functional>
+#include <string>
 
 namespace stand_in {
 
@@ -12,5 +13,8 @@ bool run_kernel_if_idle(cudaStream_t stream, const std::function<void()>& kernel
 
 // An exception of the kernel is a fault of the device.
 cudaError_t launch_kernel(cudaStream_t stream, std::function<void()> kernel);
+
+// With lazy loading, the first launch of a kernel on a device waits for all the work of that device.
+void load_kernel(cudaStream_t stream, const std::string& name);
 
 }  // namespace stand_in

@@ -60,6 +60,11 @@ Position Stream::end() {
   return {this, submitted_};
 }
 
+void Stream::wait_for_room(uint64_t depth) {
+  std::unique_lock lock(mutex_);
+  progressed_.wait(lock, [&] { return submitted_ - finished_ < depth; });
+}
+
 Stream& Stream::branch(size_t index) {
   std::lock_guard lock(mutex_);
   while (branches_.size() <= index) branches_.push_back(new Stream(device));

@@ -35,6 +35,8 @@ class Stream {
   // Later jobs start only when `position` has been reached.
   void follow(Position position);
   Position end();
+  // Blocks the host while `depth` jobs or more are unfinished.
+  void wait_for_room(uint64_t depth);
   // Where a graph that is launched on this stream runs one of its branches.
   Stream& branch(size_t index);
 

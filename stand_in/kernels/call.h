@@ -59,6 +59,7 @@ class Call {
   }
 
   Stack run() {
+    if (needs_a_kernel()) load_kernel(stream_, kernel_name());
     if (needs_the_data()) stream_.synchronize();
     const Stack mirrored = Mirror(Mirror::kSameMemory)(arguments_);
     Stack results;
@@ -107,6 +108,21 @@ class Call {
       }
       argument = at::detail::createCPUGenerator(seed);
     }
+  }
+
+  // Dense copies and zeroing are the driver's own.
+  bool needs_a_kernel() const {
+    if (tensors_.empty() || !tensors_[0].numel()) return false;
+    const at::Tensor &first = tensors_[0], &last = tensors_.back();
+    const bool moves_bytes = op_.schema().name() == "aten::copy_" || op_.schema().name() == "aten::zero_";
+    return !moves_bytes || !first.is_non_overlapping_and_dense() || first.dtype() != last.dtype() ||
+           first.sizes() != last.sizes() || first.strides() != last.strides();
+  }
+
+  // An operator shares its kernel with its in-place form, and has one for each dtype.
+  std::string kernel_name() const {
+    const std::string& name = op_.schema().name();
+    return name.substr(0, name.find_last_not_of('_') + 1) + " " + c10::toString(tensors_[0].scalar_type());
   }
 
   // Such an operator makes the host wait on a GPU too. Indexing does only with a mask.

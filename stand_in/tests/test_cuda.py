@@ -32,6 +32,46 @@ class Gate:
         torch.cuda.synchronize()
 
 
+def full_queue(rank):
+    tensor, launched = torch.zeros(1, device="cuda"), []
+
+    def launch():
+        for count in range(2000):
+            tensor.add_(1)
+            launched.append(count)
+
+    gate = Gate()  # It takes one place.
+    (thread := threading.Thread(target=launch)).start()
+    while len(launched) < 1023:
+        thread.join(0.01)
+    thread.join(0.2)
+    assert len(launched) == 1023
+    gate.open()
+    thread.join()
+    assert tensor.item() == 2000
+
+
+def test_a_full_launch_queue_blocks_the_host():
+    run_alone(full_queue)
+
+
+def lazy_loading(rank):
+    tensor = torch.ones(2, device="cuda").sin_()
+    doubles = tensor.double()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        gate = Gate()
+    tensor.sin().zero_().copy_(tensor)  # These have no kernel left to load.
+    (thread := threading.Thread(target=doubles.sin)).start()
+    thread.join(0.2)
+    assert thread.is_alive()
+    gate.open()
+    thread.join()
+
+
+def test_with_lazy_loading_a_first_launch_waits_for_the_device():
+    run_simulated(lazy_loading, size=1, backend=None, deadline=20, env={"C10DPLUG_STAND_IN_LAZY_LOADING": "1"})
+
+
 def streams(rank):
     source, side = torch.zeros(4, device="cuda"), torch.cuda.Stream()
     pinned = torch.zeros(4).pin_memory()
