@@ -7,6 +7,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from c10dplug import GroupContext, ReduceOp, hookimpl
 from c10dplug.kits import LibraryCommunicator, LibraryPlugin
+from c10dplug.runtime.process.threads import call_bounded
 
 PLAIN = "GetUniqueId CommDestroy CommAbort CommSplit CommGetAsyncError AllGather AllReduce GroupStart GroupEnd Special"
 SOURCE = """
@@ -183,6 +185,15 @@ def test_a_library_whose_abort_ends_calls(fields, hook, action, sticks_in, calls
     communicator = library.connect(**fields)
     with library.stuck(sticks_in, lambda: action(communicator)):
         getattr(communicator, hook)()
+    assert library.calls == calls.split()
+
+
+@pytest.mark.parametrize(("is_helper", "calls"), [(False, "CommAbort AllReduce"), (True, "AllReduce CommAbort")])
+def test_as_a_last_resort_an_abort_ends_a_call_that_holds_the_program(is_helper, calls, library):
+    communicator = library.connect()
+    call = partial(reduce, communicator)
+    with library.stuck("AllReduce", partial(call_bounded, call, SECONDS) if is_helper else call):
+        communicator.abort()
     assert library.calls == calls.split()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -10,8 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from c10dplug import backend_of, register_plugin, testing
+from c10dplug import ReduceOp, backend_of, register_plugin, testing
 from c10dplug.bridge.version import SPLITS_PYTHON_GROUPS
+from c10dplug.devices import accelerator_of
 from c10dplug.kits import LibraryCommunicator
 from c10dplug.runtime.link.link import Link
 from ranks import await_post, init_method, post
@@ -209,6 +211,53 @@ def _flood(rank):
 
 def test_a_call_that_finds_the_launch_queue_full_keeps_its_timeout():
     run_simulated(_flood, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"}, deadline=60)
+
+
+POOL = """
+#include <stddef.h>
+int ncclMemAlloc(void **, size_t), ncclMemFree(void *);
+void *allocate(size_t bytes, int device, void *stream) { void *at = 0; ncclMemAlloc(&at, bytes); return at; }
+void release(void *memory, size_t bytes, int device, void *stream) { ncclMemFree(memory); }
+"""
+
+
+def _pools(rank, path):
+    import nccl_library
+
+    import cuda_stand_in as nccl
+
+    allocator = lambda: torch.cuda.CUDAPluggableAllocator(path, "allocate", "release").allocator()  # noqa: E731
+    register_plugin("pooled", dataclasses.replace(nccl_library.plugin, pool_allocator=allocator))
+    dist.init_process_group("pooled", store=dist.HashStore(), rank=0, world_size=1)
+    first = backend_of().allocate_tensor(4, dtype=torch.float32, device=torch.device("cuda"))
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(backend_of().mem_allocator)):
+        second = torch.ones(4, device="cuda")
+    assert [call.buffer for call in nccl.calls("ncclMemAlloc")] == [first.data_ptr(), second.data_ptr()]
+    dist.all_reduce(first.copy_(second))
+    dist.destroy_process_group()
+    assert (first.tolist(), pool.use_count()) == ([1] * 4, 1)
+
+
+def test_memory_pools_get_the_librarys_memory(tmp_path):
+    command = ["cc", "-Wall", "-Werror", "-shared", "-fPIC", "-xc", "-o", tmp_path / "pool.so", "-"]
+    subprocess.run(command, input=POOL, text=True, check=True)
+    run_simulated(_pools, str(tmp_path / "pool.so"), size=1, backend=None)
+
+
+def _without_native_handle(rank):
+    accelerator_of(torch.device("cuda", 0)).current_stream = object  # As on torch 2.8.
+    nccl = start(rank, 1)
+    communicator = backend_of()._group._connection.links[0].communicator
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        communicator.all_reduce(torch.ones(1, device="cuda"), ReduceOp.SUM)
+    assert nccl.calls("ncclAllReduce")[-1].stream == stream.cuda_stream
+    torch.cuda.current_stream = lambda device: object()
+    with pytest.raises(dist.DistBackendError, match=r"override LibraryCommunicator\.stream"):
+        communicator.stream()
+
+
+def test_the_stream_without_native_handle():
+    run_simulated(_without_native_handle, size=1, backend=None)
 
 
 def _own_device(rank):

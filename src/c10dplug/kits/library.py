@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import importlib
+import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import SPEC_VERSION, BackendInfo, ReduceOp, hookimpl
 from c10dplug.kits.binding import FUNCTIONS, Binding
-from c10dplug.kits.library_communicator import LibraryCommunicator, guarded
+from c10dplug.kits.library_communicator import STEPS, LibraryCommunicator
+from c10dplug.operations import OPERATIONS
 
 CONNECTING = ("GetUniqueId", "CommInitRank")
 REQUIRED = ("CommDestroy", "AllGather")
 _GROUPS = ("GroupStart", "GroupEnd")
 _MESSAGES = ("Send", "Recv")
 _MEMORY = ("MemAlloc", "MemFree")
+_MINDING_IT_THEMSELVES = "all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "send", "recv"
 _FUNCTIONS_OF_HOOK = {
     "all_reduce": ("AllReduce",),
     "broadcast": ("Broadcast",),
@@ -120,7 +125,7 @@ class LibraryPlugin(BackendInfo):
                 members[hook] = None
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(BackendInfo)}
         fields |= {"dtypes": tuple(self.dtypes), "reduce_ops": tuple(self.reduce_ops)}
-        fields["communicator"] = guarded(self.communicator, members)
+        fields["communicator"] = _guarded(self.communicator, members)
         return BackendInfo(**fields)
 
     def _unusable_hooks(self) -> set[str]:
@@ -163,3 +168,42 @@ class LibraryPlugin(BackendInfo):
         self._binding.call("GetVersion", ctypes.byref(code))
         major, minor, patch = code.value // 10000, code.value // 100 % 100, code.value % 100  # As NCCL packs them.
         return f"{name} {major}.{minor}.{patch} ({code.value})"
+
+
+def _guarded(communicator: type[LibraryCommunicator], members: dict[str, object]) -> type:
+    """Return a subclass with these members, so that what the kit puts around its own methods holds for a plugin's."""
+    guards: dict[str, object] = {}
+    for name, member in inspect.getmembers(communicator, inspect.isfunction):
+        if name in (*_MINDING_IT_THEMSELVES, *STEPS) and member is getattr(LibraryCommunicator, name):
+            continue
+        options = getattr(inspect.getattr_static(communicator, name), "c10dplug_impl", None)
+        if options is not None and (options["specname"] or name) in OPERATIONS:
+            guards[name] = _minding_the_device(member)
+        elif name in ("call", "transfer"):
+            guards[name] = _keeping_the_handle(member)
+    return type(communicator.__name__, (communicator,), guards | members)
+
+
+def _minding_the_device(hook: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(hook)
+    def call(self: LibraryCommunicator, *args: Any, **kwargs: Any) -> Any:
+        tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+        self._serve_device(next((tensor.device for tensor in tensors), None))
+        outer_batches = self._open_batches
+        try:
+            return hook(self, *args, **kwargs)
+        except BaseException:
+            for _ in range(self._open_batches - outer_batches):  # Left open, they would put off the abort for good.
+                with contextlib.suppress(Exception):
+                    LibraryCommunicator.end_coalescing(self)
+            raise
+
+    return call
+
+
+def _keeping_the_handle(method: Callable[..., None]) -> Callable[..., None]:
+    def call(self: LibraryCommunicator, name: str, *args: Any) -> None:
+        with self._guard:
+            method(self, name, *args)
+
+    return call

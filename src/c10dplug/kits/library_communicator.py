@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -14,17 +13,20 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
-from torch.accelerator import current_device_index, current_stream
 
-from c10dplug.devices import on_device
+from c10dplug.devices import accelerator_of, current_device, on_device
 from c10dplug.hookspec import GroupContext, ReduceOp, hookimpl
 from c10dplug.kits.binding import Binding
 from c10dplug.kits.library_handle import ABORT, BATCH, DESTROY, GuardedHandle
 from c10dplug.kits.library_memory import LibraryAllocator
-from c10dplug.kits.library_placement import connected_devices, current_device, ranks_trust_current_devices
-from c10dplug.operations import OPERATIONS
+from c10dplug.kits.library_placement import (
+    connected_devices,
+    native_stream,
+    ranks_trust_current_devices,
+)
 
 _NO_COLOR = -1
+STEPS = "transfer", "stream", "call"
 _Blocks = Iterable[tuple[int, tuple[int, int]]]  # Each with its peer: the first element, and the count.
 
 # Those that wait for a first tensor to tell them their device, oldest first.
@@ -49,7 +51,8 @@ class LibraryCommunicator:
         ends_calls = self.plugin.abort_ends_calls
         self._guard = GuardedHandle(True if ends_calls is None and not self._streams else ends_calls, _freeing(self))
         self._open_batches = 0
-        self._index: int | None = None  # Of the device, once it is connected.
+        self._accelerator: Any = None  # With streams, once it is connected.
+        self._direct_device: torch.device | None = None  # Set if `_move` may call the library itself.
         self._allocators: dict[torch.device, LibraryAllocator] = {}
         self._pools: dict[torch.device, Any] = {}
         self._barrier_cell: torch.Tensor | None = None
@@ -94,26 +97,12 @@ class LibraryCommunicator:
         """As ``call``, and append the communicator and the current stream."""
         if (handle := self._guard.value) is None:
             raise dist.DistBackendError("the communicator was aborted")
-        if self._index is None:
-            self.call(name, *args, handle, None)
-        elif self._streams and current_device_index() == self._index:
-            self.call(name, *args, handle, c_void_p(self.stream()))
-        else:
-            with on_device(self.device):
-                self.call(name, *args, handle, c_void_p(self.stream()) if self._streams else None)
+        with self._accelerator.selected() if self._accelerator else on_device(self.device):
+            self.call(name, *args, handle, self._accelerator and c_void_p(self.stream()))
 
     def stream(self) -> int:
         """Return the current stream as the library takes it. Override it if that is not ``Stream.native_handle``."""
-        try:
-            return current_stream(self._index).native_handle  # type: ignore[attr-defined]
-        except (AttributeError, RuntimeError) as error:  # An older torch, or a device that does not implement it.
-            kind = self.device.type
-            with contextlib.suppress(AttributeError):
-                return getattr(torch.get_device_module(kind).current_stream(self.device), f"{kind}_stream")
-            raise dist.DistBackendError(
-                f"the library needs a stream, and neither torch.Stream.native_handle ({error}) nor "
-                f"torch.{kind}.current_stream().{kind}_stream gives one: override LibraryCommunicator.stream"
-            ) from None
+        return native_stream(self.device)
 
     def connect(self) -> c_void_p:
         """Return a new handle. Override it for a library that is initialised in another way."""
@@ -146,10 +135,17 @@ class LibraryCommunicator:
         return current_device(self.device.type) if self._lacks_device() else self.device
 
     def _connect_on(self, device: torch.device, handle: c_void_p | None = None) -> None:
-        self.device, self._index = device, None if device.type == "cpu" else device.index
+        self.device = device
+        if self._streams and device.index is not None:
+            self._accelerator = accelerator_of(device)
         with self._guard, on_device(device):
             self.handle = handle or self.connect()
         connected_devices.add(device)
+        overrides = any(getattr(type(self), name) is not getattr(LibraryCommunicator, name) for name in STEPS)
+        if self._accelerator and not overrides:
+            with on_device(device), contextlib.suppress(AttributeError, RuntimeError):
+                self._accelerator.current_stream().native_handle  # noqa: B018
+                self._direct_device = device
 
     def _serve_device(self, device: torch.device | None) -> None:
         """Precedes each data hook. ``device`` is that of its tensors, if it has any."""
@@ -174,29 +170,41 @@ class LibraryCommunicator:
             for _ in batches:
                 self.call("GroupStart")
 
+    def _move(self, tensor: torch.Tensor, name: str, args: tuple[Any, ...]) -> None:
+        """`transfer`, for the hooks that programs call most. Unless a step is overridden, it makes them all at once."""
+        accelerator = self._accelerator
+        if tensor.device == self._direct_device and accelerator.current_index() == accelerator.index:
+            status = self._guard.pass_to(self._binding.function(name), args, accelerator.current_stream().native_handle)
+            if status == 0:
+                return
+            if status is not None:
+                raise self._binding.error(name, status)
+        self._serve_device(tensor.device)
+        self.transfer(name, *args)
+
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
-        address = tensor.data_ptr()
-        self.transfer("AllReduce", address, address, tensor.numel(), self._dtypes[tensor.dtype], self._ops[op])
+        at = tensor.data_ptr()
+        self._move(tensor, "AllReduce", (at, at, tensor.numel(), self._dtypes[tensor.dtype], self._ops[op]))
 
     @hookimpl
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        address = tensor.data_ptr()
-        self.transfer("Broadcast", address, address, tensor.numel(), self._dtypes[tensor.dtype], root)
+        at = tensor.data_ptr()
+        self._move(tensor, "Broadcast", (at, at, tensor.numel(), self._dtypes[tensor.dtype], root))
 
     @hookimpl
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
-        address = tensor.data_ptr()
-        self.transfer("Reduce", address, address, tensor.numel(), self._dtypes[tensor.dtype], self._ops[op], root)
+        at = tensor.data_ptr()
+        self._move(tensor, "Reduce", (at, at, tensor.numel(), self._dtypes[tensor.dtype], self._ops[op], root))
 
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
-        self.transfer("AllGather", input.data_ptr(), output.data_ptr(), input.numel(), self._dtypes[input.dtype])
+        self._move(input, "AllGather", (input.data_ptr(), output.data_ptr(), input.numel(), self._dtypes[input.dtype]))
 
     @hookimpl
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
         dtype = self._dtypes[input.dtype]
-        self.transfer("ReduceScatter", input.data_ptr(), output.data_ptr(), output.numel(), dtype, self._ops[op])
+        self._move(input, "ReduceScatter", (input.data_ptr(), output.data_ptr(), output.numel(), dtype, self._ops[op]))
 
     @hookimpl
     def all_to_all(
@@ -254,16 +262,16 @@ class LibraryCommunicator:
 
     def _order_callers_stream(self) -> None:
         """A barrier has no tensor, so the stream that it has to finish on may be another device's."""
-        if self._streams and self._index is not None and current_device_index() != self._index:
-            current_stream().wait_stream(current_stream(self._index))
+        if (ours := self._accelerator) is not None and ours.current_index() != ours.index:
+            accelerator_of(current_device(self.device.type)).current_stream().wait_stream(ours.current_stream())
 
     @hookimpl
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        self.transfer("Send", tensor.data_ptr(), tensor.numel(), self._dtypes[tensor.dtype], peer)
+        self._move(tensor, "Send", (tensor.data_ptr(), tensor.numel(), self._dtypes[tensor.dtype], peer))
 
     @hookimpl
     def recv(self, tensor: torch.Tensor, peer: int) -> None:
-        self.transfer("Recv", tensor.data_ptr(), tensor.numel(), self._dtypes[tensor.dtype], peer)
+        self._move(tensor, "Recv", (tensor.data_ptr(), tensor.numel(), self._dtypes[tensor.dtype], peer))
 
     @hookimpl
     def supports_coalescing(self) -> bool:
@@ -337,44 +345,6 @@ class LibraryCommunicator:
     def _end(self, function: str) -> None:
         _unconnected.pop(self, False)
         self._guard.end(function)
-
-
-def guarded(communicator: type[LibraryCommunicator], members: dict[str, object]) -> type:
-    """Return a subclass with these members, so that what the kit puts around its own methods holds for a plugin's."""
-    guards: dict[str, object] = {}
-    for name, member in inspect.getmembers(communicator, inspect.isfunction):
-        options = getattr(inspect.getattr_static(communicator, name), "c10dplug_impl", None)
-        if options is not None and (options["specname"] or name) in OPERATIONS:
-            guards[name] = _minding_the_device(member)
-        elif name in ("call", "transfer") and member is not getattr(LibraryCommunicator, name):
-            guards[name] = _keeping_the_handle(member)
-    return type(communicator.__name__, (communicator,), guards | members)
-
-
-def _minding_the_device(hook: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(hook)
-    def call(self: LibraryCommunicator, *args: Any, **kwargs: Any) -> Any:
-        if not (args and type(args[0]) is torch.Tensor and args[0].device == self.device):
-            tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
-            self._serve_device(next((tensor.device for tensor in tensors), None))
-        outer_batches = self._open_batches
-        try:
-            return hook(self, *args, **kwargs)
-        except BaseException:
-            for _ in range(self._open_batches - outer_batches):  # Left open, they would put off the abort for good.
-                with contextlib.suppress(Exception):
-                    LibraryCommunicator.end_coalescing(self)
-            raise
-
-    return call
-
-
-def _keeping_the_handle(method: Callable[..., None]) -> Callable[..., None]:
-    def call(self: LibraryCommunicator, name: str, *args: Any) -> None:
-        with self._guard:
-            method(self, name, *args)
-
-    return call
 
 
 def _freeing(communicator: LibraryCommunicator) -> Callable[[str, c_void_p], None]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from c10dplug.runtime.process.threads import is_helper, wait_until
-
 ABORT, DESTROY = "CommAbort", "CommDestroy"
-PATIENCE_SECONDS = 1.0
+_PATIENCE_SECONDS = 1.0
 
 # The kinds of use. With streams, a helper makes only the calls that may connect.
 _CALL, _HELPERS_CALL, BATCH, QUERY = "call", "helper's call", "batch", "query"
@@ -18,10 +17,9 @@ _CALL, _HELPERS_CALL, BATCH, QUERY = "call", "helper's call", "batch", "query"
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
+        from c10dplug.runtime.process.threads import is_helper  # Describing a plugin does not load the runtime.
+
         self.kind = _HELPERS_CALL if is_helper() else _CALL
-
-
-_this_thread = _ThisThread()
 
 
 class GuardedHandle:
@@ -36,18 +34,28 @@ class GuardedHandle:
         self.ending: str | None = None
         self._abort_ends_calls, self._free = abort_ends_calls, free
         self._uses: list[str] = []
-        self._lock = threading.Lock()
+        self._lock, self._thread = threading.Lock(), _ThisThread()
 
     def __enter__(self) -> None:
-        self._uses.append(_this_thread.kind)
+        self._uses.append(self._thread.kind)
         if self.ending:
             with self._lock:  # Another thread may have missed this use, and be taking the handle.
                 pass
 
     def __exit__(self, *error: object) -> None:
-        self._uses.remove(_this_thread.kind)
+        self._uses.remove(self._thread.kind)
         if self.ending:
             self._free_despite()
+
+    def pass_to(self, function: Callable[..., int], args: tuple[Any, ...], stream: int) -> int | None:
+        """As a call under ``with``, in one frame. Return None, and call nothing, once the end is wanted."""
+        self._uses.append(kind := self._thread.kind)
+        try:
+            return None if (handle := self.value) is None or self.ending else function(*args, handle, stream)
+        finally:
+            self._uses.remove(kind)
+            if self.ending:
+                self._free_despite()
 
     def enter(self, kind: str) -> None:
         with self._lock:
@@ -72,10 +80,15 @@ class GuardedHandle:
             if self.ending != ABORT:
                 self.ending = function
         self._free_despite()
-        has_last_resort = function == ABORT and self._abort_ends_calls is None
-        if has_last_resort and not wait_until(lambda: _CALL not in self._uses, PATIENCE_SECONDS):
-            wait_until(lambda: QUERY not in self._uses, PATIENCE_SECONDS)
+        if function == ABORT and self._abort_ends_calls is None and not self._leaves_in_time(_CALL):
+            self._leaves_in_time(QUERY)
             self._free_despite(_CALL)
+
+    def _leaves_in_time(self, kind: str) -> bool:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while kind in self._uses and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return kind not in self._uses
 
     def _free_despite(self, *kinds: str) -> None:
         if self._abort_ends_calls and self.ending == ABORT:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from c10dplug.devices import on_device
+from c10dplug.devices import accelerator_of, on_device
 from c10dplug.kits.binding import Binding
 
 _LEAST_BYTES = 512
@@ -29,8 +29,8 @@ class LibraryAllocator:
         if not 0 <= (size := numel * dtype.itemsize) < 2**62:  # ctypes would wrap it around.
             raise ValueError(f"cannot allocate {numel} elements of {dtype}")
         with on_device(self._device):  # Asking opens the current device, which may be another rank's.
-            stream = torch.accelerator.current_stream() if self._streams else None
-            is_in_graph = stream is not None and _is_capturing(stream)
+            stream = accelerator_of(self._device).current_stream() if self._streams else None
+            is_in_graph = stream is not None and accelerator_of(self._device).is_capturing(stream)
         address = self._blocks.take(stream, size)
         self._sizes[address] = size
         storage = torch._C._construct_storage_from_data_pointer(address, self._device, size)
@@ -111,9 +111,3 @@ def _rounded(size: int) -> int:
     """Eight sizes for each power of two, so that tensors whose sizes vary share blocks."""
     step = max(_LEAST_BYTES, 1 << size.bit_length() >> 4)
     return max(-(-size // step), 1) * step
-
-
-def _is_capturing(stream: Any) -> bool:
-    if hasattr(stream, "is_capturing"):
-        return stream.is_capturing()
-    return getattr(torch.get_device_module(stream.device), "is_current_stream_capturing", bool)()

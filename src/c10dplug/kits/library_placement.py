@@ -1,16 +1,29 @@
-"""Which device a C library's communicator is for, in a group without ``device_id``."""
+"""Which device and stream a C library works on."""
 
 from __future__ import annotations
 
-import torch
+import contextlib
 
+import torch
+import torch.distributed as dist
+
+from c10dplug.devices import accelerator_of, current_device, device_count
 from c10dplug.hookspec import GroupContext
 
 connected_devices: set[torch.device] = set()
 
 
-def current_device(kind: str) -> torch.device:
-    return torch.device(kind, torch.accelerator.current_device_index())
+def native_stream(device: torch.device) -> int:
+    try:
+        return accelerator_of(device).current_stream().native_handle  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError) as error:  # An older torch, or a device that does not implement it.
+        kind, why = device.type, str(error).partition("\n")[0]
+    with contextlib.suppress(AttributeError):
+        return getattr(torch.get_device_module(kind).current_stream(device), f"{kind}_stream")
+    raise dist.DistBackendError(
+        f"the library needs a stream, and neither torch.Stream.native_handle ({why}) nor "
+        f"torch.{kind}.current_stream().{kind}_stream gives one: override LibraryCommunicator.stream"
+    )
 
 
 def ranks_trust_current_devices(context: GroupContext) -> bool:
@@ -21,7 +34,7 @@ def ranks_trust_current_devices(context: GroupContext) -> bool:
     store, current = context.store, current_device(context.device.type)
     if current.index:
         store.add("device/chosen", 1)
-    elif current not in connected_devices and torch.accelerator.device_count() > 1:
+    elif current not in connected_devices and device_count(current.type) > 1:
         store.add("device/unsure", 1)
     if store.add("device/answered", 1) == context.size:
         trusted = store.add("device/chosen", 0) or not store.add("device/unsure", 0)
