@@ -6,6 +6,7 @@ import gc
 import re
 import shutil
 import subprocess
+import types
 from importlib import metadata
 
 import pytest
@@ -52,13 +53,13 @@ def test_functions_match_the_header(nccl):
         return "size" if re.search("size_t|nranks", parameter) else "id" if "ncclUniqueId" in parameter else "int"
 
     kinds = {ctypes.c_size_t: "size", ctypes.c_int: "int", binding.unique_id: "id"}
-    for name, types in parameter_types(binding.unique_id).items():
+    for name, ours in parameter_types(binding.unique_id).items():
         declared = re.search(rf"\bnccl{name}\s*\(([^)]*)\)", header)
         assert binding.has(name) == bool(declared)
         assert declared or name in ("Gather", "Scatter", "AllToAllv")  # New in NCCL 2.28, and RCCL's.
         if declared:
             parameters = [each for each in declared[1].split(",") if each.strip() not in ("", "void")]
-            assert [kinds.get(each, "pointer") for each in types] == list(map(kind_in_c, parameters)), name
+            assert [kinds.get(each, "pointer") for each in ours] == list(map(kind_in_c, parameters)), name
 
 
 def test_real_library_answers(nccl):
@@ -129,6 +130,7 @@ def test_the_library_gets_no_integer_average(toy):
 def test_missing_library_or_symbol_is_a_reason(toy):
     assert "cannot load libabsent.so" in LibraryPlugin(path="libabsent.so", prefix="x", **TABLES).unavailable_reason()
     assert "does not export toyAllGather" in LibraryPlugin(path=toy, prefix="toy", **TABLES).unavailable_reason()
+    assert "'absent'" in LibraryPlugin(path=toy, prefix="toy", rank_imports=["absent"], **TABLES).unavailable_reason()
     with pytest.raises(PluginError, match="uses no function Allreduce"):
         LibraryPlugin(path=toy, prefix="toy", without=["Allreduce"], **TABLES)
 
@@ -137,7 +139,22 @@ def test_the_fields_reach_the_description(toy):
     def described(**fields):
         return Plugin("toy", LibraryPlugin(path=toy, prefix="toy", **TABLES | fields)).variants[0].info
 
+    fields = {"rank_imports": ["json"], "max_count": 99, "alignment": 8, "exports": ["call"], "note": "slow"}
+    assert {name: getattr(described(**fields), name) for name in fields} == fields
     assert described(streams=True, connects_lazily=True).connects_lazily
     assert described(sharing_variables={"TOY_HOST": "{rank}"}).sharing_variables == {"TOY_HOST": "{rank}"}
     with pytest.raises(PluginError, match="connects_lazily is for a device with streams"):
         described(connects_lazily=True)
+    with pytest.raises(PluginError, match="leaves out tag"):
+        Plugin("absent", LibraryPlugin(path="libabsent.so", prefix="x", tags=True, **TABLES))
+    with pytest.raises(PluginError, match="any_source needs a hook recv of your own"):
+        described(any_source=True)
+
+
+def test_a_module_stands_for_its_plugin(toy):
+    module = types.ModuleType("vendor")
+    module.LibraryPlugin, module.mine = LibraryPlugin, LibraryPlugin(path=toy, prefix="toy", **TABLES)
+    with pytest.raises(PluginError, match="name vendor:mine instead"):
+        Plugin("toy", module)
+    module.plugin = module.mine
+    assert Plugin("toy", module).variants[0].library_version() == "libtoy.so"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import pluggy
@@ -31,6 +32,8 @@ class Plugin:
     def __init__(self, name: str, holder: object, distribution: str | None = None) -> None:
         self.name = name
         self.label = f"plugin {name!r}" + (f" (from {distribution})" if distribution else "")
+        if inspect.ismodule(holder) and not hasattr(holder, "describe_backend"):
+            holder = self._plugin_in(holder)
         if inspect.isclass(holder):
             holder = holder()
         if "describe_backend" not in check_hooks(self.label, holder, ProcessHooks):
@@ -42,6 +45,14 @@ class Plugin:
         infos = described if isinstance(described, Sequence) and described else [described]
         self.variants = [Variant(self, info, check_backend(self.label, info)) for info in infos]
 
+    def _plugin_in(self, module: ModuleType) -> object:
+        """A module without hooks stands for its ``plugin``."""
+        members = {name: each for name, each in vars(module).items() if _has_hooks(each, module)}
+        if members and "plugin" not in members:
+            named = " or ".join(f"{module.__name__}:{name}" for name in members)
+            raise PluginError(f"{self.label} is a module without the hook describe_backend; name {named} instead")
+        return members.get("plugin", module)
+
     def variant(self, device: str | None) -> Variant:
         """Return the backend for a device type, or with none named the first that can run here."""
         if device is None:
@@ -51,6 +62,11 @@ class Plugin:
                 return variant
         served = ", ".join(variant.info.device for variant in self.variants)
         raise PluginError(f"{self.label} does not serve the device type {device!r}; it serves {served}")
+
+
+def _has_hooks(member: object, module: ModuleType) -> bool:
+    is_imported = inspect.ismodule(member) or (inspect.isclass(member) and member.__module__ != module.__name__)
+    return not is_imported and inspect.getattr_static(member, "describe_backend", None) is not None
 
 
 @dataclass(frozen=True)
