@@ -72,6 +72,31 @@ def test_list_shows_state_and_derivations(site):
     assert "derived:" in output
 
 
+DEVICES = """
+import c10dplug, c10dplug.kits
+
+class Plugin:
+    fields = {"device": "absent", "communicator": c10dplug.kits.NativeStreamCommunicator, "streams": True}
+
+    @c10dplug.hookimpl
+    def describe_backend(self):
+        return c10dplug.BackendInfo(spec_version=2, blocking=False, **self.fields)
+
+class Unimportable(Plugin):
+    fields = Plugin.fields | {"rank_imports": ["no_such_device"]}
+"""
+
+
+def test_list_names_what_a_device_lacks_and_outlives_a_crash(tmp_path):
+    install(tmp_path, "lacks", "[c10dplug]\nlacks = lacks:Plugin\nlost = lacks:Unimportable\n", DEVICES)
+    install(tmp_path, "crash", "[c10dplug]\ncrash = crash\n", "import os\nos.kill(os.getpid(), 9)\n")
+    output = c10dplug("list", PYTHONPATH=str(tmp_path))
+    assert "absent: cannot run here: its device lacks what c10dplug needs\n    lacking:      torch.absent." in output
+    assert "lacking:      importing no_such_device of rank_imports raises ModuleNotFoundError" in output
+    assert "crash (crash 1.0)\n  broken: the process that loaded it: killed by SIGKILL" in output
+    assert "cpu: ready" in output
+
+
 def _spellings(rank):
     assert all_reduce_works()
     for backend in "PLUG-GLOO", "cpu:plug-gloo":

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import importlib
+import multiprocessing
+import os
 
 from c10dplug.cli.backends import describe_variant, known_names
+from c10dplug.devices import current_device, lacking
 from c10dplug.errors import PluginError
+from c10dplug.kits import LibraryCommunicator
+from c10dplug.kits.library_placement import native_stream
 from c10dplug.loading import catalog
 from c10dplug.loading.checks import doubts
 from c10dplug.loading.plugin import Variant
 from c10dplug.operations import COLLECTIVES, OPERATIONS
+from c10dplug_conformance.pool.job import describe_exit
 from c10dplug_conformance.status import ExitStatus
+
+_SECONDS = 300  # A device's module may compile itself.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,21 +28,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     for name in catalog.names():
-        print(f"{name} ({catalog.distribution_of(name)})")
-        try:
-            for variant in catalog.load(name).variants:
-                _show(variant)
-        except PluginError as error:
-            print(f"  broken: {error}")
+        print(f"{name} ({catalog.distribution_of(name)})", flush=True)
+        # Each in a process of its own, since one can have only one PrivateUse1 device.
+        child = multiprocessing.get_context("fork").Process(target=_show_plugin, args=(name,), daemon=True)
+        child.start()
+        child.join(_SECONDS)
+        if child.exitcode != 0:
+            end = f"no answer in {_SECONDS} s" if child.exitcode is None else describe_exit(child.exitcode)
+            print(f"  broken: the process that loaded it: {end}")
+        child.kill()
         print()
     print("torch's own:", ", ".join(name for name in known_names() if name not in catalog.names()))
     return ExitStatus.OK
 
 
+def _show_plugin(name: str) -> None:
+    try:
+        for variant in catalog.load(name).variants:
+            _show(variant)
+    except PluginError as error:
+        print(f"  broken: {error}")
+    except BrokenPipeError:  # The parent finds that out too.
+        os._exit(0)
+
+
+def _lacking(variant: Variant) -> list[str]:
+    for module in variant.info.rank_imports:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            return [f"importing {module} of rank_imports raises {error!r}"]
+    if not (info := variant.info).streams:
+        return []
+    if not (lacks := lacking(info.device)) and getattr(info.communicator, "stream", None) is LibraryCommunicator.stream:
+        try:
+            native_stream(current_device(info.device))
+        except RuntimeError as error:
+            return [str(error)]
+    return lacks
+
+
 def _show(variant: Variant) -> None:
     description = describe_variant(variant)
-    state = f"cannot run here: {description.unavailable}" if description.unavailable else "ready"
-    print(f"  {description.device}: {state}")
+    lacks = [] if description.unavailable else _lacking(variant)
+    reason = description.unavailable or (lacks and "its device lacks what c10dplug needs")
+    print(f"  {description.device}: {f'cannot run here: {reason}' if reason else 'ready'}")
+    for lack in lacks:
+        print(f"    {'lacking:':14}{lack}")
     if variant.info.note:
         print(f"    {'note:':14}{variant.info.note}")
     for warning in doubts(variant.info, variant.hooks):
