@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shlex
 import site
 import sys
 import venv
@@ -11,6 +12,7 @@ import make_hooks
 import make_patches
 import pytest
 
+import demo
 from c10dplug.bridge.version import RELEASE
 from c10dplug_conformance import specification
 from c10dplug_conformance.torch_limits import TORCH_LIMITS
@@ -91,6 +93,30 @@ def test_programs(name, shell, tmp_path):
     shell(f"torchrun --nproc-per-node 2 {program.name}")
 
 
+OWN_HOOKS = """
+import c10dplug, own_hooks, torch, torch.distributed as dist
+c10dplug.register_plugin("own", own_hooks)
+dist.init_process_group("own", store=dist.HashStore(), rank=0, world_size=1)
+dist.broadcast(tensor := torch.ones(1, device="demo"), 0)
+assert (tensor.item(), c10dplug.backend_of().status()) == (1, 0)
+"""
+
+
+@pytest.mark.slow
+@demo.needs_demo
+def test_library_kit(shell, tmp_path):
+    demo.build()
+    variables = f"export PYTHONPATH={shlex.quote(str(demo.FOLDER))};"
+    library = shell(f"{variables} python -c 'import torch_demo; print(torch_demo.LIBDCCL)'").splitlines()[-1]
+    for block in re.findall(r"```console\n(.*?)```", page("library-kit.md"), re.DOTALL):
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
+            output = shell(f"{variables} LIBRARY={shlex.quote(library)}; {command}", 3 * (" conform " in command))
+            assert shown in output
+    assert re.search(r"^\d+ passed", output, re.MULTILINE), output
+    save_files(page("library-kit.md"), tmp_path)
+    shell(f"{variables} python -c {shlex.quote(OWN_HOOKS)}")
+
+
 def test_library_example_is_the_one_that_is_checked():
-    (block,) = re.findall(r"```python\n(.*?)```", page("library-kit.md"), re.DOTALL)
+    block, _ = re.findall(r"```python\n(.*?)```", page("library-kit.md"), re.DOTALL)
     assert block in (ROOT / "examples/plugins/nccl_library.py").read_text()

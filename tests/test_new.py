@@ -2,6 +2,9 @@
 
 import ast
 import json
+import runpy
+import shutil
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -36,6 +39,48 @@ def test_refusals_write_nothing(name, message, tmp_path, capsys):
     assert main(["new", name]) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.rglob("*")] == ["full", "mine"]
+
+
+ODD = """lib "o'dd" \\ $name \N{GRINNING FACE}\n.so"""
+
+
+@pytest.fixture
+def library(tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    names = "GetUniqueId", "CommInitRank", "CommDestroy", "Allgather", "AlltoAllv"
+    source = "".join(f"int {prefix}{name}(void) {{ return 0; }}" for name in names for prefix in ("pacme", "acme"))
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", ODD, "-"], input=source, text=True, check=True)
+    return tmp_path / ODD
+
+
+def test_a_plugin_over_a_library(library, tmp_path):
+    assert main(["new", "acme", "--library", ODD, "--prefix", "acme", "--device", "cpu", "--import", "json"]) == 0
+    (source,) = tmp_path.glob("acme/src/*/*")
+    plugin = runpy.run_path(source)["plugin"]
+    assert (plugin.path, plugin.streams, plugin.rank_imports) == (str(library), False, ["json"])
+    assert (plugin.spellings, plugin.unavailable_reason()) == ({"AllGather": "Allgather"}, None)
+    assert 'acme = "c10dplug_acme:plugin"' in (tmp_path / "acme/pyproject.toml").read_text()
+    assert "transport" not in (tmp_path / "acme/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--library", "./absent.so", "--prefix", "acme"], "absent.so is no file"),
+        (["--library", ".", "--prefix", "acme"], "is no file"),
+        (["--library", "libabsent.so", "--prefix", "acme"], "cannot load libabsent.so"),
+        (["--library", __file__, "--prefix", "acme"], "cannot load"),
+        (["--library", ODD, "--prefix", "ACME"], "ACMECommDestroy, ACMEAllGather; did you mean --prefix acme?"),
+        (["--library", ODD, "--prefix", "acme", "--import", "absent"], "cannot import absent"),
+        (["--library", ODD], "--library needs --prefix"),
+        (["--prefix", "acme"], "need --library"),
+    ],
+)
+def test_a_wrong_library_writes_nothing(arguments, message, library, tmp_path, capsys):
+    assert main(["new", "acme", "--device", "cpu", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [library]
 
 
 @pytest.mark.parametrize("name", ["Acme", "../up", "a b", "9lives", 'a"b'])

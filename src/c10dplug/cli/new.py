@@ -16,7 +16,9 @@ from string import Template
 import torch
 import torch.distributed as dist
 
+from c10dplug.cli.new_library import template_values
 from c10dplug.cli.origin import find_origin
+from c10dplug.errors import PluginError
 from c10dplug.loading import catalog
 from c10dplug_conformance.status import ExitStatus
 
@@ -26,35 +28,58 @@ _FILES = {
     "tox.ini": "tox.ini.in",
     ".gitignore": "gitignore.in",
     ".github/workflows/ci.yml": "ci.yml.in",
-    "src/{package}/__init__.py": "plugin.py.in",
-    "src/{package}/transport.py": "transport.py.in",
     "tests/test_plugin.py": "test_plugin.py.in",
 }
+_OVER_SOCKETS = {"src/{package}/__init__.py": "plugin.py.in", "src/{package}/transport.py": "transport.py.in"}
+_OVER_A_LIBRARY = {"src/{package}/__init__.py": "library.py.in"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", type=_backend_name, help="the backend's name, and the folder to write")
     parser.add_argument(
-        "--device", metavar="TYPE", type=_device_type, default="cpu", help="the device type it serves (default: cpu)"
+        "--device",
+        metavar="TYPE",
+        type=_device_type,
+        help="the device type it serves (default: cpu, and with --library torch's accelerator)",
+    )
+    library = parser.add_argument_group("a plugin over a C library with NCCL's API")
+    library.add_argument("--library", metavar="PATH", help="the shared library, which is loaded to check it")
+    library.add_argument("--prefix", type=_prefix, help="what its symbols start with, such as nccl")
+    library.add_argument(
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="a module that makes the device exist; may be repeated",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    name, folder = options.name, Path(options.name)
+    name, folder, library = options.name, Path(options.name), None
     origin = find_origin(metadata.distribution("c10dplug"))
     try:
-        refusal = _taken(name) or _occupied(folder)
+        refusal = _incomplete(options) or _taken(name) or _occupied(folder)
         if refusal is None:
-            _write(folder, _render(name, options.device, origin.requirement))
+            if options.library:
+                library = template_values(options.library, options.prefix, options.device, options.imports)
+            device = library["device"] if library else options.device or "cpu"
+            _write(folder, _render(name, device, origin.requirement, library))
+    except PluginError as error:
+        refusal = str(error)
     except OSError as error:
         refusal = f"cannot write ./{folder}: {error.strerror}"
     if refusal is not None:
         print(f"c10dplug new: error: {refusal}", file=sys.stderr)
         return ExitStatus.USAGE_ERROR
-    print(f"Wrote ./{name}. The part to replace is {name}/src/{_package(name)}/transport.py. Next:\n")
+    source = f"{name}/src/{_package(name)}"
+    if library:
+        print(f"Wrote ./{name}, for {device} tensors. Check {source}/__init__.py against the library's header. Next:\n")
+    else:
+        print(f"Wrote ./{name}. The part to replace is {source}/transport.py. Next:\n")
     print(f"  pip install -e ./{name}\n  c10dplug conform {name}")
-    if options.device != "cpu":
-        print(f"\nFirst read what {name}/README.md says about the device {options.device}.")
+    if device != "cpu" and not library:
+        print(f"\nFirst read what {name}/README.md says about the device {device}.")
     if origin.caveat:
         print(f"\nFor CI: {origin.caveat}.")
     return ExitStatus.OK
@@ -78,6 +103,20 @@ def _device_type(text: str) -> str:
     return text
 
 
+def _prefix(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot start a C symbol: for ncclAllReduce the prefix is nccl")
+    return text
+
+
+def _incomplete(options: argparse.Namespace) -> str | None:
+    if options.library:
+        return None if options.prefix else "--library needs --prefix, such as nccl for ncclAllReduce"
+    if options.library is not None or options.prefix or options.imports:
+        return "--prefix and --import need --library PATH"
+    return None
+
+
 def _package(name: str) -> str:
     return "c10dplug_" + name.replace("-", "_")
 
@@ -98,13 +137,20 @@ def _occupied(folder: Path) -> str | None:
     return f"./{folder} exists and is not a folder" if folder.exists() or folder.is_symlink() else None
 
 
-def _render(name: str, device: str, requirement: str) -> dict[str, str]:
+def _render(name: str, device: str, requirement: str, library: Mapping[str, str] | None) -> dict[str, str]:
     package = _package(name)
+    entry = f"{package}:plugin" if library else package
     release = re.fullmatch(r"(\d+\.\d+\.\d+)(\+.*)?", torch.__version__)  # No index has a development build.
     values = {
         "name": name,
         "device": device,
         "package": package,
+        "entry": entry,
+        "size": "3",
+        "totals": "[6.0, 6.0, 6.0]",
+        "page": "guide.md",
+        "transport_row": f"| `src/{package}/transport.py` | The part to replace with your library: TCP on loopback, "
+        "with no authentication |\n",
         "distribution": package.replace("_", "-"),
         "version": metadata.version("c10dplug").partition("+")[0],
         "python": "{}.{}".format(*sys.version_info),
@@ -121,11 +167,17 @@ def _render(name: str, device: str, requirement: str) -> dict[str, str]:
             "recv": 'self.transport.recv(host := torch.empty_like(tensor, device="cpu"), peer)\n'
             "        tensor.copy_(host)",
             "default": "\n# init_process_group() with no backend picks this one, unless torch has one for the device.\n"
-            f'[project.entry-points."{catalog.DEFAULTS}"]\n{device} = "{package}"\n',
+            f'[project.entry-points."{catalog.DEFAULTS}"]\n{device} = "{entry}"\n',
+            "size": "2",  # Each rank may need a device.
+            "totals": "[3.0, 3.0]",
             "runner": f" # Use a runner that has {device} devices.",
             "device_notes": _fill("README-device.md.in", values),
         }
-    return {path.format(package=package): _fill(template, values) for path, template in _FILES.items()}
+    if library:
+        notes = _fill("README-library.md.in", values)
+        values |= {**library, "page": "library-kit.md", "transport_row": "", "device_notes": notes}
+    files = _FILES | (_OVER_A_LIBRARY if library else _OVER_SOCKETS)
+    return {path.format(package=package): _fill(template, values) for path, template in files.items()}
 
 
 def _fill(template: str, values: Mapping[str, str]) -> str:
