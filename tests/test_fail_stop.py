@@ -192,7 +192,7 @@ def _connects_late(rank):
     with pytest.raises(dist.DistBackendError, match="waiting for rank 1 to connect"):
         dist.broadcast(tensor, 1)
     library = backend_of()._group.link.communicator
-    library._guarded_handle.ending = None  # The kernel is quicker than the abort that was put off.
+    library._guard.ending = None  # The kernel is quicker than the abort that was put off.
     tensor.fill_(7)
     post("refilled")
     eventually(lambda: not stand_in.calls_in_progress())

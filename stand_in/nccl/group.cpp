@@ -143,6 +143,11 @@ void add_task(const CommunicatorPointer& communicator, Job task) {
   open_group.tasks.push_back(std::move(task));
 }
 
+bool is_dry_run() {
+  static const bool is_dry = setting("C10DPLUG_STAND_IN_DRY_RUN", 0);
+  return is_dry;
+}
+
 void add_ending(Job ending) { open_group.endings.push_back(std::move(ending)); }
 
 }  // namespace stand_in
@@ -150,13 +155,13 @@ void add_ending(Job ending) { open_group.endings.push_back(std::move(ending)); }
 using namespace stand_in;
 
 ncclResult_t ncclGroupStart() {
-  record_call(__func__, {});
+  if (!is_dry_run()) record_call(__func__, {});
   ++depth;
   return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd() {
-  record_call(__func__, {});
+  if (!is_dry_run()) record_call(__func__, {});
   const ncclResult_t result = nccl_call([] { check(depth, ncclInvalidUsage, "ncclGroupEnd: not in a group call."); });
   return result == ncclSuccess ? end_group() : result;
 }

@@ -20,4 +20,7 @@ void add_task(const CommunicatorPointer& communicator, Job task);
 // Ending a communicator always blocks.
 void add_ending(Job ending);
 
+// For timing the host: no operation is checked, recorded or run.
+bool is_dry_run();
+
 }  // namespace stand_in

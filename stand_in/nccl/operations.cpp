@@ -101,6 +101,7 @@ class Checked {
 };
 
 ncclResult_t enqueue(const Request& request, const std::function<void(const Checked&)>& add) {
+  if (is_dry_run()) return ncclSuccess;
   record(request);
   return grouped_call([&] { add(Checked(request)); });
 }

@@ -189,3 +189,13 @@ def aborted_kernel(rank):
 
 def test_an_aborted_kernel_lets_that_of_its_peer_end():
     run_simulated(aborted_kernel, backend="gloo", bound=False, deadline=40)
+
+
+def dry_run(rank):
+    if rank == 0:  # Or it would wait for its peer.
+        assert reduced([1], torch.int32, dist.ReduceOp.SUM) == [1]
+    assert not cuda_stand_in.calls("ncclAllReduce", "ncclGroupEnd")
+
+
+def test_a_dry_run_moves_nothing():
+    run_simulated(dry_run, backend="nccl", env={"C10DPLUG_STAND_IN_DRY_RUN": "1"})
