@@ -44,10 +44,11 @@ class Accelerator:
         else:
             self.current_index, self.set_stream = module.current_device, module.set_stream
             self.current_stream = partial(module.current_stream, device.index)
-        if ask := getattr(module, "is_current_stream_capturing", None):
-            self.is_capturing = lambda _: ask()
+        ask = getattr(module, "is_current_stream_capturing", bool)  # A vendor's guard may not answer what this does.
+        if hasattr(torch.Stream, "is_capturing") and (ask is bool or device.type == "cuda"):
+            self.is_capturing = torch.Stream.is_capturing
         else:
-            self.is_capturing = getattr(torch.Stream, "is_capturing", lambda _: False)
+            self.is_capturing = lambda _: ask()
         #: Events are used again and never destroyed, since that opens the current device of whichever thread does it.
         self.spare_events: list[torch.Event] = []
 

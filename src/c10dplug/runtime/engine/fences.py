@@ -50,17 +50,18 @@ class Fence:
                 self.is_reached = self.event.query()
         return self.is_reached
 
-    def future(self, tensors: Sequence[torch.Tensor]) -> torch.futures.Future[Any]:
+    def future(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Return a completed future whose consumers are ordered after the operation."""
         accelerator = self.accelerator
-        future = _future_on(torch.futures.Future, accelerator)(devices=[accelerator.device])
-        with accelerator.selected():
-            current = accelerator.current_stream()
-            accelerator.set_stream(self.stream)
-            try:
-                future.set_result(list(tensors) or _NoOutputs(accelerator.device))
-            finally:
-                accelerator.set_stream(current)
+        if accelerator.current_index() != accelerator.index:
+            with on_device(accelerator.device):
+                return self.future(tensors)
+        future, current = _future_on(accelerator)([accelerator.device]), accelerator.current_stream()
+        accelerator.set_stream(self.stream)
+        try:
+            future.set_result(list(tensors) or _NoOutputs(accelerator.device))
+        finally:
+            accelerator.set_stream(current)
         return future
 
 
@@ -120,8 +121,8 @@ class Lanes:
 
 
 @cache
-def _future_on(base: Any, accelerator: Accelerator) -> Any:
-    class DeviceFuture(base):
+def _future_on(accelerator: Accelerator) -> Any:
+    class DeviceFuture(torch._C.Future):
         def wait(self) -> Any:
             if accelerator.current_index() == accelerator.index:
                 return super().wait()

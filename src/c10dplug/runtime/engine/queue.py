@@ -25,18 +25,16 @@ _NEW_NS = 150_000_000
 class Lone:
     """What a planned call puts in the slot in place of an operation."""
 
-    __slots__ = "arguments", "driver", "entry", "fence", "handle", "is_async", "operation", "plan", "tensors", "ticket"
-
     plan: Plan
     tensors: Tensors
     arguments: Arguments
     is_async: bool
-    ticket: int
     entry: Entry
+    ticket: int
     driver: int  # 0 while it is parked.
-    handle: Any
-    fence: Any
-    operation: Operation | None  # Once something has needed one.
+    handle: Any = None
+    fence: Any = None
+    operation: Operation | None = None  # Once something has needed one.
 
     def let_go(self) -> None:
         """Its operation has all this from now on."""
@@ -99,7 +97,6 @@ class Queue:
             lone = Lone()
             lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
             lone.is_async, lone.driver = is_async, get_ident()
-            lone.handle = lone.fence = lone.operation = None
             lone.entry = self.log.add(plan.form, self._number(plan.is_collective), plan.message)
             lone.ticket = self.last_ticket
             if self._streams:
@@ -155,7 +152,8 @@ class Queue:
         if lone.entry.ended:
             return operation
         if lone.fence is not None:
-            self.note_fence(lone, lone.fence)
+            self.note_fence(operation, lone.fence)
+            lone.let_go()
             return operation
         if lone.handle is not None:
             operation.move_to(POSTED)
@@ -168,16 +166,11 @@ class Queue:
                 self.awaited[lone.driver] = operation, 0.0
         return operation
 
-    def note_fence(self, call: Lone | Operation, fence: Any) -> bool:
-        """Note that a call is on its stream. Say whether it is still a lone one."""
+    def note_fence(self, operation: Operation, fence: Any) -> None:
+        """Note that an operation is on its stream."""
         with self.lock:
-            call.fence, call.driver = fence, 0
-            if isinstance(call, Operation):
-                operation = call
-            elif (operation := call.operation) is None:  # type: ignore[assignment]
-                return True
-            else:
-                call.let_go()
+            if operation.fence is not None:
+                return
             operation.fence, operation.driver, operation.inside = fence, 0, None
             operation.move_to(POSTED)
             if fence.captured:  # Nothing of it runs until its graph is replayed, so there is nothing to watch.
@@ -186,7 +179,6 @@ class Queue:
                 self.log.succeed(operation)
             else:
                 self.fenced[operation] = None
-            return False
 
     # Operations
 

@@ -95,7 +95,12 @@ class StreamExecutor:
             else:
                 if result is not self._nothing_left:
                     self._go_on(lone, result, accelerator, current)
-                elif queue.note_fence(lone, fence) and waits:
+                    return lone
+                lone.fence = fence  # Before the next line looks, since whatever makes the operation looks at this.
+                if lone.operation is not None:
+                    queue.note_fence(lone.operation, fence)
+                    lone.let_go()
+                elif waits:
                     lone.tensors = lone.arguments = ()
         return lone
 
