@@ -2,11 +2,14 @@
 
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from c10dplug import GroupContext, ReduceOp
+from c10dplug import BackendInfo, GroupContext, ReduceOp, hookimpl, register_plugin
+from c10dplug.bridge.version import HAS_CALL_CONFIG
 from c10dplug.kits import NativeCommunicator
+from ranks import run_ranks
 
 CONTEXT = GroupContext(
     store=None, rank=0, size=1, global_ranks=[0], name="alone", device=torch.device("cpu"), timeout=timedelta(seconds=9)
@@ -36,3 +39,33 @@ def test_a_native_backend_gets_the_options_of_each_call():
     for options, (is_async, op, root) in zip(made, calls, strict=True):
         assert (options.asyncOp, options.reduceOp.op.name, options.rootRank) == (is_async, op.name, root)
         assert communicator._options(dist.ReduceOptions, is_async, op, root) is options
+
+
+def _configs(rank):
+    seen = []
+
+    class Backend:
+        def allreduce(self, tensors, options):
+            seen.append(options.config)
+
+        shutdown = list
+
+    class Communicator(NativeCommunicator):
+        def __init__(self, context):
+            super().__init__(context, Backend())
+
+    class Plugin:
+        @hookimpl
+        def describe_backend(self):
+            return BackendInfo(spec_version=2, device="cpu", communicator=Communicator, blocking=False, tags=True)
+
+    register_plugin("configured", Plugin())
+    group, configs = dist.new_group(backend="configured"), [None] * 3 + [{"min_ctas": 2}] * 3 + [None]
+    for config in configs:
+        dist.all_reduce(torch.ones(1), group=group, config=config)
+    assert seen == configs
+
+
+@pytest.mark.skipif(not HAS_CALL_CONFIG, reason="torch has no config for one call")
+def test_the_config_of_a_call_reaches_the_backend_for_that_call_alone():
+    run_ranks(_configs, size=1)

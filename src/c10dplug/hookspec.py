@@ -412,6 +412,16 @@ class GroupHooks:
         sender's rank.
         """
 
+    # Settings of one call
+
+    @hookspec(firstresult=True)
+    def configure(self, config: Mapping[str, Any] | None) -> None:
+        """Take the ``config`` that the user gave a collective, which torch allows from 2.16.
+
+        It is called before that collective's first data hook, and with ``None`` when that has returned. Without this
+        hook a ``config`` is ignored, as on stock Gloo.
+        """
+
     # Progress
 
     @hookspec(firstresult=True)

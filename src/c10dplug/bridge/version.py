@@ -28,3 +28,6 @@ HAS_SYMMETRIC_MEMORY = RELEASE >= (2, 13)
 
 SPLITS_PYTHON_GROUPS = RELEASE >= (2, 9)
 """split_group asks the parent group for the child."""
+
+HAS_CALL_CONFIG = RELEASE >= (2, 16)
+"""The options of a collective have `config`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -31,7 +31,12 @@ class NativeCommunicator:
         self.context = context
         self.backend = backend
         # C++ only reads its options, so they can be made once. A method in Python might change them.
-        self._make_options = _new_options if _has_python_methods(type(backend)) else functools.cache(_new_options)
+        self._usual_options = _new_options if _has_python_methods(type(backend)) else functools.cache(_new_options)
+        self._make_options: Callable[..., Any] = self._usual_options
+
+    @hookimpl
+    def configure(self, config: Mapping[str, Any] | None) -> None:
+        self._make_options = self._usual_options if config is None else functools.partial(_configured_options, config)
 
     def _options(self, kind: Any, async_op: bool, op: ReduceOp | None = None, root: int | None = None) -> Any:
         return self._make_options(kind, self.operation_timeout, async_op, op, root)
@@ -119,6 +124,13 @@ def _new_options(kind: Any, timeout: timedelta, async_op: bool, op: ReduceOp | N
         options.reduceOp = _OPS[op]
     if root is not None:
         options.rootRank = root
+    return options
+
+
+def _configured_options(config: Mapping[str, Any], kind: Any, *settings: Any) -> Any:
+    options = _new_options(kind, *settings)
+    if hasattr(kind, "config") and kind is not c10d.GatherOptions:  # NCCL refuses one for the gather into a list.
+        options.config = config
     return options
 
 

@@ -120,6 +120,9 @@ class Group:
         )
         return plan
 
+    def configure(self, operation: Operation, config: Mapping[str, Any]) -> None:
+        operation.collectives = [partial(self.link.with_config, config, run) for run in operation.collectives]
+
     @held
     def issue(self, operation: Operation, async_op: bool) -> None:
         """Set an operation going. Without `async_op`, also wait for it."""

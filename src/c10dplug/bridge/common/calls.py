@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from c10dplug.bridge import version
 from c10dplug.bridge.common.registry import in_flight_context
 from c10dplug.bridge.dynamo import hide_methods
 from c10dplug.hookspec import ReduceOp
@@ -71,6 +72,8 @@ class Calls:
             timeout = _duration(timeout)
         if timeout > _NO_TIMEOUT:
             operation.timeout = timeout.total_seconds()
+        if version.HAS_CALL_CONFIG and (config := getattr(opts, "config", None)) is not None:
+            self._group.configure(operation, config)
         if getattr(opts, "asyncOp", True):
             return self._issue(operation, True)
         if in_flight_context() or profiling() or self._group.batches.open:

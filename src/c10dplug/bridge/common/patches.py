@@ -97,7 +97,7 @@ PATCHES = (
     Patch(Function(f"{CPP}._dump_fr_trace_json"), ALL, "The same", "common.flight_recorder.dump_json", stays=True),
     Patch(
         Function(f"{PYTHON}._maybe_attach_flight_recorder"),
-        Releases(first=(2, 16)),
+        Releases(first=(2, 15)),
         "torch's recorder would show each blocking call of a plugin as hung",
         "common.flight_recorder.attach",
     ),

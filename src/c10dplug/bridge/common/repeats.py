@@ -15,6 +15,7 @@ from c10dplug.bridge.common.calls import Calls, is_thread_profiled, profiler
 from c10dplug.bridge.common.frames import inside_functional_op, inside_send_or_recv
 from c10dplug.bridge.common.registry import in_flight_context
 from c10dplug.bridge.common.work import LoneWork, Work
+from c10dplug.bridge.version import HAS_CALL_CONFIG
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.signals import held
@@ -136,7 +137,7 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
             return MISS
         if not plan.is_collective:
             is_async, waits = True, inside_send_or_recv(entry + 3)
-        elif opts.timeout > _NO_TIMEOUT:
+        elif opts.timeout > _NO_TIMEOUT or (HAS_CALL_CONFIG and getattr(opts, "config", None) is not None):
             return MISS
         else:
             waits = not (is_async := opts.asyncOp)

@@ -4,6 +4,8 @@ from c10dplug.bridge.patching import (
     CPP,
     FROM_2_14,
     GROUP,
+    PYTHON,
+    Function,
     GroupKernels,
     GroupMethod,
     Patch,
@@ -76,6 +78,12 @@ PATCHES = (
         FROM_2_14,
         "The subgroup needs these methods too. Up to 2.15 it fails for a rank that joins no subgroup",
         "torch214.replacements.split_group",
+    ),
+    Patch(
+        Function(f"{PYTHON}._supports_encryption_psk"),
+        Releases(first=(2, 16)),
+        "`split_group` knows by its class which backend can encrypt, so it is shown the one that a plugin wraps",
+        "torch214.replacements.ask_of_wrapped_backend",
     ),
 )
 

@@ -9,6 +9,7 @@ from torch._C import _distributed_c10d as c10d
 
 from c10dplug.bridge import version
 from c10dplug.bridge.common.access import backends_in, find_backend
+from c10dplug.bridge.common.backend import Common
 from c10dplug.bridge.patching import adopt
 
 
@@ -50,3 +51,7 @@ def add_ephemeral_timeout(stock: Any, group: Any, timeout: Any) -> None:
     stock(group, timeout)
     for backend in backends_in(group):
         backend._add_ephemeral_timeout(timeout)
+
+
+def ask_of_wrapped_backend(stock: Any, backend: Any) -> Any:
+    return stock(getattr(backend._group.communicator, "backend", backend) if isinstance(backend, Common) else backend)

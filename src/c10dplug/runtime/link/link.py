@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -112,6 +112,13 @@ class Link:
         for step in copies_back:
             self.then(step)
         return True
+
+    def with_config(self, config: Mapping[str, Any], run: Step) -> None:
+        self.call("configure", config=config)
+        try:
+            run()
+        finally:
+            self.call("configure", config=None)
 
     def _come_back(self, operation: Operation) -> None:
         """After a failure the program may have its memory back already, so nothing more may be written."""
