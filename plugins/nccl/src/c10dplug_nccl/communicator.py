@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,13 +21,15 @@ EXPORTS = (
 )
 
 
-def _nccl() -> Any:
-    return dist.ProcessGroupNCCL
-
-
 def _is_second_implementation() -> bool:
-    """From torch 2.16 the name stands for ``ProcessGroupNCCL2``."""
-    return _nccl() is getattr(dist, "ProcessGroupNCCL2", None)
+    """Say whether torch's ``nccl`` stands for ``ProcessGroupNCCL2``. From 2.16 that has the old class's name too."""
+    if dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None):
+        return True
+    return torch.__version__ >= "2.15" and os.getenv("TORCH_DIST_USE_NCCL2") != "0"
+
+
+def _nccl() -> Any:
+    return getattr(dist, "ProcessGroupNCCL2" if _is_second_implementation() else "ProcessGroupNCCL")
 
 
 class NcclCommunicator(NativeStreamCommunicator):
@@ -38,7 +41,7 @@ class NcclCommunicator(NativeStreamCommunicator):
         )
         self._probe: unwatched.ErrorProbe | None = unwatched.ErrorProbe() if is_unwatched else None
         if backend is None:
-            backend = self._construct(context, self.options_for(context, _nccl().Options))
+            backend = self._construct(context, self.options_for(context, dist.ProcessGroupNCCL.Options))
         super().__init__(context, backend)
         self.waits_for_members = _is_second_implementation()
         self.keeps_own_stream = wants_high_priority(context.options)
@@ -91,7 +94,7 @@ class NcclCommunicator(NativeStreamCommunicator):
         return None
 
     def _split_off(self, ranks: Sequence[int], context: GroupContext) -> NcclCommunicator:
-        options = self.options_for(context, _nccl().Options)
+        options = self.options_for(context, dist.ProcessGroupNCCL.Options)
         if hasattr(self.backend, "split"):
             with errors_left_to_us(watchdog=self._probe is None):
                 return NcclCommunicator(context, self.backend.split(context.store, list(ranks), options), self)
