@@ -1,8 +1,13 @@
-"""Staged and derived operations in a CUDA graph, on the stand-in. STREAM-5 captures only those that a library has."""
+"""What STREAM-5 does not ask of a CUDA graph, on the stand-in."""
+
+import gc
+import time
 
 import torch
 import torch.distributed as dist
 
+from c10dplug import backend_of
+from c10dplug.runtime.process import captures
 from simulated import needs_stand_in, run_simulated
 
 pytestmark = needs_stand_in
@@ -32,3 +37,47 @@ def _staged_and_derived(rank):
 def test_every_replay_stages_and_derives_anew():
     expected = [[[6 * factor] * 4, [3 * factor] * 4, [3 * factor] * 4] for factor in (1, 4)]
     assert run_simulated(_staged_and_derived) == [expected] * 2
+
+
+def _slow_capture(rank):
+    captures._cuda_driver = lambda: None
+    tensor, stream = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    for _ in range(2):
+        dist.all_reduce(tensor)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        dist.all_reduce(tensor)  # The helper has yet to see that it has ended.
+        stream.synchronize()
+        graph.capture_begin()
+        backend_of()._group.timeout = 0.2
+        time.sleep(0.8)
+        dist.all_reduce(tensor)
+        backend_of()._group.timeout = 60
+        graph.capture_end()
+    graph.replay()
+    assert tensor.tolist() == [16] * 4 and gc.isenabled()
+    graph.reset()
+
+
+def test_a_capture_needs_no_driver_and_may_outlast_the_timeout():
+    run_simulated(_slow_capture)
+
+
+def _collector(rank):
+    states = []
+
+    class Watched(torch._C._CUDAGraph):
+        def capture_begin(self, *args, **kwargs):
+            states.append(gc.isenabled())
+            super().capture_begin(*args, **kwargs)
+
+    tensor = torch.ones(1, device="cuda")
+    with torch.cuda.graph(type("Graph", (torch.cuda.CUDAGraph, Watched), {})()):
+        states.append(gc.isenabled())
+        tensor += 1
+    assert [*states, gc.isenabled()] == [False, True, True]
+
+
+def test_the_collector_rests_only_at_the_edge_of_a_capture():
+    run_simulated(_collector, size=1)

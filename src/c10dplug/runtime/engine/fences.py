@@ -122,7 +122,7 @@ class Lanes:
 
 @cache
 def _future_on(accelerator: Accelerator) -> Any:
-    class DeviceFuture(torch._C.Future):
+    class DeviceFuture(torch._C.Future):  # type: ignore[type-arg]
         def wait(self) -> Any:
             if accelerator.current_index() == accelerator.index:
                 return super().wait()

@@ -78,8 +78,9 @@ class Aborter:
         health = self._health
         with self._deciding:
             is_handled = self.is_spared or health.is_handled
+            remedy = f"To get an error instead, set {HANDLE_FAILURES}=1"
             if self._streams and self._streams.first_calls.has_programs_memory:
-                is_handled = False  # Nothing could stop that call from writing to it later.
+                is_handled, remedy = False, "A call that is connecting may yet write, and had no room for copies"
             if is_handled or health.failure is None or not self._has_unfinished_results():
                 self.is_spared = True
                 return
@@ -87,7 +88,7 @@ class Aborter:
                 self._tell_peers(health.failure)
                 exiting.say_last(
                     f"{health.backend}: ending the process, so that no unfinished result is used. The group failed "
-                    f"{health.where}: {health.reason()}. To get an error instead, set {HANDLE_FAILURES}=1"
+                    f"{health.where}: {health.reason()}. {remedy}"
                 )
                 self._dump.let_peers_dump()
             finally:  # This process may host the store, so it stays until the peers have read that.

@@ -1,0 +1,202 @@
+"""Repeated calls on streams, and plugins that know nothing of streams, on the C++ device."""
+
+import importlib
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import demo
+from c10dplug import BackendInfo, backend_of, hookimpl, register_plugin
+from c10dplug.devices import lacking
+from c10dplug.runtime.engine import first_calls
+from ranks import await_post, post
+from recording import eventually
+
+pytestmark = demo.needs_demo
+BACKENDS = pytest.mark.parametrize("backend", ["dccl-wrapped", "dccl-library"])
+HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
+tricks = []  # Each takes the place of one call of the hook all_reduce of `tricky`.
+
+
+def register_plugins():
+    wrapped = importlib.import_module("dccl_wrapped")
+
+    class Tricky(wrapped.Communicator):
+        @hookimpl
+        def all_reduce(self, tensor, op, async_op):
+            result = tricks.pop()() if tricks else None
+            return super().all_reduce(tensor, op, async_op) if result is None else result
+
+    class ThroughHost:
+        def __init__(self, context):
+            self.gloo = dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout)
+
+        @hookimpl
+        def all_gather(self, output, input):
+            self.gloo._allgather_base(gathered := torch.empty(len(output), dtype=input.dtype), input.cpu()).wait()
+            output.copy_(gathered)
+
+    def register(name, **fields):
+        info = BackendInfo(spec_version=2, device="demo", **fields)
+        register_plugin(name, type("Plugin", (), {"describe_backend": hookimpl(lambda self: info)})())
+
+    register("tricky", communicator=Tricky, blocking=False, streams=True, connects_lazily=True)
+    register("through-host", communicator=ThroughHost, blocking=True)
+
+
+def held(*args):
+    return importlib.import_module("torch_demo.controls").held(*args)
+
+
+def warm(call):
+    """From now on the call has a plan."""
+    for _ in range(3):
+        call()
+    torch.accelerator.synchronize()
+    eventually(backend_of()._group.queue.is_empty)
+
+
+def _no_operations(rank):
+    queue, tensors = backend_of()._group.queue, [torch.zeros(4, device="demo") for _ in range(3)]
+    streams = [torch.Stream() for _ in range(3)]
+    warm(lambda: dist.all_reduce(tensors[0]))
+    with queue.lock, held(streams[0]):  # With the lock, the watchdog makes no operation of them either.
+        with streams[0]:
+            tensors[0].fill_(rank + 1)
+            first = dist.all_reduce(tensors[0], async_op=True)
+        with streams[1]:  # Nothing but the group's order puts this after the first.
+            dist.all_reduce(tensors[0])
+        with streams[2]:
+            future = dist.all_reduce(tensors[0], async_op=True).get_future()
+        assert len(queue.enqueued) == 3
+    tensors[1].copy_(future.wait()[0])
+    assert tensors[1].tolist() == [12] * 4 and first.wait() and first.is_completed()
+
+
+@BACKENDS
+def test_repeated_calls_need_no_operation_and_keep_their_order(backend):
+    demo.run_on_demo(_no_operations, backend=backend)
+
+
+def _memory(rank):
+    warm(lambda: dist.all_reduce(torch.ones(4, device="demo")))
+    with held():
+        dist.all_reduce(waited := torch.ones(4, device="demo"), async_op=True).wait()
+        dist.all_reduce(blocking := torch.ones(4, device="demo"))
+        dist.all_reduce(dropped := torch.ones(4, device="demo"), async_op=True)
+        storages = [StorageWeakRef(each.untyped_storage()) for each in (waited, blocking, dropped)]
+        del waited, blocking, dropped
+        assert [each.expired() for each in storages] == [True, True, False]
+    eventually(storages[2].expired)
+
+
+@BACKENDS
+def test_a_repeated_call_keeps_its_tensors_until_it_is_waited_for_or_has_run(backend):
+    demo.run_on_demo(_memory, backend=backend)
+
+
+def _stuck(rank, where):
+    tensor = torch.ones(4, device="demo")
+    warm(lambda: dist.all_reduce(tensor))
+    if rank:
+        return await_post("raised") or backend_of().abort()
+    backend_of().set_timeout(timedelta(seconds=0.3))
+    if where == "in the hook":
+        tricks.append(lambda: eventually(lambda: backend_of()._group.health.failure))
+    with pytest.raises(dist.DistBackendError, match=r"all_reduce \(sequence number 4\) timed out"):
+        work = dist.all_reduce(tensor, async_op=True)
+        eventually(lambda: backend_of()._group.health.failure)
+        work.wait()
+    post("raised")
+
+
+@pytest.mark.parametrize("where", ["on the device", "in the hook"])
+def test_a_repeated_call_times_out(where):
+    demo.run_on_demo(_stuck, where, backend="tricky", env=HANDLED)
+
+
+def _other_outcomes(rank, is_async):
+    def call():
+        work = dist.all_reduce(tensor, async_op=is_async)
+        return work and work.wait()
+
+    tensor, stream = torch.ones(4, device="demo"), torch.accelerator.current_stream()
+    warm(call)
+    tricks.append(lambda: NotImplemented)
+    call()
+    assert tensor.tolist() == [16] * 4
+    dist.barrier(device_ids=[rank])
+    tricks.append(lambda: 1 / 0)
+    with pytest.raises(dist.DistBackendError, match="ZeroDivisionError"):
+        call()
+    assert torch.accelerator.current_stream() == stream
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_hook_of_a_repeated_call_may_decline_or_raise(is_async):
+    demo.run_on_demo(_other_outcomes, is_async, backend="tricky", env=HANDLED)
+
+
+def _left_behind(rank, has_room):
+    tensor, connected, backend = torch.ones(4, device="demo"), threading.Event(), backend_of()
+    first_calls._has_room = lambda *_: has_room
+    tricks.append(lambda: (post("stuck"), connected.wait())[0])
+    threading.Thread(target=lambda: (await_post("stuck"), backend.abort()), daemon=True).start()
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        dist.all_reduce(tensor)
+    connected.set()
+
+
+def test_a_first_call_that_has_the_programs_memory_is_never_left_behind(capsys):
+    demo.run_on_demo(_left_behind, True, backend="tricky", size=1)
+    demo.run_on_demo(_left_behind, False, backend="tricky", size=1, exit_codes={0: 1})
+    assert "had no room for copies" in capsys.readouterr().out
+
+
+def _room(rank):
+    huge = torch.zeros(1, device="demo").expand(2**48)
+    operation = type("Operation", (), {"inputs": [huge[: 2**10]], "outputs": []})
+    assert first_calls._has_room(operation, huge.device)
+    operation.outputs = [huge]
+    assert not first_calls._has_room(operation, huge.device)
+    assert lacking("demo") == []
+
+
+def test_the_room_for_copies_is_asked_of_the_allocator():
+    demo.run_on_demo(_room, size=1)
+
+
+def _without_streams(rank):
+    def soon(stream):
+        """Have the stream stand still for a moment."""
+        with held(stream):
+            holding.set()
+            time.sleep(0.1)
+
+    def doubled(future):
+        holding.clear()
+        threading.Thread(target=soon, args=(torch.accelerator.current_stream(),)).start()
+        holding.wait()
+        return future.value()[0].mul_(2)
+
+    side, holding = torch.Stream(), threading.Event()
+    for form in ["blocking", "wait", "callback"] * 3:
+        with side:
+            tensor = torch.zeros(4, 2, device="demo")[:, 0]
+            holding.clear()
+            threading.Thread(target=soon, args=(side,)).start()
+            holding.wait()
+            tensor.fill_(rank + 1)
+            work = dist.all_reduce(tensor, async_op=form != "blocking")
+            if work:
+                (work.get_future().then(doubled) if form == "callback" else work).wait()
+            assert tensor.clone().tolist() == [6 if form == "callback" else 3] * 4
+
+
+def test_a_plugin_without_streams_is_right_on_a_side_stream():
+    demo.run_on_demo(_without_streams, backend="through-host")
