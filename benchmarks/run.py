@@ -20,6 +20,7 @@ from c10dplug.bench.results import environment
 #: Each section's rounds at two and at four ranks.
 ROUNDS = {
     "overhead": {2: 25},
+    "streams": {2: 25},
     "importing": {2: 3},
     "calls": {2: 11, 4: 5},
     "blocking": {2: 15, 4: 7},

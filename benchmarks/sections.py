@@ -151,6 +151,14 @@ def overhead(rounds: Rounds) -> None:
         subprocess.run([sys.executable, Path(__file__).with_name("host_cost.py"), f"--rounds={count}"], check=True)
 
 
+def streams(rounds: Rounds) -> None:
+    here = Path(__file__).parent
+    for count in rounds.values():
+        command = [sys.executable, str(here / "stream_cost.py"), f"--rounds={count}"]
+        subprocess.run([sys.executable, str(here.parent / "stand_in/run.py"), *command, "nccl"], check=True)
+        subprocess.run([*command, "demo"], check=True)
+
+
 def importing(rounds: Rounds) -> None:
     without, added = _import_seconds(rounds[2])
     cells = [
