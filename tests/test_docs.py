@@ -120,3 +120,7 @@ def test_library_kit(shell, tmp_path):
 def test_library_example_is_the_one_that_is_checked():
     block, _ = re.findall(r"```python\n(.*?)```", page("library-kit.md"), re.DOTALL)
     assert block in (ROOT / "examples/plugins/nccl_library.py").read_text()
+
+
+def test_wrapping_example_is_the_one_that_is_judged():
+    assert (ROOT / "cpp_device/plugins/dccl_wrapped.py").read_text(encoding="utf-8") in page("wrapping.md")
