@@ -147,7 +147,7 @@ def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs
     if plan.goes_alone and (lone := group.call_alone(plan, tensors, arguments, is_async, waits)) is not None:
         if not is_async:
             if lone.operation is not None:
-                group.finish(lone.operation)
+                group.finish(group.operation_of(lone))
             return None
         work = LoneWork(group, lone, tensors[plan.results])
     else:

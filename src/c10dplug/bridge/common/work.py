@@ -203,7 +203,7 @@ class LoneWork(Work):
 
     @property
     def operation(self) -> Operation:  # type: ignore[override]
-        return self._lone.operation or self.group.operation_of(self._lone)
+        return self.group.operation_of(self._lone)  # Under the lock, since another thread may be making it.
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         lone = self._lone
