@@ -15,16 +15,15 @@ from pathlib import Path
 from build import HERE
 
 _BACKENDS = {"plug-nccl": [], "nccl-library": ["--import", "nccl_library"]}
-# The runs with multicast also load kernels lazily, so that both ways are judged in the same time.
-_MULTICAST = {"with": ["--multicast", "--lazy-loading"], "without": []}
+_MULTICAST = {"with": ["--multicast"], "without": []}
 _EXPECTED_GAPS = "the device was simulated", "--quick ", "-k "
 
 
-def _objection(backend: str, multicast: str, report: Path, arguments: list[str]) -> str | None:
+def _objection(backend: str, device: list[str], report: Path, arguments: list[str]) -> str | None:
     report.unlink(missing_ok=True)
     conform = ["-m", "c10dplug", "conform", backend, *_BACKENDS[backend], "--json", str(report), *arguments]
     path = os.pathsep.join(filter(None, [str(HERE.parent / "examples/plugins"), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, str(HERE / "run.py"), *_MULTICAST[multicast], sys.executable, *conform]
+    command = [sys.executable, str(HERE / "run.py"), *device, sys.executable, *conform]
     status = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=False).returncode
     if not report.exists():
         return f"it wrote no report, and exited with {status}"
@@ -39,6 +38,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to conform.", allow_abbrev=False)
     parser.add_argument("--backend", choices=_BACKENDS, help="only this one")
     parser.add_argument("--multicast", choices=_MULTICAST, help="only with it, or only without")
+    parser.add_argument("--lazy-loading", action="store_true", help="a kernel's first launch waits for the device")
     parser.add_argument("--reports", type=Path, required=True, metavar="FOLDER", help="where the JSON reports go")
     options, arguments = parser.parse_known_args()
     options.reports.mkdir(parents=True, exist_ok=True)
@@ -46,7 +46,8 @@ def main() -> int:
     for backend in [options.backend] if options.backend else _BACKENDS:
         for multicast in [options.multicast] if options.multicast else _MULTICAST:
             report = options.reports / f"{backend}-{multicast}-multicast.json"
-            objections[f"{backend}, {multicast} multicast"] = _objection(backend, multicast, report, arguments)
+            device = _MULTICAST[multicast] + ["--lazy-loading"] * options.lazy_loading
+            objections[f"{backend}, {multicast} multicast"] = _objection(backend, device, report, arguments)
     for run, objection in objections.items():
         print(f"{run}, on a simulated device: {objection or 'no MUST case failed'}")
     return int(any(objections.values()))
