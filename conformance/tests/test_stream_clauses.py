@@ -33,7 +33,11 @@ PLACES = {
     "Recv": "STREAM-1[send_recv-wait]",
 }
 SAMPLE = {("no_wait", "BFloat16"), ("no_wait", "Recv"), ("wrong_event", "Send")}
-FREEING = ["STREAM-4[all_gather_into_tensor]", "STREAM-4[reduce_scatter_tensor-large]", "STREAM-4[send_recv]"]
+FREEING = [
+    "STREAM-4[all_gather_into_tensor]",
+    "STREAM-4[reduce_scatter_tensor-large]",
+    "STREAM-4[all_reduce-with_work]",
+]
 LATE_ROW = "COMB-1[all_reduce- and late_producer"
 
 

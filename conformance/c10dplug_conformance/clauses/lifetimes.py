@@ -11,6 +11,7 @@ from ..kit import internals
 from ..kit.call import Call, expect_usable
 from ..kit.operations import BASIC_COLLECTIVES, DATA_OPS, EAGER_OPS, OPERATIONS
 from ..kit.rank import Rank
+from ..kit.streams import load_fill_kernel
 from ..kit.waiting import can_wait, complete, is_complete, others, stay_away, warm_up
 from ..model import MUST, SHOULD, clause, grid
 
@@ -46,6 +47,7 @@ def _expect_freed(rank: Rank, storages: list[Any], when: str) -> None:
 )
 def dropped_tensors(rank: Rank, op: str, dropping: str) -> None:
     call = Call(rank, op, shape=(64, 8))
+    load_fill_kernel(rank.device)
     warm_up(call)
     late = call.me == call.awaited
     if dropping == "late_rank":  # The roles swap, so that a rank that only sends is the one that drops.

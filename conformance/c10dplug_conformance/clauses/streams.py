@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from ..kit import oracle
 from ..kit.call import BatchedCall, Call, verify_or_refuse
+from ..kit.load import load_for
 from ..kit.operations import BASIC_OPS, DATA_OPS, OPERATIONS, partner_of
 from ..kit.rank import Rank
-from ..kit.streams import overwrite_early, produce_late
+from ..kit.streams import load_fill_kernel, overwrite_early, produce_late
 from ..kit.waiting import can_wait, complete, new_shape, others, stay_away, warm_up
 from ..model import MUST, Choice, Params, clause, grid
 
@@ -85,6 +86,8 @@ def _repeats(first: Call, run: Callable[[Call], object]) -> Iterator[Call]:
 def _race(first: Call, finish: Finish) -> None:
     """The ranks take turns. A late one's inputs are behind a load, and an early one reads and writes once it may."""
     rank, is_awaited = first.rank, first.me == first.awaited
+    load_for(rank.device)  # Now, while no peer is waiting.
+    rank.meet()
     calls = _repeats(first, lambda call: finish(call, lambda: None))
     for is_late in is_awaited, not is_awaited, is_awaited:
         call = next(calls)
@@ -174,24 +177,35 @@ def host_runs_ahead(rank: Rank, op: str, way: str) -> None:
 @clause(
     "STREAM-4",
     MUST,
-    rule="An input that the caller frees while the operation is queued is not reused before it has been read.",
+    rule="A tensor that the caller frees is not reused until the queued operation is done with it.",
     why="A caching allocator hands freed memory to the next tensor of its own stream at once.",
-    fix="Keep the inputs until wait() has ordered the current stream, or call record_stream on them.",
+    fix="Call record_stream on the tensors, or keep them until the operation has ended or wait() has ordered the "
+    "current stream. The work alone cannot keep them, since the caller may drop it.",
     needs=["stream-order"],
     ranks=2,
     cases=[
         *grid(op=[op for op in DATA_OPS if "input" in OPERATIONS[op].takes]),
         *grid(op=[op for op in BASIC_OPS if "input" in OPERATIONS[op].takes], size=["large"]),
+        *grid(op=["all_gather_into_tensor", "reduce_scatter_tensor"], dtype=["bfloat16"]),
+        *grid(op=BASIC_OPS, freed=["with_work"]),
+        *grid(op=["all_reduce"], dtype=["bfloat16"], freed=["with_work"]),
+        *grid(op=["all_reduce"], size=["large"], freed=["with_work"]),
     ],
 )
-def freed_inputs(rank: Rank, op: str, size: str = "small") -> None:
-    first = _new_call(rank, op, size=size)
-    assert first is not None
+def freed_tensors(rank: Rank, op: str, freed: str = "inputs", **choices: str) -> None:
+    if (first := _new_call(rank, op, **choices)) is None:
+        return
+    obstacle = _obstacle(first)
     calls = _repeats(first, lambda call: call.wait(call.start()))
     # The last round has nothing ahead of the call, since a backend may have a path for a call that is alone.
-    for late, is_held_up in (first.awaited, True), (first.receiver, True), (first.awaited, False):
+    for late, ahead in (first.awaited, obstacle), (first.receiver, obstacle), (first.awaited, list):
         call = next(calls)
-        _reuse_inputs(call, call.me == late, _obstacle(call) if is_held_up else list)
+        reusers = _free_and_reuse(call, call.me == late, ahead, freed == "with_work")
+        for work in obstacle():  # It ends after the call, whose work may be gone.
+            work.wait()
+        call.check()
+        is_intact = all(bool((each.cpu() == _REUSED).all()) for each in reusers)
+        rank.expect(is_intact, "tensors in the place of freed ones", "unchanged", "written to")
 
 
 def _obstacle(call: Call) -> Callable[[], list[Any]]:
@@ -209,27 +223,32 @@ def _obstacle(call: Call) -> Callable[[], list[Any]]:
 
     for work in start():  # A backend may block while it connects.
         work.wait()
-    torch.empty(256, dtype=torch.uint8, device=call.rank.device).fill_(0)  # Loading a kernel waits for the device.
+    load_fill_kernel(call.rank.device)
     torch.accelerator.current_stream(call.rank.device).synchronize()
     call.rank.meet()
     return start
 
 
-def _reuse_inputs(call: Call, is_late: bool, obstacle: Callable[[], list[Any]]) -> None:
-    rank, key = call.rank, f"reused in repetition {call.repetition}"
-    blocks = [(buffer.memory.data_ptr(), len(buffer.memory)) for buffer in call.inputs]
+def _free_and_reuse(call: Call, is_late: bool, ahead: Callable[[], list[Any]], with_work: bool) -> list[torch.Tensor]:
+    """Returns the tensors that took over the memory. A late rank keeps its outputs, which show what was sent."""
+    rank, key, drops_all = call.rank, f"reused in repetition {call.repetition}", with_work and not is_late
+    blocks = [(each.memory.data_ptr(), len(each.memory)) for each in call.inputs + call.outputs * drops_all]
     if is_late:
         stay_away(call, key)
-    ahead, works = obstacle(), call.start()
+    works = ahead()
+    if drops_all:
+        call.start()
+        call.drop_outputs()
+    else:
+        works += call.start()
     call.drop_inputs()
     gc.collect(1)
     reusers = _allocate_over(blocks, rank.device)
     if not is_late:
         torch.accelerator.current_stream(rank.device).synchronize()
         rank.post(key)
-    call.wait(ahead + works)
-    call.check()
-    rank.expect(all(bool((each.cpu() == _REUSED).all()) for each in reusers), "new tensors", "unchanged", "written to")
+    call.wait(works)
+    return reusers
 
 
 def _allocate_over(blocks: list[tuple[int, int]], device: torch.device) -> list[torch.Tensor]:

@@ -132,6 +132,11 @@ class Call(Operands):
         self.inputs.clear()
         del self._issue
 
+    def drop_outputs(self) -> None:
+        """For one whose works are dropped too. No result is left to check."""
+        self.outputs.clear()
+        self.expected.clear()
+
     def snapshot(self) -> list[torch.Tensor]:
         """The results as they are at this moment."""
         self.rank.await_results()

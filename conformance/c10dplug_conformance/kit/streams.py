@@ -40,5 +40,10 @@ def overwrite_early(call: Call) -> None:
         memory.copy_(content)
 
 
+def load_fill_kernel(device: torch.device) -> None:
+    """CUDA loads a kernel at its first launch, and then waits for the device, which may be waiting for a peer."""
+    torch.full((256,), 1, dtype=torch.uint8, device=device)
+
+
 def _memories(*calls: Call) -> list[torch.Tensor]:
     return [buffer.memory for call in calls for buffer in call.inputs + call.outputs]
