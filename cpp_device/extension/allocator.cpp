@@ -104,6 +104,9 @@ class CachingAllocator final : public c10::DeviceAllocator {
     auto* block = static_cast<Block*>(context);
     std::lock_guard lock(self.mutex_);
     for (Stream* stream : block->other_streams) block->last_uses.push_back(record(stream));
+    if (is_stressed() && std::ranges::all_of(block->last_uses, is_reached)) {
+      launch(block->home, [memory = block->memory, bytes = block->bytes] { std::memset(memory, 0x77, bytes); });
+    }
     self.allocated_[device_of(block->home)].decrease(block->bytes);
     self.cached_[{block->bytes, block->home}].push_front(block);
     self.cached_bytes_ += block->bytes;

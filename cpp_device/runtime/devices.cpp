@@ -57,6 +57,11 @@ bool is_open(int device) { return device >= 0 && device < kMaxDevices && (opened
 
 bool in_bad_fork() { return forked_after_opening; }
 
+bool is_stressed() {
+  static const char* const text = std::getenv("DEMO_STRESS");
+  return text && text == std::string_view("1");
+}
+
 void* allocate(size_t bytes) {
   void* memory = nullptr;
   return posix_memalign(&memory, 512, bytes) == 0 ? memory : nullptr;

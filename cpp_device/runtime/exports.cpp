@@ -12,6 +12,8 @@ int demoIsOpen(int device) { return demo::is_open(device); }
 int demoInBadFork() { return demo::in_bad_fork(); }
 long demoHostWaits() { return demo::host_waits(); }
 
+void demoLaunchHostFunction(demo::Stream* stream, void (*function)()) { demo::launch(stream, function); }
+
 // Stops the stream until `demoRelease` gets the result, or for `seconds` at most.
 std::promise<void>* demoHold(demo::Stream* stream, double seconds) {
   auto* hold = new std::promise<void>;

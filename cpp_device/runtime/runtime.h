@@ -19,6 +19,8 @@ void open_device(int device);
 bool is_open(int device);
 // Threads do not survive a fork, so the child of a process that has opened a device cannot use any.
 bool in_bad_fork();
+// DEMO_STRESS=1 makes races show: kernels start late at random, and freed memory is overwritten as soon as it may be.
+bool is_stressed();
 
 // Kernels of one stream run in order. Nothing but events orders those of different streams.
 struct Stream;

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -40,7 +41,13 @@ Device* const devices = [] {
 
 std::atomic<long> synchronisations = 0;
 
+void delay_at_random() {
+  thread_local std::minstd_rand random(std::random_device{}());
+  if (random() % 4 == 0) std::this_thread::sleep_for(std::chrono::microseconds(random() % 8000));
+}
+
 void run(Kernel kernel, int device) {
+  if (is_stressed()) delay_at_random();
   try {
     kernel();
   } catch (const std::exception& error) {

@@ -98,6 +98,24 @@ def test_freed_memory_is_reused_at_once_unless_its_stream_was_recorded(is_record
     run_alone(_frees_early, is_recorded)
 
 
+def _stressed(rank):
+    from torch_demo.controls import held
+
+    freed, copy, reader = torch.ones(8, dtype=torch.uint8, device="demo"), torch.empty(8, device="demo"), torch.Stream()
+    with held(reader):
+        with reader:
+            copy.copy_(freed)
+        del freed
+        torch.accelerator.current_stream().synchronize()
+    reader.synchronize()
+    return copy.unique().tolist()
+
+
+@pytest.mark.parametrize(("stress", "seen"), [("0", 1), ("1", 0x77)])
+def test_under_stress_freed_memory_is_overwritten(stress, seen):
+    assert run_alone(_stressed, env={"DEMO_STRESS": stress}) == [[seen]]
+
+
 def _copies(rank):
     from torch_demo.controls import held
 

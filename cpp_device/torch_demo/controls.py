@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -13,17 +14,25 @@ from torch_demo.native import runtime
 runtime.demoHold.argtypes, runtime.demoHold.restype = (ctypes.c_void_p, ctypes.c_double), ctypes.c_void_p
 runtime.demoRelease.argtypes, runtime.demoRelease.restype = (ctypes.c_void_p,), None
 runtime.demoHostWaits.restype = ctypes.c_long
+_HostFunction = ctypes.CFUNCTYPE(None)
+runtime.demoLaunchHostFunction.argtypes, runtime.demoLaunchHostFunction.restype = (ctypes.c_void_p, _HostFunction), None
+_launched: list[object] = []  # ctypes frees a function's code with its object, so these are kept.
 
 
 @contextlib.contextmanager
 def held(stream: torch.Stream | None = None, seconds: float = 60) -> Iterator[None]:
     """Run nothing more on the stream, by default the current one, until the block ends or the time is up."""
-    stream = torch.accelerator.current_stream() if stream is None else stream
-    hold = runtime.demoHold(stream.native_handle, seconds)  # type: ignore[attr-defined]
+    hold = runtime.demoHold(_handle(stream), seconds)
     try:
         yield
     finally:
         runtime.demoRelease(hold)
+
+
+def launch(function: Callable[[], object], stream: torch.Stream | None = None) -> None:
+    """Queue a Python function as a kernel. It needs the GIL, and must not use the device."""
+    _launched.append(kernel := _HostFunction(function))
+    runtime.demoLaunchHostFunction(_handle(stream), kernel)
 
 
 def host_waits() -> int:
@@ -33,3 +42,7 @@ def host_waits() -> int:
 
 def open_devices() -> list[int]:
     return [index for index in range(runtime.demoDeviceCount()) if runtime.demoIsOpen(index)]
+
+
+def _handle(stream: Any) -> int:
+    return (torch.accelerator.current_stream() if stream is None else stream).native_handle
