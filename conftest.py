@@ -21,9 +21,9 @@ def own_cache(tmp_path_factory):
 def launcher():
     from c10dplug_conformance.pool.local import LocalLauncher
     from c10dplug_conformance.pool.processes import ONE_THREAD
-    from commands import SUPPORT
+    from demo import PYTHONPATH
 
-    with contextlib.closing(LocalLauncher(variables=ONE_THREAD | {"PYTHONPATH": SUPPORT})) as launcher:
+    with contextlib.closing(LocalLauncher(variables=ONE_THREAD | {"PYTHONPATH": PYTHONPATH})) as launcher:
         yield launcher
 
 

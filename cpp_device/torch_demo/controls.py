@@ -45,4 +45,5 @@ def open_devices() -> list[int]:
 
 
 def _handle(stream: Any) -> int:
-    return (torch.accelerator.current_stream() if stream is None else stream).native_handle
+    stream = torch.accelerator.current_stream() if stream is None else stream
+    return stream.native_handle
