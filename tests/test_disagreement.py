@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.distributed import ReduceOp
 
 import models
-from c10dplug import Disagreement, backend_of, register_plugin
-from c10dplug.bridge.version import RELEASE
+from c10dplug import Disagreement, backend_of
 from c10dplug.derive.envelopes import Envelope
 from c10dplug.signatures import signature_of
+from demo import needs_demo, register_variant, run_on_demo
 from ranks import init_method, run_ranks
 from recording import eventually
 
@@ -86,25 +86,26 @@ def test_the_error_names_both_calls(backend, size):
 
 
 def _on_streams(rank, hooks):
-    from c10dplug_faults.stream_model import backend, streams
+    from torch_demo.controls import host_waits
 
     lacking = {"all_reduce", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "barrier", "send", "recv"}
-    register_plugin("partial", backend.Plugin(type("Partial", (backend.Communicator,), dict.fromkeys(lacking - hooks))))
+    register_variant("partial", dict.fromkeys((lacking | {"reduce", "reduce_scatter"}) - hooks))
+    torch.accelerator.set_device_index(rank)
     dist.init_process_group("partial", init_method=init_method(), rank=rank, world_size=2)
-    tensor, before = torch.ones(4, device="sim"), streams.host_waits
+    tensor, before = torch.ones(4, device="demo"), host_waits()
     dist.all_reduce(tensor)
-    assert streams.host_waits == before and tensor.cpu().eq(2).all()
+    assert host_waits() == before and tensor.cpu().eq(2).all()
     dist.all_reduce(tensor, ReduceOp.AVG if rank else ReduceOp.SUM)
-    torch.sim.synchronize()
+    torch.accelerator.synchronize()
     eventually(lambda: backend_of().get_error().name != "SUCCESS")
     with pytest.raises(dist.DistBackendError, match=r"rank 0 called all_reduce\(4 x float32, SUM\); rank 1 .*AVG"):
         dist.all_reduce(tensor)
 
 
-@pytest.mark.skipif(RELEASE < (2, 11), reason="the simulated device needs torch 2.11")
+@needs_demo
 @pytest.mark.parametrize("hooks", [{"send", "recv"}, {"all_gather"}], ids=["messages", "all_gather"])
 def test_with_streams_the_group_fails_once_the_call_has_run(hooks):
-    run_ranks(_on_streams, hooks, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+    run_on_demo(_on_streams, hooks, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 def _unequal_splits(rank):

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import importlib
-import importlib.util
 import os
 import signal
 import time
@@ -15,16 +14,13 @@ import torch
 import torch.distributed as dist
 
 from c10dplug import backend_of, create_group, hookimpl
-from c10dplug.bridge.version import RELEASE
 from c10dplug.runtime.lifecycle import aborting
 from c10dplug.runtime.process import exiting
-from ranks import await_post, init_method, post, run_ranks
+from demo import needs_demo, run_on_demo
+from ranks import await_post, init_method, post
 from recording import eventually
 from simulated import needs_stand_in, run_simulated
 
-needs_model = pytest.mark.skipif(
-    RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim"), reason="the model needs c10dplug-sim"
-)
 pytestmark = pytest.mark.filterwarnings("ignore:barrier... using the device under current context")
 HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
 MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -32,7 +28,7 @@ ENDING = "ending the process, so that no unfinished result is used"
 
 
 def register_plugins():
-    importlib.import_module("nccl_library" if "STAND_IN_KERNELS" in os.environ else "c10dplug_faults.stream_model")
+    importlib.import_module("nccl_library")
 
 
 def total(device="cuda", group=None):
@@ -75,11 +71,11 @@ def expect_fail_stop(output):
     assert "the program went on" not in output
 
 
-@needs_model
+@needs_demo
 @pytest.mark.parametrize("way", ["blocking", "future", "polled", "unwaited"])
 def test_a_timeout_ends_the_process(way, tmp_path, capsys):
     variables = {"TORCH_FR_DUMP_TEMP_FILE": "", "XDG_CACHE_HOME": str(tmp_path), MODE: "0"}  # That is only for CUDA.
-    run_ranks(_stalls, "sim", way, backend="stream-model", env=variables, exit_codes={0: 1})
+    run_on_demo(_stalls, "demo", way, env=variables, exit_codes={0: 1})
     expect_fail_stop(capsys.readouterr().out)
     assert list(tmp_path.glob("torch/comm_lib_trace_rank_0*"))
 
@@ -95,14 +91,14 @@ def test_nothing_is_aborted_first(backend, mode, capsys):
 
 
 def _store_hangs(rank):
-    register_plugins()
+    torch.accelerator.set_device_index(rank)
     meeting = dist.FileStore(init_method().removeprefix("file://"))
     if rank == 1:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         meeting.set("host", f"{store.port} {os.getpid()}")
     port, host = map(int, meeting.get("host").split())
-    dist.init_process_group("stream-model", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
-    total("sim")
+    dist.init_process_group("dccl-wrapped", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
+    total("demo")
     if rank == 1:
         meeting.set("reduced", "")
         return time.sleep(60)
@@ -114,13 +110,13 @@ def _store_hangs(rank):
         os.kill(host, signal.SIGKILL)
         os._exit(0)
     expire_soon()
-    total("sim")
+    total("demo")
 
 
-@needs_model
+@needs_demo
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_hung_store_does_not_keep_the_process(capsys):
-    run_ranks(_store_hangs, backend=None, exit_codes={0: 1, 1: -signal.SIGKILL})
+    run_on_demo(_store_hangs, backend=None, exit_codes={0: 1, 1: -signal.SIGKILL})
     assert ENDING in capsys.readouterr().out
 
 
@@ -129,20 +125,20 @@ def _hook_raises(rank):
     def broadcast(self, tensor, root, async_op):
         raise ValueError("refused")
 
-    importlib.import_module("c10dplug_faults.stream_model").backend.Communicator.broadcast = broadcast
+    importlib.import_module("dccl_wrapped").Communicator.broadcast = broadcast
     group = dist.new_group()
-    dist.all_reduce(tensor := torch.ones(1, device="sim"), group=group)
+    dist.all_reduce(tensor := torch.ones(1, device="demo"), group=group)
     with pytest.raises(dist.DistBackendError, match="refused"):
         dist.broadcast(tensor, 0, group)
 
 
-@needs_model
+@needs_demo
 def test_a_call_raises_if_nothing_is_left_on_the_device():
-    run_ranks(_hook_raises, size=1, backend="stream-model")
+    run_on_demo(_hook_raises, size=1)
 
 
 def _standalone(rank):
-    group = create_group("stream-model", dist.PrefixStore("own", dist.distributed_c10d._get_default_store()), rank, 2)
+    group = create_group("dccl-wrapped", dist.PrefixStore("own", dist.distributed_c10d._get_default_store()), rank, 2)
     if rank == 1:
         await_post("raised")
         return group.abort()
@@ -152,9 +148,9 @@ def _standalone(rank):
     post("raised")
 
 
-@needs_model
+@needs_demo
 def test_a_group_of_create_group_raises():
-    run_ranks(_standalone, backend="stream-model")
+    run_on_demo(_standalone)
 
 
 def _handles(rank):
@@ -249,7 +245,7 @@ def test_a_replay_counts_as_in_flight(capsys):
 
 
 def _late(rank, ending, folder):
-    total("sim")
+    total("demo")
     if rank == 0:
         expire_soon()
         with pytest.raises(dist.DistBackendError, match="timed out"):
@@ -262,18 +258,18 @@ def _late(rank, ending, folder):
     if ending == "idle":
         eventually(lambda: backend_of()._group.health.failure)
     with pytest.raises(dist.DistBackendError, match="rank 0 failed first"):
-        dist.all_reduce(torch.ones(1, device="sim"))
+        dist.all_reduce(torch.ones(1, device="demo"))
 
 
-@needs_model
+@needs_demo
 @pytest.mark.parametrize("ending", ["idle", "paused", "exit"])
 def test_a_late_rank_learns_of_the_failure(ending, tmp_path):
     statuses = {1: 1} if ending == "exit" else {}
-    run_ranks(_late, ending, tmp_path, backend="stream-model", env=HANDLED, exit_codes=statuses)
+    run_on_demo(_late, ending, tmp_path, env=HANDLED, exit_codes=statuses)
 
 
 def _idle_abort(rank):
-    total("sim")
+    total("demo")
     backend_of()._group.wait_for_all(messages=True)
     post(f"idle {rank}")
     if rank == 0:
@@ -283,9 +279,9 @@ def _idle_abort(rank):
     await_post("aborted")
 
 
-@needs_model
+@needs_demo
 def test_a_peer_that_aborts_an_idle_group_spoils_nothing():
-    run_ranks(_idle_abort, backend="stream-model")
+    run_on_demo(_idle_abort)
 
 
 def _disagrees(rank):
@@ -323,7 +319,7 @@ def test_comparing_waits_for_no_stream_and_opens_no_other_device():
 def _aborts_all(rank):
     groups = [dist.new_group() for _ in range(3)]
     for group in groups:
-        total("sim", group)
+        total("demo", group)
         eventually(backend_of(group)._group.queue.is_empty)
     store = dist.distributed_c10d._get_default_store()
     if rank == 1:
@@ -333,14 +329,14 @@ def _aborts_all(rank):
     await_post("idle")
     for group in groups:
         backend_of(group).set_timeout(timedelta(seconds=1))  # It passes while the first groups are being aborted.
-        dist.all_reduce(torch.ones(1, device="sim"), group=group, async_op=True)
+        dist.all_reduce(torch.ones(1, device="demo"), group=group, async_op=True)
     dist.distributed_c10d._abort_process_group()
     store.set("aborted", "")
 
 
-@needs_model
+@needs_demo
 def test_aborting_every_group_spares_the_process():
-    run_ranks(_aborts_all, backend="stream-model", exit_codes={1: 0})
+    run_on_demo(_aborts_all, exit_codes={1: 0})
 
 
 def _exits_before_its_peer_comes(rank):

@@ -1,8 +1,5 @@
-"""Calls with streams in which the library connects, and so keeps the host. They run on the stream model."""
+"""Calls with streams in which the library connects, and so keeps the host. They run on the C++ device."""
 
-import dataclasses
-import importlib
-import importlib.util
 import signal
 import threading
 import time
@@ -12,36 +9,36 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from c10dplug import backend_of, hookimpl, register_plugin
+from c10dplug import backend_of
 from c10dplug.bridge.version import RELEASE
-from ranks import await_post, post, run_ranks
+from demo import needs_demo, register_variant, run_on_demo
+from ranks import await_post, post
 from recording import eventually
 
-pytestmark = pytest.mark.skipif(
-    RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim"), reason="the model needs c10dplug-sim"
-)
+pytestmark = needs_demo
 HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
 connecting = []  # What each call of the library does first.
 
 
+class SlowToConnect:
+    def __init__(self, backend):
+        self._backend = backend
+
+    def __getattr__(self, name):
+        for step in connecting if name in ("allreduce", "send", "recv", "_allgather_base") else ():
+            step()
+        return getattr(self._backend, name)
+
+    def abort(self):
+        """A connection that is half made cannot be aborted."""
+
+
 def register_plugins():
-    model = importlib.import_module("c10dplug_faults.stream_model").backend
+    def construct(self, context):
+        super(type(self), self).__init__(context)
+        self.backend = SlowToConnect(self.backend)
 
-    class Backend(model.Backend):
-        def _issue(self, *args):
-            for step in connecting:
-                step()
-            return super()._issue(*args)
-
-        def abort(self):
-            """A connection that is half made cannot be aborted."""
-
-    class Plugin(model.Plugin):
-        @hookimpl
-        def describe_backend(self):
-            return dataclasses.replace(super().describe_backend(), connects_lazily=True)
-
-    register_plugin("lazy", Plugin(type("Communicator", (model.Communicator,), {"backend_class": Backend})))
+    register_variant("lazy", {"__init__": construct}, connects_lazily=True)
 
 
 def _ephemeral(rank):
@@ -49,12 +46,12 @@ def _ephemeral(rank):
     backend_of()._add_ephemeral_timeout(timedelta(minutes=1))
     connecting.append(lambda: (post(f"came {rank}"), await_post(f"came {1 - rank}")))
     time.sleep(1.5 * rank)
-    dist.all_reduce(tensor := torch.ones(1).to("sim"))
+    dist.all_reduce(tensor := torch.ones(1).to("demo"))
     assert tensor.cpu().item() == 2
 
 
 def test_a_first_call_has_the_ephemeral_timeout():
-    run_ranks(_ephemeral, backend="lazy")
+    run_on_demo(_ephemeral, backend="lazy")
 
 
 def _monitored(rank):
@@ -66,8 +63,9 @@ def _monitored(rank):
     eventually(lambda: backend_of().get_error().name != "SUCCESS")
 
 
+@pytest.mark.skipif(RELEASE >= (2, 14), reason="this torch monitors a barrier only on the CPU")
 def test_a_monitored_barrier_keeps_its_limit_as_a_first_call():
-    run_ranks(_monitored, backend="lazy", env=HANDLED, timeout=600)
+    run_on_demo(_monitored, backend="lazy", env=HANDLED, timeout=600)
 
 
 def _interrupted(rank):
@@ -75,7 +73,7 @@ def _interrupted(rank):
     if rank == 0:
         connecting.append(lambda: (signal.pthread_kill(threading.main_thread().ident, signal.SIGINT), time.sleep(0.1)))
     for _ in range(3):
-        tensor = torch.full((4,), 5.0 * rank).to("sim")
+        tensor = torch.full((4,), 5.0 * rank).to("demo")
         if rank:
             dist.send(tensor, 0)
         else:
@@ -85,11 +83,11 @@ def _interrupted(rank):
 
 
 def test_a_receive_has_ordered_the_stream_when_ctrl_c_comes_out():
-    run_ranks(_interrupted, backend="lazy")
+    run_on_demo(_interrupted, backend="lazy")
 
 
 def _aborted(rank):
-    tensor, connected, backend = torch.ones(4).to("sim"), threading.Event(), backend_of()
+    tensor, connected, backend = torch.ones(4).to("demo"), threading.Event(), backend_of()
     if rank == 1:
         backend._group._connection.notices.unsubscribe()  # As if the store hung: it hears of no failure.
         post("deaf")
@@ -109,4 +107,4 @@ def _aborted(rank):
 
 
 def test_a_first_call_that_the_program_aborts_writes_nothing():
-    run_ranks(_aborted, backend="lazy")
+    run_on_demo(_aborted, backend="lazy")

@@ -7,7 +7,6 @@ The oracle runs each program in the order issued, which the framework promises w
 import contextlib
 import functools
 import importlib
-import importlib.util
 import itertools
 import os
 import random
@@ -25,15 +24,15 @@ from hypothesis import HealthCheck, Phase, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
+import demo
 import models
 import puppet
 from c10dplug import hookimpl
-from c10dplug.bridge.version import RELEASE
 from models import MODELS
 from puppet import CALL_SECONDS, COLLECTIVES, OWN, WAYS, WIDTH, Call
 from ranks import run_ranks
 
-STREAMS = "stream-model"
+STREAMS = "dccl-wrapped"
 
 MESSAGES = "message", "exchange"
 LIST_FORMS = "all_gather", "reduce_scatter"
@@ -169,8 +168,7 @@ def apply(kind, root, views):
 def register_plugins():
     models.register_plugins()
     if os.environ["MODEL"] == STREAMS:
-        model = importlib.import_module("c10dplug_faults.stream_model")
-        model.streams._WATCHDOG_PATIENCE, kit = 0.02, model.backend.Communicator
+        kit = importlib.import_module("dccl_wrapped").Communicator
         stock = kit.all_reduce
 
         @hookimpl
@@ -370,7 +368,7 @@ def _left_out(model, counts):
     wanted = ["lists whose strides differ", "calls in backward passes"]
     if model != STREAMS:  # Its futures are complete at once.
         wanted += ["programs with limits", "calls in callbacks", "deferred collectives", "deferred messages"]
-        wanted += ["lone calls"] if _can_go_alone(MODELS[model]) else []
+    wanted += ["lone calls"] if model == STREAMS or _can_go_alone(MODELS[model]) else []
     return [name for name in wanted if not counts[name]]
 
 
@@ -381,8 +379,8 @@ def _left_out(model, counts):
 )
 @pytest.mark.parametrize("model", [*MODELS, STREAMS])
 def test_programs(model, rounds, programs, steps):
-    if model == STREAMS and (RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim")):
-        pytest.skip("the stream model needs c10dplug-sim")
+    if model == STREAMS and demo.UNAVAILABLE:
+        pytest.skip(demo.UNAVAILABLE)
     counts, first_seed = Counter(), model + os.environ.get("SEED", "")
     limits = limits_of(MODELS[model], first_seed) if model in MODELS else itertools.repeat({})
     options = settings(
@@ -393,16 +391,18 @@ def test_programs(model, rounds, programs, steps):
         phases=[Phase.generate],  # A race does not shrink.
         suppress_health_check=list(HealthCheck),
     )
+    if model == STREAMS:
+        demo.build()  # Before the ranks are waited for.
     with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         addresses = [f"{folder}/{rank}" for rank in range(2)]
         doors = [stack.enter_context(socket.create_server(each, family=socket.AF_UNIX)) for each in addresses]
         ranks = thread.submit(
-            run_ranks,
+            demo.run_on_demo if model == STREAMS else run_ranks,
             _serve,
             addresses,
             backend="gloo",
-            env={"MODEL": model, "C10DPLUG_HANDLE_FAILURES": "1"},
+            env={"MODEL": model, "C10DPLUG_HANDLE_FAILURES": "1", "DEMO_STRESS": "1"},
             deadline=20 * rounds * programs + 180,
         )
         ours = [stack.enter_context(_accept(door)) for door in doors]
@@ -416,4 +416,4 @@ def test_programs(model, rounds, programs, steps):
     ranks.result()
     print(f"\n{model}: {dict(sorted(counts.items()))}")
     assert not _left_out(model, counts)
-    assert _can_go_alone(MODELS.get(model, {})) or not counts["lone calls"]
+    assert model == STREAMS or _can_go_alone(MODELS[model]) or not counts["lone calls"]

@@ -1,6 +1,7 @@
 """Symmetric memory, beyond what the SYMM clauses ask of any backend."""
 
 import ctypes.util
+import functools
 import gc
 import importlib.util
 import itertools
@@ -27,6 +28,7 @@ from c10dplug.symmetric import ordering
 from c10dplug.symmetric.processes import Process, own_place
 from c10dplug_shm import symmetric as shm_hooks
 from commands import ROOT
+from demo import needs_demo, register_variant, run_on_demo
 from ranks import await_post, init_method, post, run_ranks
 from recording import eventually
 
@@ -557,62 +559,67 @@ def test_an_allocation_meets_again_after_a_reconfigure():
 # Streams
 
 
+class DemoBlocks:
+    """The C++ device's memory is the host's, so plug-shm's blocks serve it."""
+
+    @hookimpl
+    def allocate_symmetric(self, nbytes, device):
+        block, token = shm_hooks.allocate_symmetric(nbytes)
+        return self._on(device, block), token
+
+    @hookimpl
+    def map_symmetric(self, token, nbytes, device):
+        return self._on(device, shm_hooks.map_symmetric(token, nbytes))
+
+    def _on(self, device, block):
+        tensor = torch.empty(0, dtype=torch.uint8, device=device)
+        storage = torch._C._construct_storage_from_data_pointer(block.data_ptr(), tensor.device, block.nbytes)
+        storage.block = block
+        return tensor.set_(storage)
+
+
 def _on_streams(rank):
-    from c10dplug_faults.stream_model import backend, device, streams
-    from c10dplug_sim.plugin import SymmetricMemory
+    from torch_demo.controls import host_waits, launch
 
     aborted = threading.Event()
 
-    def flip(word, wanted):
-        while bool(word) is not wanted and not aborted.wait(0.001):
+    def flip(address, wanted):
+        word = ctypes.c_int32.from_address(address)
+        while bool(word.value) is not wanted and not aborted.wait(0.001):
             pass
-        word.fill_(not wanted)
+        word.value = not wanted
 
-    class Signalling(backend.Communicator):
-        @hookimpl
-        def put_signal(self, word):
-            device.launch(flip, word, False)
-
-        @hookimpl
-        def wait_signal(self, word):
-            device.launch(flip, word, True)
-
-        @hookimpl
-        def abort(self):
-            aborted.set()
-            super().abort()
-
-    class Described:
-        @hookimpl
-        def describe_backend(self):
-            fields = {"device": "sim", "blocking": False, "streams": True, "symmetric_memory": SymmetricMemory()}
-            return info(communicator=Signalling, **fields)
-
-    c10dplug.register_plugin("signalling", Described())
+    hooks = {
+        "put_signal": hookimpl(lambda self, word: launch(functools.partial(flip, word.data_ptr(), False))),
+        "wait_signal": hookimpl(lambda self, word: launch(functools.partial(flip, word.data_ptr(), True))),
+        "abort": hookimpl(lambda self: aborted.set() or self.backend.abort()),
+    }
+    register_variant("signalling", hooks, symmetric_memory=DemoBlocks())
+    torch.accelerator.set_device_index(rank)
     dist.init_process_group("signalling", init_method(), timedelta(seconds=60), 2, rank)
-    (tensor, handle), name = shared(device="sim"), dist.group.WORLD.group_name
-    waits = streams.host_waits
+    (tensor, handle), name = shared(device="demo"), dist.group.WORLD.group_name
+    waits = host_waits()
     results = [ops.one_shot_all_reduce(tensor.add_(1), "sum", name) for _ in range(2)]
-    assert streams.host_waits == waits
+    assert host_waits() == waits
     assert [result.tolist() for result in results] == [[5] * 8, [7] * 8]
 
-    with streams.stream(side := streams.Stream()):  # A wait holds up only its own stream.
+    with (side := torch.Stream()):  # A wait holds up only its own stream.
         handle.wait_signal(1 - rank, channel=1)
     handle.put_signal(1 - rank, channel=1)
-    streams.current_stream().synchronize()
+    torch.accelerator.current_stream().synchronize()
     side.synchronize()
 
     post(f"signalled {rank}")
     await_post(f"signalled {1 - rank}")
     with pytest.raises(dist.DistBackendError, match=r"wait_signal.*timed out after 0\.1 s"):
         handle.wait_signal(1 - rank, timeout_ms=100)
-        streams.current_stream().synchronize()
+        torch.accelerator.current_stream().synchronize()
         handle.barrier()
 
 
-@needs_sim
+@needs_demo
 def test_with_streams_signals_are_enqueued_and_timed():
-    on_shm(_on_streams, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+    run_on_demo(_on_streams, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 # The docs

@@ -1,12 +1,12 @@
 """Each seeded fault is caught by the clauses meant for it. Without `-m faults`, only a sample runs."""
 
-import importlib.util
 import json
 import re
 
 import pytest
 
 import commands
+import demo
 from c10dplug.bridge.version import RELEASE
 from c10dplug_conformance.catalog import all_cases, all_clauses
 from c10dplug_conformance.formats import document
@@ -30,12 +30,11 @@ STALE_PATCH = re.compile(r"(?:TypeError|AttributeError|NameError): .{,200}")
 
 
 def can_be_made(fault):
-    has_device = fault.backend != "stream-model" or importlib.util.find_spec("c10dplug_sim")
-    return fault.releases[0] <= RELEASE < fault.releases[1] and has_device
+    return fault.releases[0] <= RELEASE < fault.releases[1]
 
 
 def marks_for(backend):
-    return [needs_stand_in] if backend == ON_STAND_IN else []
+    return [needs_stand_in] if backend == ON_STAND_IN else [demo.needs_demo] if backend in demo.MODULES else []
 
 
 @pytest.fixture
@@ -44,6 +43,9 @@ def run_cases(launcher, tmp_path):
 
     def run(backend, cases, imports, status):
         keyword = " or ".join(cases)
+        if backend in demo.MODULES:
+            demo.build()
+            imports = (demo.MODULES[backend], *imports)
         if backend != ON_STAND_IN:
             return judge(launcher, backend, keyword, imports=imports, time_scale=TIME_SCALE, large=True).to_json()
         flags = ["--world-size=2", f"--time-scale={TIME_SCALE}", *(f"--import={module}" for module in imports)]
@@ -71,7 +73,7 @@ def outcomes(report):
 def test_fault_is_caught(name, run_cases):
     fault = all_faults()[name]
     if not can_be_made(fault):
-        pytest.skip("this fault cannot be made on this torch, or without c10dplug-sim")
+        pytest.skip("this fault cannot be made on this torch")
     report = run_cases(fault.backend, fault.caught_by, (f"c10dplug_faults.seeded.{name}",), status=1)
     assert STALE_PATCH.findall(json.dumps(report["cases"])) == []
     assert outcomes(report) == dict.fromkeys(fault.caught_by, "failed"), report["incomplete_because"]
@@ -94,8 +96,7 @@ def test_same_cases_pass_without_the_faults(backend, keeps_plans, run_cases):
     if not faults:
         pytest.skip("no fault of this backend can be made here")
     cases = {case for fault in faults for case in fault.caught_by}
-    imports = ("c10dplug_faults.stream_model",) if backend == "stream-model" else ()
-    report = run_cases(backend, cases, imports if keeps_plans else (*imports, "c10dplug_faults.unplanned"), status=3)
+    report = run_cases(backend, cases, () if keeps_plans else ("c10dplug_faults.unplanned",), status=3)
     failures = [case["failures"] for case in report["cases"] if "failures" in case]
     assert outcomes(report) == dict.fromkeys(cases, "passed"), (failures, report["incomplete_because"])
 

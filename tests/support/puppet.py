@@ -105,7 +105,7 @@ class Puppet:
             self.counts["lone calls"] += 1
 
     def begin(self, backend, limits, slots):
-        self.device = "sim" if backend == "stream-model" else "cpu"
+        self.device = f"demo:{self.rank}" if backend == "dccl-wrapped" else "cpu"
         if limits:
             model, backend = models.MODELS[backend], next(self.names)
             models.register(backend, model | limits)
@@ -120,7 +120,8 @@ class Puppet:
         if layout not in OWN:
             return self.matrix[which] if layout == "row" else self.matrix[:, which]
         offset, stride = OWN[layout]
-        memory = torch.tensor([0] * offset + [value for value in which for _ in range(stride)], device=self.device)
+        values = torch.tensor([0] * offset + [value for value in which for _ in range(stride)])
+        memory = values.to(self.device, non_blocking=True)  # So the call has to follow a copy that is still queued.
         self.storages.append(StorageWeakRef(memory.untyped_storage()))
         return memory[offset::stride]
 
@@ -266,8 +267,7 @@ class Puppet:
         if number not in self.calls:
             return
         work, tensors, expected = self.calls.pop(number)
-        # The stream model's events are Python and could be torn, and torch wraps what a callback raises.
-        interrupt = interrupt and self.device == "cpu" and way != "callback"
+        interrupt = interrupt and way != "callback"  # torch wraps what a callback raises.
 
         def wait():
             with self._may_fail():
