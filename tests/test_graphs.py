@@ -1,13 +1,17 @@
-"""What STREAM-5 does not ask of a CUDA graph, on the stand-in."""
+"""What STREAM-5 does not ask of a CUDA graph, and what stops a GPU, on the stand-in."""
 
 import gc
+import importlib
+import os
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from c10dplug import backend_of
 from c10dplug.runtime.process import captures
+from recording import eventually
 from simulated import needs_stand_in, run_simulated
 
 pytestmark = needs_stand_in
@@ -81,3 +85,35 @@ def _collector(rank):
 
 def test_the_collector_rests_only_at_the_edge_of_a_capture():
     run_simulated(_collector, size=1)
+
+
+def register_plugins():
+    importlib.import_module("nccl_library")  # It has no watchdog, which would end the process in a way of its own.
+
+
+def _disagrees(rank, is_captured, is_late):
+    tensor, op = torch.ones(4, dtype=torch.int64, device="cuda"), (dist.ReduceOp.BOR, dist.ReduceOp.BXOR)[rank]
+    dist.all_reduce(tensor, dist.ReduceOp.BOR)  # NCCL has no bitwise ops, so these are derived.
+    torch.cuda.synchronize()
+    time.sleep(0.2 * rank * is_late)
+    try:
+        if is_captured:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                dist.all_reduce(tensor, op)
+            graph.replay()
+        else:
+            dist.all_reduce(tensor, op)
+        print("has read", tensor.tolist(), flush=True)
+    except RuntimeError as error:
+        print(error, flush=True)
+    if not is_captured:
+        eventually(lambda: backend_of()._group.failure())
+    os._exit(1)
+
+
+@pytest.mark.parametrize(("is_captured", "is_late"), [(False, False), (False, True), (True, False)])
+def test_nothing_reads_the_result_of_ranks_that_disagree(is_captured, is_late, capsys):
+    run_simulated(_disagrees, is_captured, is_late, backend="nccl-library", exit_codes={0: 1, 1: 1})
+    output = capsys.readouterr().out
+    assert "has read" not in output
+    assert ("different collectives" in output) if is_captured else ("BOR" in output and "BXOR" in output)

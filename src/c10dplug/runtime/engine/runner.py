@@ -107,6 +107,7 @@ class Runner:
                 synchronize(operation.outputs or operation.inputs)
         except BaseException as error:
             operation.error, operation.inside = error, None
+            self.check_signatures(operation)  # A disagreement may be what has stopped the device.
             peer = "" if operation.peer is None else f" with rank {self._link.global_ranks[operation.peer]}"
             self._health.report(f"{operation}{peer} raised {summary(error)}", error)
             if not isinstance(error, Exception) and not is_helper():
@@ -180,7 +181,7 @@ class Runner:
         """End an operation, on success and on every error. This waits for no handle."""
         health, now, ends, kind = self._health, time.monotonic(), self._queue.last_ends, operation.is_collective
         if operation.checks:
-            self._check(operation)
+            self.check_signatures(operation)
         pause, ends[kind] = now - ends[kind], now
         if pause > self._queue.long_pause and health.failure is None:
             self._ask_peers()  # A library can finish a call although they have given up.
@@ -189,7 +190,7 @@ class Runner:
         self.cleanup.release(operation)
         self._queue.retire(operation)
 
-    def _check(self, operation: Operation) -> None:
+    def check_signatures(self, operation: Operation) -> None:
         """Its wait has returned, so unlike a hook's error this is one that no call is about to raise."""
         checks, operation.checks = operation.checks, ()
         try:

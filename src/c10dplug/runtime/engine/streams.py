@@ -276,6 +276,8 @@ class StreamExecutor:
                     if not queue.leave_slot(lone):
                         self._end(queue.operation_of(lone))
         except Exception as error:
+            for operation in list(queue.fenced):  # A disagreement may be what has stopped the device.
+                self._runner.check_signatures(operation)
             self._health.report(f"the device reported {summary(error)}", error)
             for operation in list(queue.pending):  # No fence will be reached now.
                 if operation in queue.fenced:

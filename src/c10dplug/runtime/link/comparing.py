@@ -8,15 +8,25 @@ from collections.abc import Sequence
 import torch
 
 from c10dplug.devices import accelerator_of
+from c10dplug.hookspec import BackendInfo, GroupContext
+from c10dplug.runtime.health import Health
 from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.process.variables import variables_spare_the_process
 from c10dplug.signatures import SIGNATURE_BYTES, Disagreement, signature_of
+
+_STOPPED = "c10dplug: the ranks are in different collectives"
 
 
 class Comparison:
-    """With streams the host must not wait, so what arrives is read only when the operation has run."""
+    """With streams the host must not wait, so it reads what arrives only when the operation has run.
 
-    def __init__(self, streams: bool, rank: int, global_ranks: Sequence[int]) -> None:
-        self._streams, self._rank, self._global_ranks = streams, rank, global_ranks
+    By then later kernels could have used the result. So the device compares too, and stops if they differ, unless the
+    program handles failures and so needs it.
+    """
+
+    def __init__(self, info: BackendInfo, context: GroupContext, health: Health) -> None:
+        self._streams, self._rank, self._global_ranks = info.streams, context.rank, context.global_ranks
+        self._health, self._is_spared = health, info.streams and variables_spare_the_process(info.device)
 
     def _signature(self, operation: Operation) -> bytes:
         return signature_of(operation.call, 0 if self._streams else operation.sequence)  # A graph repeats its call.
@@ -24,7 +34,7 @@ class Comparison:
     def own(self, operation: Operation, device: torch.device) -> torch.Tensor:
         signature = self._signature(operation)
         if not self._streams:
-            return torch.frombuffer(bytearray(signature), dtype=torch.uint8).to(device)
+            return _as_tensor(signature).to(device)
         words = torch.empty(SIGNATURE_BYTES // 8, dtype=torch.int64, device=device)
         for word, value in zip(words.split(1), memoryview(signature).cast("q"), strict=True):
             word.fill_(value)  # A copy from the host would wait for the stream, and could not be captured.
@@ -35,12 +45,17 @@ class Comparison:
         mine = self._signature(operation)
         if not self._streams:
             self._check(rows, peers, mine)
-        elif not rows.is_cuda:  # Other devices may lack pinned memory, without which a copy waits for the stream.
+        elif not _can_assert(rows.device.type):  # It may lack pinned memory too, without which a copy waits.
             kept = rows.new_empty(rows.shape).copy_(rows)
             operation.checks += (functools.partial(self._fetch_and_check, kept, peers, mine),)
-        elif not torch.cuda.is_current_stream_capturing():
-            pinned = torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=True)
-            operation.checks += (functools.partial(self._check, pinned.copy_(rows, non_blocking=True), peers, mine),)
+        else:
+            if not (accelerator := accelerator_of(rows.device)).is_capturing(accelerator.current_stream()):
+                pinned = torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=True)
+                pinned.copy_(_as_tensor(mine))  # It is read also if the device stops before the copy.
+                pinned.copy_(rows, non_blocking=True)
+                operation.checks += (functools.partial(self._check, pinned, peers, mine),)
+            if not (self._is_spared or self._health.is_handled):
+                torch._assert_async((rows == self.own(operation, rows.device)).all(), _STOPPED)
 
     def _fetch_and_check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
         with accelerator_of(rows.device).on_stream(_idle_stream(rows.device)):
@@ -51,6 +66,16 @@ class Comparison:
         if set(theirs) != {mine}:
             ranks = [self._global_ranks[rank] for rank in (*peers, self._rank)]
             raise Disagreement(dict(zip(ranks, (*theirs, mine), strict=True)))
+
+
+def _as_tensor(signature: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(signature), dtype=torch.uint8)
+
+
+@functools.cache
+def _can_assert(device_type: str) -> bool:
+    key = torch._C._dispatch_key_for_device(device_type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
 
 
 @functools.cache

@@ -52,7 +52,7 @@ class Link:
         hooks = hooks_of(communicator, proxies)
         #: Those that move no data, which take their arguments by name. Observers may wrap them.
         self.hooks: dict[str, Callable[..., Any]] = {name: hooks[name].by_name for name in hooks.keys() - OPERATIONS}
-        self.fitter, self.comparison = Fitter(info), Comparison(info.streams, context.rank, context.global_ranks)
+        self.fitter, self.comparison = Fitter(info), Comparison(info, context, health)
         self.coalesces = bool(self.call("supports_coalescing"))
         self.needs_order = not self.coalesces and (info.blocking or info.streams or not info.concurrent_p2p)
         self.only_tests = "poll" in hooks and "seconds" not in hooks["poll"].parameters
