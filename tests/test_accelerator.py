@@ -2,8 +2,8 @@
 
 import importlib
 import threading
-import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,8 +38,20 @@ def register_plugins():
 
         @hookimpl
         def all_gather(self, output, input):
+            assert torch.accelerator.current_device_index() == input.device.index
             self.gloo._allgather_base(gathered := torch.empty(len(output), dtype=input.dtype), input.cpu()).wait()
-            output.copy_(gathered)
+            arrived = gathered.to("demo")
+            pause(torch.accelerator.current_stream())
+            output.copy_(arrived)
+
+    class OnOneThread(ThroughHost):
+        @hookimpl
+        def all_gather(self, output, input):
+            return SimpleNamespace(wait=lambda: ThroughHost.all_gather(self, output, input))
+
+        @hookimpl
+        def poll(self, handle):
+            return True
 
     def register(name, **fields):
         info = BackendInfo(spec_version=2, device="demo", **fields)
@@ -47,10 +59,18 @@ def register_plugins():
 
     register("tricky", communicator=Tricky, blocking=False, streams=True, connects_lazily=True)
     register("through-host", communicator=ThroughHost, blocking=True)
+    register("one-thread", communicator=OnOneThread, blocking=False, single_thread="communicator")
 
 
 def held(*args):
     return importlib.import_module("torch_demo.controls").held(*args)
+
+
+def pause(stream, seconds=0.05):
+    """Have the stream stand still for a moment."""
+    hold = held(stream)
+    hold.__enter__()
+    threading.Timer(seconds, hold.__exit__, (None, None, None)).start()
 
 
 def warm(call):
@@ -171,32 +191,42 @@ def test_the_room_for_copies_is_asked_of_the_allocator():
     demo.run_on_demo(_room, size=1)
 
 
+def _doubled(future):
+    pause(torch.accelerator.current_stream())
+    return future.value()[0].mul_(2)
+
+
 def _without_streams(rank):
-    def soon(stream):
-        """Have the stream stand still for a moment."""
-        with held(stream):
-            holding.set()
-            time.sleep(0.1)
-
-    def doubled(future):
-        holding.clear()
-        threading.Thread(target=soon, args=(torch.accelerator.current_stream(),)).start()
-        holding.wait()
-        return future.value()[0].mul_(2)
-
-    side, holding = torch.Stream(), threading.Event()
     for form in ["blocking", "wait", "callback"] * 3:
-        with side:
+        with torch.Stream() as side:
             tensor = torch.zeros(4, 2, device="demo")[:, 0]
-            holding.clear()
-            threading.Thread(target=soon, args=(side,)).start()
-            holding.wait()
+            pause(side)
             tensor.fill_(rank + 1)
-            work = dist.all_reduce(tensor, async_op=form != "blocking")
-            if work:
-                (work.get_future().then(doubled) if form == "callback" else work).wait()
+            if work := dist.all_reduce(tensor, async_op=form != "blocking"):
+                (work.get_future().then(_doubled) if form == "callback" else work).wait()
             assert tensor.clone().tolist() == [6 if form == "callback" else 3] * 4
 
 
-def test_a_plugin_without_streams_is_right_on_a_side_stream():
-    demo.run_on_demo(_without_streams, backend="through-host")
+@pytest.mark.parametrize("backend", ["through-host", "one-thread"])
+def test_a_plugin_without_streams_is_right_on_a_side_stream(backend):
+    demo.run_on_demo(_without_streams, backend=backend)
+
+
+def _late_futures(rank):
+    tensor, other = torch.zeros(4, device="demo"), torch.zeros(4, device="demo")
+    warm(lambda: dist.all_reduce(tensor))
+    work = dist.all_reduce(tensor.fill_(1), async_op=True)
+    eventually(lambda: not backend_of()._group.queue.enqueued)
+    with torch.Stream():
+        assert work.get_future().then(_doubled).wait().tolist() == [4] * 4
+
+    first = dist.all_reduce(tensor, async_op=True)
+    with torch.Stream() as side, held(side):
+        second = dist.all_reduce(other, async_op=True)
+        with torch.Stream():
+            assert first.get_future().wait()[0].tolist() == [8] * 4
+        assert not second.is_completed()
+
+
+def test_a_future_that_is_asked_for_late_orders_streams_after_its_own_call_alone():
+    demo.run_on_demo(_late_futures)

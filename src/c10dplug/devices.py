@@ -37,7 +37,7 @@ class Accelerator:
 
     def __init__(self, device: torch.device) -> None:
         module: Any = torch.get_device_module(device)
-        self.device, self.index = device, device.index
+        self.device, self.kind, self.index = device, device.type, device.index
         if _is_generic(device.type):
             self.current_index, self.set_stream = torch._C._accelerator_getDeviceIndex, torch._C._accelerator_setStream
             self.current_stream = partial(torch._C._accelerator_getStream, device.index)
@@ -49,7 +49,9 @@ class Accelerator:
             self.is_capturing = torch.Stream.is_capturing
         else:
             self.is_capturing = lambda _: ask()
-        #: Events are used again and never destroyed, since that opens the current device of whichever thread does it.
+        # Destroying a CUDA event opens the current device of whichever thread does it, so those are used again.
+        # Not on other devices, where recording an event anew may change the waits that are already enqueued for it.
+        self.reuses_events = device.type == "cuda"
         self.spare_events: list[torch.Event] = []
 
     def selected(self) -> contextlib.AbstractContextManager[Any]:

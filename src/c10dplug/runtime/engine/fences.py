@@ -9,23 +9,26 @@ from typing import Any
 import torch
 
 from c10dplug.devices import Accelerator, on_device
+from c10dplug.runtime.process.signals import held
 
 
 class Fence:
     """An event after an operation, on its stream."""
 
-    __slots__ = "accelerator", "captured", "event", "followers", "is_reached", "stream"
+    is_reached = False
+    is_last = True  # Of the framework's operations on its stream.
 
     def __init__(self, accelerator: Accelerator, stream: torch.Stream, captured: bool) -> None:
-        self.accelerator, self.stream, self.captured, self.is_reached = accelerator, stream, captured, False
+        self.accelerator, self.stream, self.captured = accelerator, stream, captured
         self.followers = [stream]  # The streams that are known to come after it.
         try:
-            self.event = accelerator.spare_events.pop()
+            self.event = accelerator.spare_events.pop() if accelerator.reuses_events else torch.Event(accelerator.kind)
         except IndexError:
-            self.event = torch.Event(accelerator.device.type)
+            self.event = torch.Event(accelerator.kind)
 
     def __del__(self) -> None:
-        self.accelerator.spare_events.append(self.event)
+        if self.accelerator.reuses_events:
+            self.accelerator.spare_events.append(self.event)
 
     def precede(self, stream: torch.Stream) -> None:
         """Order `stream` after this operation. Both are in a capture, or neither is."""
@@ -50,6 +53,7 @@ class Fence:
                 self.is_reached = self.event.query()
         return self.is_reached
 
+    @held
     def future(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Return a completed future whose consumers are ordered after the operation."""
         accelerator = self.accelerator
@@ -57,7 +61,11 @@ class Fence:
             with on_device(accelerator.device):
                 return self.future(tensors)
         future, current = _future_on(accelerator)([accelerator.device]), accelerator.current_stream()
-        accelerator.set_stream(self.stream)
+        stream = self.stream
+        if not self.is_last and not self.captured:  # The future must not wait for the later operations too.
+            stream = torch.Stream(accelerator.device)
+            stream.wait_event(self.event)
+        accelerator.set_stream(stream)
         try:
             future.set_result(list(tensors) or _NoOutputs(accelerator.device))
         finally:
@@ -89,12 +97,14 @@ class Lanes:
         else:
             stream = self._side_streams[accelerator] = torch.Stream(accelerator.device)
         fence = Fence(accelerator, stream, capturing)
-        if forks:
+        if forks and accelerator.reuses_events:
             fence.event.record(current)
             stream.wait_event(fence.event)
-        if lane is None:
-            last = self._last[capturing]
-            if last is not None and current not in last.followers and stream != last.stream:
+        elif forks:
+            stream.wait_stream(current)
+        if lane is None and (last := self._last[capturing]) is not None:
+            last.is_last = False
+            if current not in last.followers and stream != last.stream:
                 last.precede(stream)
         if forks:
             accelerator.set_stream(stream)
@@ -113,9 +123,11 @@ class Lanes:
         """A new lane takes over an idle one's stream, since tags are many and a device has few streams."""
         others = self._others
         if (last := others.get((lane, accelerator))) is not None:
+            last.is_last = False
             return last.stream
         for key, last in others.items():
             if last.accelerator is accelerator and last.is_reached:
+                last.is_last = False
                 return others.pop(key).stream
         return torch.Stream(accelerator.device)
 

@@ -119,7 +119,7 @@ class Queue:
                 return False
             if self._streams:
                 self.enqueued.popleft()
-            self._slot = lone.handle = lone.fence = None
+            self._slot = lone.handle = None
             ends[kind], lone.entry.ended = now, time_ns()
             lone.tensors = lone.arguments = ()
             return True
@@ -150,6 +150,7 @@ class Queue:
         if plan.message and not plan.message.outgoing:
             operation.source = plan.message.peer
         if lone.entry.ended:
+            operation.fence = lone.fence
             return operation
         if lone.fence is not None:
             self.note_fence(operation, lone.fence)

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from c10dplug.derive.wire import Staged, deadlock_free_key
-from c10dplug.devices import synchronize
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import FINISHED, BackendInfo, GroupContext
 from c10dplug.operations import OPERATIONS
@@ -24,6 +23,7 @@ from c10dplug.runtime.link.fitting import Fitter
 from c10dplug.runtime.link.hooks import Hook, Proxy, hooks_of
 from c10dplug.runtime.link.mailbox import Delivery, Mailbox
 from c10dplug.runtime.link.owner import Owner
+from c10dplug.runtime.link.synchronizing import Synchronizing
 from c10dplug.runtime.link.tracing import is_tracing, trace
 from c10dplug.runtime.operation import FRAMEWORK, LIBRARY, Operation, Step, current
 from c10dplug.signatures import signature_of
@@ -47,8 +47,12 @@ class Link:
         self.info, self.rank, self.size, self.global_ranks = info, context.rank, context.size, context.global_ranks
         self.communicator, self.owner, self._health = communicator, owner, health
         proxies: list[Proxy] = [partial(trace, f"{health.backend} {health.where}")] if is_tracing() else []
+        #: Whether the host has to wait for the device's kernels, since the plugin knows nothing of their streams.
+        self.synchronizes = info.device != "cpu" and not info.streams
+        on_each_thread: list[Proxy] = [Synchronizing(context.device)] if self.synchronizes else []
+        proxies += on_each_thread
         if owner:
-            proxies.append(partial(owner.relay, health, "poll" in hooks_of(communicator, ())))
+            proxies += [partial(owner.relay, health, "poll" in hooks_of(communicator, ())), *on_each_thread]
         hooks = hooks_of(communicator, proxies)
         #: Those that move no data, which take their arguments by name. Observers may wrap them.
         self.hooks: dict[str, Callable[..., Any]] = {name: hooks[name].by_name for name in hooks.keys() - OPERATIONS}
@@ -58,8 +62,6 @@ class Link:
         self.only_tests = "poll" in hooks and "seconds" not in hooks["poll"].parameters
         self._mailbox = Mailbox(context.rank, blocks=not info.streams)
         self.nothing_left = None if info.blocking else FINISHED
-        #: Whether the host has to wait for the device's kernels, since the plugin knows nothing of their streams.
-        self.synchronizes = info.device != "cpu" and not info.streams
         self._turn = threading.RLock()
         # For other plugins the executors make one call at a time as it is.
         may_overlap = self.coalesces or (not info.thread_safe and (info.concurrent_p2p or "poll" in hooks))
@@ -72,8 +74,7 @@ class Link:
     def _adapted(self, name: str, hook: Hook) -> tuple[Callable[..., Any], bool, bool]:
         """Return a function of the specification's parameters, and which of the optional ones it takes."""
         given = tuple(each for each in OPERATIONS[name].parameters if each not in _OPTIONAL or each in hook.parameters)
-        function = self._in_turn(hook.by_position(given))
-        return _after_kernels(function) if self.synchronizes else function, "async_op" in given, "signature" in given
+        return self._in_turn(hook.by_position(given)), "async_op" in given, "signature" in given
 
     def _in_turn(self, function: Callable[..., Any]) -> Callable[..., Any]:
         turn = self._turn
@@ -315,14 +316,6 @@ class Link:
         self.data_hooks.clear()
         self._mailbox.close()
         self.communicator = self.poll = None
-
-
-def _after_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
-        synchronize([each for each in args if isinstance(each, torch.Tensor)])
-        return function(*args)
-
-    return call
 
 
 def _source_of(receive: Staged, result: object) -> int:
