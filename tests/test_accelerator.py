@@ -12,8 +12,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import demo
 from c10dplug import BackendInfo, backend_of, hookimpl, register_plugin
-from c10dplug.devices import lacking
-from c10dplug.runtime.engine import first_calls
 from ranks import await_post, post
 from recording import eventually
 
@@ -43,6 +41,12 @@ def register_plugins():
             arrived = gathered.to("demo")
             pause(torch.accelerator.current_stream())
             output.copy_(arrived)
+            if tricks:
+                tricks.pop()()
+
+        @hookimpl
+        def abort(self):
+            self.gloo.abort()
 
     class OnOneThread(ThroughHost):
         @hookimpl
@@ -58,7 +62,7 @@ def register_plugins():
         register_plugin(name, type("Plugin", (), {"describe_backend": hookimpl(lambda self: info)})())
 
     register("tricky", communicator=Tricky, blocking=False, streams=True, connects_lazily=True)
-    register("through-host", communicator=ThroughHost, blocking=True)
+    register("through-host", communicator=ThroughHost, blocking=True, interruptible=True)
     register("one-thread", communicator=OnOneThread, blocking=False, single_thread="communicator")
 
 
@@ -162,9 +166,15 @@ def test_the_hook_of_a_repeated_call_may_decline_or_raise(is_async):
     demo.run_on_demo(_other_outcomes, is_async, backend="tricky", env=HANDLED)
 
 
+def run_out_of_memory():
+    empty = torch.empty
+    torch.empty = lambda count, **kind: empty(2**48 if kind.get("dtype") is torch.uint8 else count, **kind)
+
+
 def _left_behind(rank, has_room):
     tensor, connected, backend = torch.ones(4, device="demo"), threading.Event(), backend_of()
-    first_calls._has_room = lambda *_: has_room
+    if not has_room:
+        run_out_of_memory()
     tricks.append(lambda: (post("stuck"), connected.wait())[0])
     threading.Thread(target=lambda: (await_post("stuck"), backend.abort()), daemon=True).start()
     with pytest.raises(dist.DistBackendError, match="aborted"):
@@ -178,17 +188,14 @@ def test_a_first_call_that_has_the_programs_memory_is_never_left_behind(capsys):
     assert "had no room for copies" in capsys.readouterr().out
 
 
-def _room(rank):
-    huge = torch.zeros(1, device="demo").expand(2**48)
-    operation = type("Operation", (), {"inputs": [huge[: 2**10]], "outputs": []})
-    assert first_calls._has_room(operation, huge.device)
-    operation.outputs = [huge]
-    assert not first_calls._has_room(operation, huge.device)
-    assert lacking("demo") == []
+def _no_room(rank):
+    run_out_of_memory()
+    dist.all_reduce(tensor := torch.ones(4, device="demo"), async_op=True).wait()
+    assert tensor.tolist() == [2] * 4
 
 
-def test_the_room_for_copies_is_asked_of_the_allocator():
-    demo.run_on_demo(_room, size=1)
+def test_a_first_call_needs_no_room_for_copies():
+    demo.run_on_demo(_no_room, backend="tricky")
 
 
 def _doubled(future):
@@ -210,6 +217,23 @@ def _without_streams(rank):
 @pytest.mark.parametrize("backend", ["through-host", "one-thread"])
 def test_a_plugin_without_streams_is_right_on_a_side_stream(backend):
     demo.run_on_demo(_without_streams, backend=backend)
+
+
+def _own_stream(rank):
+    output, side = torch.zeros(2, device="demo"), torch.Stream()
+    torch.accelerator.synchronize()
+    with held(), side:  # The default stream is busy with something else.
+        tricks.append(lambda: 1 / 0)
+        with pytest.raises(dist.DistBackendError, match="ZeroDivisionError"):
+            dist.all_gather_into_tensor(output, torch.ones(2, device="demo"), async_op=True).wait()
+        output.fill_(5)
+        side.synchronize()
+    torch.accelerator.synchronize()
+    assert output.tolist() == [5] * 2
+
+
+def test_a_plugin_without_streams_needs_no_stream_of_the_programs_and_leaves_no_kernel_behind():
+    demo.run_on_demo(_own_stream, backend="through-host", size=1, timeout=10)
 
 
 def _late_futures(rank):

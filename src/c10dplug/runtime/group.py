@@ -114,7 +114,7 @@ class Group:
         _, _, dtype, op, _, _ = plan.call
         plan.goes_alone = (
             self.link.fitter.leaves_alone
-            and not (self._registers or self.link.only_tests or self.link.synchronizes or self.completions)
+            and not (self._registers or self.link.only_tests or self.link.synchronizing or self.completions)
             and (plan.message is None or plan.message.peer not in (None, self.context.rank))
             and self._collectives.is_native(plan.hook, dtype, ReduceOp.__members__.get(op or ""))
         )
@@ -127,7 +127,7 @@ class Group:
     def issue(self, operation: Operation, async_op: bool) -> None:
         """Set an operation going. Without `async_op`, also wait for it."""
         operation.is_async = async_op
-        if self.link.synchronizes:
+        if self.link.synchronizing:
             synchronize(operation.inputs or operation.outputs)
         if running.turn is not None and operation.is_collective:
             self._callbacks.before_collective(running.turn, operation)

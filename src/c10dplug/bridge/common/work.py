@@ -189,7 +189,7 @@ class Work(dist.Work):
 
     def _devices_with_streams(self) -> list[Any]:
         """With these, a future's consumers are ordered after the kernels of its callbacks."""
-        devices = [tensor.device for tensor in self.results[:1]] if self.group.link.synchronizes else []
+        devices = [tensor.device for tensor in self.results[:1]] if self.group.link.synchronizing else []
         return [device for device in devices if accelerator_of(device).has_streams]
 
 

@@ -11,8 +11,10 @@ from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
+from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine.deadlines import Deadlines
 from c10dplug.runtime.engine.queue import Queue
+from c10dplug.runtime.health import Stopped
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
 from c10dplug.runtime.link.fitting import Fitter
@@ -47,13 +49,11 @@ class FirstCalls:
             self._made.update(_kinds(operation, device))
         meetings = {} if _is_empty(operation) else self._meetings(operation)
 
-        has_room = _has_room(operation, device)
-
         def arrive_and_enqueue() -> None:
             with contextlib.suppress(Exception):  # Peers that are on time need no store.
                 keys = [f"first-call/{name}/{self._context.rank}" for name in meetings]
                 self._connection.store.multi_set(keys, ["1"] * len(keys))
-            with self._on_copies(has_room):
+            with self._on_copies():
                 enqueue()
 
         has_failed = self._timer(operation, meetings, self._deadlines.limit_of(operation))
@@ -66,18 +66,22 @@ class FirstCalls:
                 operation.timeout, operation.progress = own_limit, operation.progress + 1
 
     @contextlib.contextmanager
-    def _on_copies(self, has_room: bool) -> Iterator[None]:
+    def _on_copies(self) -> Iterator[None]:
         """A call that is left behind launches its kernel whenever its peer comes, which may be after it has raised."""
-        self.has_programs_memory = not has_room
-        usual = {link: link.fitter for link in self._connection.links if has_room}
-        for link in usual:  # As for a library on the host that cannot end a call.
-            link.fitter = Fitter(dataclasses.replace(link.info, streams=False, interruptible=False))
+        usual = {link: link.fitter for link in self._connection.links}
+        for link in usual:
+            link.fitter = _Copying(link.info, self._do_without_copy)
         try:
             yield
         finally:
             self.has_programs_memory = False
             for link, fitter in usual.items():
                 link.fitter = fitter
+
+    def _do_without_copy(self) -> None:
+        self.has_programs_memory = True
+        if self._health.failure is not None:  # The process may have been spared already.
+            raise Stopped
 
     def _meetings(self, operation: Operation) -> dict[str, range]:
         """Name each connection as its peers do, and give their ranks."""
@@ -120,14 +124,19 @@ def _kinds(operation: Operation, device: torch.device) -> list[Hashable]:
     return kinds + [(device, each.outgoing, each.peer, operation.coalesced) for each in operation.messages]
 
 
-def _has_room(operation: Operation, device: torch.device) -> bool:
-    tensors = {id(tensor): tensor for tensor in (*operation.inputs, *operation.outputs)}
-    try:
-        with torch._C._DisableTorchDispatch():
-            _ = [torch.empty(each.numel(), dtype=each.dtype, device=device) for each in tensors.values()]
-    except RuntimeError:  # Not every allocator raises OutOfMemoryError.
-        return False
-    return True
+class _Copying(Fitter):
+    """As for a library on the host that cannot end a call, as far as the device has room."""
+
+    def __init__(self, info: BackendInfo, on_no_room: Callable[[], None]) -> None:
+        super().__init__(dataclasses.replace(info, streams=False, interruptible=False))
+        self._on_no_room = on_no_room
+
+    def _fitted(self, operation: Operation, tensor: torch.Tensor, lends: bool, *, filled: bool) -> torch.Tensor:
+        try:
+            return super()._fitted(operation, tensor, lends, filled=filled)
+        except RuntimeError:  # Not every allocator raises OutOfMemoryError.
+            self._on_no_room()
+        return super()._fitted(operation, tensor, False, filled=filled)
 
 
 def _is_empty(operation: Operation) -> bool:

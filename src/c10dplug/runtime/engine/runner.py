@@ -14,11 +14,11 @@ import torch
 from c10dplug.derive.arithmetic import flushes_denormals
 from c10dplug.derive.collectives import movable
 from c10dplug.derive.wire import Message, Staged
-from c10dplug.devices import synchronize
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.health import Health, Stopped, summary
 from c10dplug.runtime.link.link import Link
+from c10dplug.runtime.link.synchronizing import Synchronizing
 from c10dplug.runtime.operation import FAILED, FRAMEWORK, QUEUED, Operation, Step, current
 from c10dplug.runtime.plan import staging
 from c10dplug.runtime.process.threads import Late, call_bounded, is_helper, pool
@@ -98,13 +98,13 @@ class Runner:
                 raise Stopped
             if operation.state is QUEUED:  # Scratch tensors are of the kind of the thread that makes them.
                 operation.inference = _in_inference_mode() or any(map(_is_inference, operation.outputs))
+            if self._link.synchronizing is not None:
+                action = partial(_on_own_stream, self._link.synchronizing, action)
             if operation.inference and not _in_inference_mode():
                 with torch.inference_mode():
                     action(operation, argument)
             else:
                 action(operation, argument)
-            if self._link.synchronizes:  # The next driver, and the program, may be on another stream.
-                synchronize(operation.outputs or operation.inputs)
         except BaseException as error:
             operation.error, operation.inside = error, None
             self.check_signatures(operation)  # A disagreement may be what has stopped the device.
@@ -198,3 +198,8 @@ class Runner:
                 check()
         except Exception as error:
             self._health.report(f"{operation} raised {summary(error)}", error)
+
+
+def _on_own_stream(synchronizing: Synchronizing, action: Action, operation: Operation, argument: object) -> None:
+    with synchronizing.on_own_stream(operation.outputs or operation.inputs):
+        action(operation, argument)

@@ -47,9 +47,9 @@ class Link:
         self.info, self.rank, self.size, self.global_ranks = info, context.rank, context.size, context.global_ranks
         self.communicator, self.owner, self._health = communicator, owner, health
         proxies: list[Proxy] = [partial(trace, f"{health.backend} {health.where}")] if is_tracing() else []
-        #: Whether the host has to wait for the device's kernels, since the plugin knows nothing of their streams.
-        self.synchronizes = info.device != "cpu" and not info.streams
-        on_each_thread: list[Proxy] = [Synchronizing(context.device)] if self.synchronizes else []
+        #: Only for a plugin that serves a device and knows nothing of its streams.
+        self.synchronizing = None if info.device == "cpu" or info.streams else Synchronizing(context.device)
+        on_each_thread: list[Proxy] = [self.synchronizing] if self.synchronizing else []
         proxies += on_each_thread
         if owner:
             proxies += [partial(owner.relay, health, "poll" in hooks_of(communicator, ())), *on_each_thread]

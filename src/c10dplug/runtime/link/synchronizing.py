@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,21 +14,34 @@ from c10dplug.operations import OPERATIONS
 from c10dplug.runtime.link.hooks import WAIT
 
 _MOVE_DATA = {*OPERATIONS, "end_coalescing", WAIT}
+_of_this_thread = threading.local()
 
 
 class Synchronizing:
-    """Makes the tensors' device current, and waits for the thread's stream before and after the library."""
+    """Each thread works on a stream of its own, which nothing of the program holds up, and leaves it empty."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device  # That of the latest tensors.
 
     def __call__(self, name: str, arguments: Mapping[str, Any], call: Callable[[], Any]) -> Any:
-        devices = (each.device for each in arguments.values() if isinstance(each, torch.Tensor))
-        device = self._device = next(devices, self._device)
-        if name not in _MOVE_DATA or device.index is None:
+        if name not in _MOVE_DATA:
             return call()
-        with (accelerator := accelerator_of(device)).selected():
-            accelerator.current_stream().synchronize()
-            result = call()
-            accelerator.current_stream().synchronize()
-            return result
+        with self.on_own_stream(arguments.values()) as synchronize:
+            synchronize()  # Staging copies are on it.
+            return call()
+
+    @contextlib.contextmanager
+    def on_own_stream(self, values: Iterable[object]) -> Iterator[Callable[[], object]]:
+        devices = (each.device for each in values if isinstance(each, torch.Tensor))
+        device = self._device = next(devices, self._device)
+        if device.index is None:
+            yield bool
+            return
+        accelerator, streams = accelerator_of(device), vars(_of_this_thread)
+        with accelerator.selected():
+            stream = streams.get(str(device)) or streams.setdefault(str(device), torch.Stream(device))
+            with accelerator.on_stream(stream):
+                try:
+                    yield stream.synchronize
+                finally:  # After an error too, or a kernel could write to memory that the program has back.
+                    stream.synchronize()
