@@ -33,6 +33,7 @@ class MpiCommunicator:
         self.mpi, self.rank = world.started(), context.rank
         context.store.set(str(context.rank), str((everyone := self.mpi.COMM_WORLD).rank))
         members = everyone.group.Incl([int(context.store.get(str(rank))) for rank in range(context.size)])
+        world.go_on_freeing()  # First too, in case MPI has no communicator left.
         self.comm = everyone.Create_group(members, zlib.crc32(context.name.encode()) % 2**15)
         members.Free()
         self.ledger, self.cancelled = Ledger(self.mpi, self.comm), set[int]()
