@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import demo
 from c10dplug import BackendInfo, backend_of, hookimpl, register_plugin
+from commands import c10dplug
 from ranks import await_post, post
 from recording import eventually
 
@@ -254,3 +255,9 @@ def _late_futures(rank):
 
 def test_a_future_that_is_asked_for_late_orders_streams_after_its_own_call_alone():
     demo.run_on_demo(_late_futures)
+
+
+def test_list_checks_the_device_of_a_plugin_that_a_module_registers():
+    demo.build()
+    output = c10dplug("list", "--import", "dccl_wrapped", PYTHONPATH=demo.PYTHONPATH)
+    assert "dccl-wrapped" in output and "demo: ready" in output and "plug-gloo" not in output

@@ -6,6 +6,7 @@ import argparse
 import importlib
 import multiprocessing
 import os
+import sys
 
 from c10dplug.cli.backends import describe_variant, known_names
 from c10dplug.devices import current_device, lacking
@@ -23,11 +24,25 @@ _SECONDS = 300  # A device's module may compile itself.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import it first, and show the plugins that it registers, if any",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    for name in catalog.names():
+    installed = catalog.names()
+    for module in options.imports:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            print(f"c10dplug list: --import {module} raised {error!r}", file=sys.stderr)
+            return ExitStatus.USAGE
+    for name in sorted({*catalog.names()} - {*installed}) or installed:
         print(f"{name} ({catalog.distribution_of(name)})", flush=True)
         # Each in a process of its own, since one can have only one PrivateUse1 device.
         child = multiprocessing.get_context("fork").Process(target=_show_plugin, args=(name,), daemon=True)
