@@ -1,4 +1,4 @@
-"""The suite on a device whose streams really race, with faults that are confined to one path of a backend."""
+"""The suite on a device whose streams really race. cpp_device/tests has its faults, place by place."""
 
 import contextlib
 
@@ -16,23 +16,7 @@ from judging import judge, outcomes
 
 pytestmark = demo.needs_demo
 
-OF_THE_LIBRARY, OF_THE_BACKEND = "DCCL_FAULT", "DCCL_BACKEND_FAULT"
 PLAIN = "STREAM-1[all_reduce-wait]"
-#: For each place to which a fault can be confined, a case that comes past it.
-PLACES = {
-    "Large": "STREAM-1[all_reduce-wait-float32-large]",
-    "BFloat16": "STREAM-1[all_reduce-wait-bfloat16-small]",
-    "Coalesced": "STREAM-1[broadcast-wait-batched]",
-    "Messages": "STREAM-1[batch_isend_irecv-wait]",
-    "AllReduce": PLAIN,
-    "Reduce": "STREAM-1[reduce-wait]",
-    "Broadcast": "STREAM-1[broadcast-wait]",
-    "AllGather": "STREAM-1[all_gather_into_tensor-wait]",
-    "ReduceScatter": "STREAM-1[reduce_scatter_tensor-wait]",
-    "Send": "STREAM-1[send_recv-wait-float64-large]",
-    "Recv": "STREAM-1[send_recv-wait]",
-}
-SAMPLE = {("no_wait", "BFloat16"), ("no_wait", "Recv"), ("wrong_event", "Send")}
 FREEING = [
     "STREAM-4[all_gather_into_tensor]",
     "STREAM-4[reduce_scatter_tensor-large]",
@@ -50,38 +34,26 @@ def run(*cases, claims=("p2p", "coalescing"), **variables):
 
 
 def test_a_correct_backend_passes():
-    cases = *PLACES.values(), *FREEING, "STREAM-2[all_reduce]"
+    cases = PLAIN, "STREAM-1[broadcast-wait-batched]", *FREEING, "STREAM-2[all_reduce]"
     assert outcomes(run(*cases)) == dict.fromkeys(cases, "passed")
 
 
 def test_a_backend_that_claims_nothing_is_judged_on_streams_and_told_what_cures_it():
-    report = run(PLAIN, "STREAM-3[all_reduce-wait]", claims=(), **{OF_THE_BACKEND: "no_wait"})
+    report = run(PLAIN, "STREAM-3[all_reduce-wait]", claims=(), DCCL_BACKEND_FAULT="no_wait")
     assert outcomes(report) == {PLAIN: "failed"}
     (cause,) = causes_of(stored := report.to_json())
     assert cause.headline == "all_reduce gives wrong values, but not when synchronised"
     assert "missing dependency between streams" in page.to_html(stored)
 
 
-@pytest.mark.parametrize(
-    ("kind", "place"),
-    [
-        pytest.param(kind, place, marks=[] if (kind, place) in SAMPLE else [pytest.mark.slow])
-        for kind in ("no_wait", "wrong_event")
-        for place in PLACES
-    ],
-)
-def test_a_fault_in_one_path_is_caught(kind, place):
-    assert outcomes(run(PLACES[place], **{OF_THE_LIBRARY: f"{kind}:{place}"})) == {PLACES[place]: "failed"}
-
-
 @pytest.mark.slow
 def test_the_covering_array_shows_a_missing_wait():
     assert set(outcomes(run(LATE_ROW)).values()) == {"passed"}
-    assert set(outcomes(run(LATE_ROW, **{OF_THE_BACKEND: "no_wait"})).values()) == {"failed"}
+    assert set(outcomes(run(LATE_ROW, DCCL_BACKEND_FAULT="no_wait")).values()) == {"failed"}
 
 
 def test_freed_inputs_are_caught_and_synchronising_does_not_cure_them():
-    report = run(*FREEING, **{OF_THE_BACKEND: "freed_early"})
+    report = run(*FREEING, DCCL_BACKEND_FAULT="freed_early")
     assert outcomes(report) == dict.fromkeys(FREEING, "failed")
     assert not any(cause.is_of_streams for cause in causes_of(report.to_json()))
 
