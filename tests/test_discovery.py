@@ -141,3 +141,7 @@ def _mixed(rank):
 
 def test_mixed_group_works_or_says_why():
     run_ranks(_mixed)
+
+
+def test_list_names_a_module_that_cannot_be_imported():
+    assert "--import absent raised ModuleNotFoundError" in c10dplug("list", "--import", "absent", status=2)

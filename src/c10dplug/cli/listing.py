@@ -40,8 +40,8 @@ def run(options: argparse.Namespace) -> int:
         try:
             importlib.import_module(module)
         except Exception as error:
-            print(f"c10dplug list: --import {module} raised {error!r}", file=sys.stderr)
-            return ExitStatus.USAGE
+            print(f"c10dplug list: error: --import {module} raised {error!r}", file=sys.stderr)
+            return ExitStatus.USAGE_ERROR
     for name in sorted({*catalog.names()} - {*installed}) or installed:
         print(f"{name} ({catalog.distribution_of(name)})", flush=True)
         # Each in a process of its own, since one can have only one PrivateUse1 device.
