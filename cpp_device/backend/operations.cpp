@@ -150,9 +150,10 @@ auto ProcessGroupDCCL::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors
   });
 }
 
+// The tensor counts as an output, because a future orders streams only through the tensors in its value.
 auto ProcessGroupDCCL::send(Tensors& tensors, int peer, int /*tag*/) -> WorkPtr {
   at::Tensor& tensor = only(tensors);
-  return enqueue({"Send", tensors, {}}, true, [&](dcclStream_t stream) {
+  return enqueue({"Send", {}, tensors}, true, [&](dcclStream_t stream) {
     return dcclSend(tensor.data_ptr(), tensor.nbytes(), dcclUint8, peer, communicator_, stream);
   });
 }
