@@ -37,10 +37,9 @@ PLACES = {
     "Recv": "send",
 }
 SAMPLE = {
-    ("dccl-library", "no_wait", "BFloat16"),
-    ("dccl-library", "wrong_event", "BFloat16"),
-    ("dccl", "no_wait", "Messages"),
-    ("dccl", "freed_early", "Messages"),
+    ("dccl-library", "no_wait", "Messages"),
+    ("dccl-library", "wrong_event", "Messages"),
+    ("dccl", "wrong_event", "Messages"),
 }
 
 
@@ -60,9 +59,9 @@ def run(backend, fault, keyword, **choices):
 
 
 @functools.cache
-def passing_cases(backend, place):
+def passing_cases(backend, clause, place):
     """Without a fault, a case may fail only because the C++ backend lacks its operation."""
-    report = run(backend, "", f"STREAM- and ({PLACES[place]})", keep_going=True)
+    report = run(backend, "", f"{clause} and ({PLACES[place]})", keep_going=True)
     for result in report.results:
         assert all(backend == "dccl" and "does not support" in each.observed for each in result.failures), result
     return frozenset(case for case, outcome in outcomes(report).items() if outcome == "passed")
@@ -71,7 +70,8 @@ def passing_cases(backend, place):
 @pytest.mark.parametrize(("backend", "kind", "place"), list(table()))
 def test_fault_is_caught(backend, kind, place):
     fault = f"{kind}:{place}" if place else kind
-    report = run(backend, fault, None, only=passing_cases(backend, place), exit_first=True)
+    cases = passing_cases(backend, "STREAM-4" if kind == "freed_early" else "STREAM-1", place)
+    report = run(backend, fault, None, only=cases, exit_first=True)
     failures = [failure for result in report.results for failure in result.failures]
     assert failures and report.verdict.value == "nonconformant"
     assert [failure for failure in failures if failure.kind == "exception"] == []  # A race gives wrong data.
