@@ -261,3 +261,4 @@ def test_list_checks_the_device_of_a_plugin_that_a_module_registers():
     demo.build()
     output = c10dplug("list", "--import", "dccl_wrapped", PYTHONPATH=demo.PYTHONPATH)
     assert "dccl-wrapped" in output and "demo: ready" in output and "plug-gloo" not in output
+    assert "FSDP2 needs Stream, Event, current_stream, stream in torch.demo" in output

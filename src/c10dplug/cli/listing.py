@@ -8,6 +8,8 @@ import multiprocessing
 import os
 import sys
 
+import torch
+
 from c10dplug.cli.backends import describe_variant, known_names
 from c10dplug.devices import current_device, lacking
 from c10dplug.errors import PluginError
@@ -83,6 +85,12 @@ def _lacking(variant: Variant) -> list[str]:
     return lacks
 
 
+def _against_fsdp(device: str) -> list[str]:
+    module, names = getattr(torch, device, None), ("Stream", "Event", "current_stream", "stream")
+    missing = [name for name in names if module is not None and not hasattr(module, name)]
+    return [f"torch's FSDP2 needs {', '.join(missing)} in torch.{device}"] if missing else []
+
+
 def _show(variant: Variant) -> None:
     description = describe_variant(variant)
     lacks = [] if description.unavailable else _lacking(variant)
@@ -92,7 +100,7 @@ def _show(variant: Variant) -> None:
         print(f"    {'lacking:':14}{lack}")
     if variant.info.note:
         print(f"    {'note:':14}{variant.info.note}")
-    for warning in doubts(variant.info, variant.hooks):
+    for warning in (*doubts(variant.info, variant.hooks), *([] if reason else _against_fsdp(description.device))):
         print(f"    {'warning:':14}{warning}")
     rows = {
         "native": [op for op in OPERATIONS if op in variant.hooks],
