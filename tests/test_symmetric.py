@@ -564,6 +564,7 @@ class DemoBlocks:
 
     @hookimpl
     def allocate_symmetric(self, nbytes, device):
+        assert device.index == torch.accelerator.current_device_index()
         block, token = shm_hooks.allocate_symmetric(nbytes)
         return self._on(device, block), token
 

@@ -16,6 +16,7 @@ from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.patching import When
 from c10dplug.bridge.probing import blaming_torch
 from c10dplug.bridge.symmetric.patches import PATCHES
+from c10dplug.devices import current_device
 from c10dplug.errors import PluginError, UnsupportedError
 from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Variant
@@ -55,6 +56,8 @@ def empty_strided_p2p(
         _patch_for("cpu", "c10dplug")
     else:
         return stock(size, stride, dtype, device, group_name, alloc_id)
+    if device.index is None and device.type != "cpu":
+        device = current_device(device.type)
     return allocations.empty(variant, size, stride, dtype, device, group_name, alloc_id)
 
 
