@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from c10dplug import backend_of
 from c10dplug.runtime.process import captures
+from ranks import await_post, post
 from recording import eventually
 from simulated import needs_stand_in, run_simulated
 
@@ -117,3 +118,20 @@ def test_nothing_reads_the_result_of_ranks_that_disagree(is_captured, is_late, c
     output = capsys.readouterr().out
     assert "has read" not in output
     assert ("different collectives" in output) if is_captured else ("BOR" in output and "BXOR" in output)
+
+
+def _aborts(rank):
+    tensor = torch.ones(4, dtype=torch.int64, device="cuda")
+    dist.all_reduce(tensor, dist.ReduceOp.BOR)
+    torch.cuda.synchronize()
+    if rank == 0:
+        dist.all_reduce(torch.ones(5, dtype=torch.int64, device="cuda"), dist.ReduceOp.BOR)
+        backend_of().abort()
+        assert tensor.add_(1).tolist() == [2] * 4
+        post("aborted")
+    await_post("aborted")
+    backend_of().abort()
+
+
+def test_an_abort_during_a_derived_call_leaves_the_device_usable():
+    run_simulated(_aborts, backend="nccl-library")

@@ -83,6 +83,8 @@ class Aborter:
                 is_handled, remedy = False, "A call that is connecting may yet write, and had no room for copies"
             if is_handled or health.failure is None or not self._has_unfinished_results():
                 self.is_spared = True
+                for link in self._connection.links:
+                    link.comparison.spare_the_device()
                 return
             try:
                 self._tell_peers(health.failure)

@@ -27,6 +27,13 @@ class Comparison:
     def __init__(self, info: BackendInfo, context: GroupContext, health: Health) -> None:
         self._streams, self._rank, self._global_ranks = info.streams, context.rank, context.global_ranks
         self._health, self._is_spared = health, info.streams and variables_spare_the_process(info.device)
+        self._is_off: torch.Tensor | None = None  # In pinned memory, which the device reads when it has compared.
+
+    def spare_the_device(self) -> None:
+        """Call it before an abort, which leaves garbage in place of the signatures of the calls that are enqueued."""
+        self._is_spared = True
+        if self._is_off is not None:
+            self._is_off.fill_(True)
 
     def _signature(self, operation: Operation) -> bytes:
         return signature_of(operation.call, 0 if self._streams else operation.sequence)  # A graph repeats its call.
@@ -50,12 +57,18 @@ class Comparison:
             operation.checks += (functools.partial(self._fetch_and_check, kept, peers, mine),)
         else:
             if not (accelerator := accelerator_of(rows.device)).is_capturing(accelerator.current_stream()):
+                if self._is_off is None:
+                    with torch.inference_mode(False):
+                        self._is_off = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
                 pinned = torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=True)
                 pinned.copy_(_as_tensor(mine))  # It is read also if the device stops before the copy.
                 pinned.copy_(rows, non_blocking=True)
                 operation.checks += (functools.partial(self._check, pinned, peers, mine),)
             if not (self._is_spared or self._health.is_handled):
-                torch._assert_async((rows == self.own(operation, rows.device)).all(), _STOPPED)
+                may_go_on = (rows == self.own(operation, rows.device)).all()
+                if self._is_off is not None:
+                    may_go_on |= self._is_off.to(rows.device, non_blocking=True)
+                torch._assert_async(may_go_on, _STOPPED)
 
     def _fetch_and_check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
         with accelerator_of(rows.device).on_stream(_idle_stream(rows.device)):
