@@ -58,6 +58,14 @@ def register_plugins():
         def poll(self, handle):
             return True
 
+    class OnlyGathers(wrapped.Communicator):
+        send = recv = None
+
+        @hookimpl
+        def all_gather(self, output, input, async_op):
+            tricks.pop()()
+            return super().all_gather(output, input, async_op)
+
     def register(name, **fields):
         info = BackendInfo(spec_version=2, device="demo", **fields)
         register_plugin(name, type("Plugin", (), {"describe_backend": hookimpl(lambda self: info)})())
@@ -65,6 +73,7 @@ def register_plugins():
     register("tricky", communicator=Tricky, blocking=False, streams=True, connects_lazily=True)
     register("through-host", communicator=ThroughHost, blocking=True, interruptible=True)
     register("one-thread", communicator=OnOneThread, blocking=False, single_thread="communicator")
+    register("only-gathers", communicator=OnlyGathers, blocking=False, streams=True)
 
 
 def held(*args):
@@ -262,3 +271,14 @@ def test_list_checks_the_device_of_a_plugin_that_a_module_registers():
     output = c10dplug("list", "--import", "dccl_wrapped", PYTHONPATH=demo.PYTHONPATH)
     assert "dccl-wrapped" in output and "demo: ready" in output and "plug-gloo" not in output
     assert "FSDP2 needs Stream, Event, current_stream, stream in torch.demo" in output
+
+
+def _raises_later(rank):
+    tensor = torch.ones(2**23, dtype=torch.int32, device="demo")
+    with held(None, 1), pytest.raises(dist.DistBackendError, match="ZeroDivisionError"):
+        tricks.extend([lambda: 1 / 0, bool])
+        dist.all_reduce(tensor, dist.ReduceOp.BOR)
+
+
+def test_an_error_in_a_derived_call_is_not_taken_for_a_disagreement():
+    demo.run_on_demo(_raises_later, backend="only-gathers", env=HANDLED)

@@ -84,7 +84,7 @@ class Operation:
     declined = False  # Whether the hook that is tried next has just declined the call.
     batched: list[object] | None = None  # In a batch, the arguments that the library reads when the batch ends.
     compared: set[tuple[bool, int | None]] | None = None  # The directions and peers that have had its signature.
-    checks: tuple[Step, ...] = ()  # With streams, of what the host can read only when it has run.
+    checks: tuple[Callable[[bool], object], ...] = ()  # With streams, of what arrives. Each is told if it has run.
     fence: Any = None  # With streams, where it ends on its stream.
     loans: Any = None  # If the library cannot take its calls back.
     progress = 0  # How many of its handles have ended.

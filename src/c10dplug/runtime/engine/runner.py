@@ -195,7 +195,7 @@ class Runner:
         checks, operation.checks = operation.checks, ()
         try:
             for check in checks if self._health.failure is None else ():
-                check()
+                check(operation.fence is not None and operation.fence.is_reached)
         except Exception as error:
             self._health.report(f"{operation} raised {summary(error)}", error)
 

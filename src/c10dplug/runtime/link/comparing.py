@@ -63,16 +63,17 @@ class Comparison:
                 pinned = torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=True)
                 pinned.copy_(_as_tensor(mine))  # It is read also if the device stops before the copy.
                 pinned.copy_(rows, non_blocking=True)
-                operation.checks += (functools.partial(self._check, pinned, peers, mine),)
+                operation.checks += (lambda has_run: self._check(pinned, peers, mine),)
             if not (self._is_spared or self._health.is_handled):
                 may_go_on = (rows == self.own(operation, rows.device)).all()
                 if self._is_off is not None:
                     may_go_on |= self._is_off.to(rows.device, non_blocking=True)
                 torch._assert_async(may_go_on, _STOPPED)
 
-    def _fetch_and_check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
-        with accelerator_of(rows.device).on_stream(_idle_stream(rows.device)):
-            self._check(rows, peers, mine)
+    def _fetch_and_check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes, has_run: bool) -> None:
+        if has_run:  # Until then `rows` holds garbage.
+            with accelerator_of(rows.device).on_stream(_idle_stream(rows.device)):
+                self._check(rows, peers, mine)
 
     def _check(self, rows: torch.Tensor, peers: Sequence[int], mine: bytes) -> None:
         theirs = [bytes(row) for row in rows.cpu().tolist()]
