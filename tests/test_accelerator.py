@@ -58,6 +58,16 @@ def register_plugins():
         def poll(self, handle):
             return True
 
+    class InPoll(ThroughHost):
+        @hookimpl
+        def all_gather(self, output, input):
+            return SimpleNamespace(wait=bool, move=lambda: ThroughHost.all_gather(self, output, input))
+
+        @hookimpl
+        def poll(self, handle):
+            handle.move()
+            return True
+
     class OnlyGathers(wrapped.Communicator):
         send = recv = None
 
@@ -73,6 +83,7 @@ def register_plugins():
     register("tricky", communicator=Tricky, blocking=False, streams=True, connects_lazily=True)
     register("through-host", communicator=ThroughHost, blocking=True, interruptible=True)
     register("one-thread", communicator=OnOneThread, blocking=False, single_thread="communicator")
+    register("in-poll", communicator=InPoll, blocking=False, single_thread="communicator")
     register("only-gathers", communicator=OnlyGathers, blocking=False, streams=True)
 
 
@@ -271,6 +282,16 @@ def test_list_checks_the_device_of_a_plugin_that_a_module_registers():
     output = c10dplug("list", "--import", "dccl_wrapped", PYTHONPATH=demo.PYTHONPATH)
     assert "dccl-wrapped" in output and "demo: ready" in output and "plug-gloo" not in output
     assert "FSDP2 needs Stream, Event, current_stream, stream in torch.demo" in output
+
+
+def _polled(rank):
+    output = torch.zeros(2, device="demo")
+    dist.all_gather_into_tensor(output, torch.full((1,), rank + 1.0, device="demo"))
+    assert output.tolist() == [1, 2]
+
+
+def test_a_plugin_without_streams_may_move_data_when_it_is_polled():
+    demo.run_on_demo(_polled, backend="in-poll")
 
 
 def _raises_later(rank):

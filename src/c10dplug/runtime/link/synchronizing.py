@@ -13,7 +13,7 @@ from c10dplug.devices import accelerator_of
 from c10dplug.operations import OPERATIONS
 from c10dplug.runtime.link.hooks import WAIT
 
-_MOVE_DATA = {*OPERATIONS, "end_coalescing", WAIT}
+_MOVE_DATA = {*OPERATIONS, "start_coalescing", "end_coalescing", "poll", WAIT}
 _of_this_thread = threading.local()
 
 
