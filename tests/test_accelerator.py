@@ -284,6 +284,20 @@ def test_list_checks_the_device_of_a_plugin_that_a_module_registers():
     assert "FSDP2 needs Stream, Event, current_stream, stream in torch.demo" in output
 
 
+def _many_late_futures(rank):
+    tensors, others = [torch.ones(4, device="demo") for _ in range(40)], [torch.Stream() for _ in range(8)]
+    warm(lambda: dist.all_reduce(tensors[0], async_op=True))
+    with held():
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        futures = [work.get_future() for work in works]
+        assert all(stream.query() for stream in others)  # Streams come from a pool, so new ones are others' too.
+    assert futures[1].wait()[0].tolist() == [2] * 4
+
+
+def test_late_futures_hold_up_no_other_stream():
+    demo.run_on_demo(_many_late_futures)
+
+
 def _polled(rank):
     output = torch.zeros(2, device="demo")
     dist.all_gather_into_tensor(output, torch.full((1,), rank + 1.0, device="demo"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ import torch
 from c10dplug.devices import Accelerator, on_device
 from c10dplug.runtime.process.signals import held
 
+_places = count(1)
+
 
 class Fence:
     """An event after an operation, on its stream."""
 
     is_reached = False
-    is_last = True  # Of the framework's operations on its stream.
+    place = 0  # Among the framework's operations on its stream. The last of them has none yet.
 
     def __init__(self, accelerator: Accelerator, stream: torch.Stream, captured: bool) -> None:
         self.accelerator, self.stream, self.captured = accelerator, stream, captured
@@ -61,16 +64,29 @@ class Fence:
             with on_device(accelerator.device):
                 return self.future(tensors)
         future, current = _future_on(accelerator)([accelerator.device]), accelerator.current_stream()
-        stream = self.stream
-        if not self.is_last and not self.captured:  # The future must not wait for the later operations too.
-            stream = torch.Stream(accelerator.device)
-            stream.wait_event(self.event)
-        accelerator.set_stream(stream)
+        accelerator.set_stream(self._stream_that_ends_here() if self.place and not self.captured else self.stream)
         try:
             future.set_result(list(tensors) or _NoOutputs(accelerator.device))
         finally:
             accelerator.set_stream(current)
         return future
+
+    def _stream_that_ends_here(self) -> torch.Stream:
+        """Its own has later operations. New streams come from a pool, so each one more may be somebody else's."""
+        ends = _ends_of_spare_streams(self.accelerator)
+        for stream, end in ends.copy().items():  # noqa: B007
+            if (end.stream == self.stream and end.place <= self.place) or end.reached():
+                break
+        else:
+            stream = torch.Stream(self.accelerator.device)
+        ends[stream] = self
+        stream.wait_event(self.event)
+        return stream
+
+
+@cache
+def _ends_of_spare_streams(accelerator: Accelerator) -> dict[torch.Stream, Fence]:
+    return {}
 
 
 class Lanes:
@@ -103,7 +119,7 @@ class Lanes:
         elif forks:
             stream.wait_stream(current)
         if lane is None and (last := self._last[capturing]) is not None:
-            last.is_last = False
+            last.place = next(_places)
             if current not in last.followers and stream != last.stream:
                 last.precede(stream)
         if forks:
@@ -123,11 +139,11 @@ class Lanes:
         """A new lane takes over an idle one's stream, since tags are many and a device has few streams."""
         others = self._others
         if (last := others.get((lane, accelerator))) is not None:
-            last.is_last = False
+            last.place = next(_places)
             return last.stream
         for key, last in others.items():
             if last.accelerator is accelerator and last.is_reached:
-                last.is_last = False
+                last.place = next(_places)
                 return others.pop(key).stream
         return torch.Stream(accelerator.device)
 
