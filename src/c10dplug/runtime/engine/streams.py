@@ -268,7 +268,8 @@ class StreamExecutor:
                         operation.progress += 1
                     return
                 reached = self._reached_operations()
-                fences = [(lone, lone.fence) for lone in queue.enqueued.copy()]
+                with queue.lock:  # A call that becomes an operation before it has a fence is its caller's to note.
+                    fences = [(lone, lone.fence) for lone in queue.enqueued.copy()]
                 count = bisect_left(fences, True, key=lambda each: each[1] is None or not each[1].reached())
                 for operation in reached:  # In here too, since that frees tensors.
                     self._end(operation)
