@@ -74,7 +74,7 @@ def scatter_in_reverse_order() -> None:
 @fault(
     *("DDP-1[default]", "FSDP-1[default]", "DTENSOR-1[partial-replicated-uneven]", "DTENSOR-3[replicated]"),
     *("MESH-1[partial_partial-rows_columns]", "MESH-2[hsdp]", "GRAD-1[functional-all_gather]", "COMP-1", "COMP-2"),
-    "COMP-3[ddp]",
+    *("COMP-3[ddp]", "SERVE-1"),
     *("ARG-6[reduce_scatter_tensor]", "ARG-8"),
 )
 def last_rank_left_out() -> None:

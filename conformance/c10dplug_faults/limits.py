@@ -102,3 +102,24 @@ def empty_member_ends_the_list() -> None:
 def share_cut_at_16_mib() -> None:
     """all_gather spoils the end of a share that is larger than its staging buffer."""
     spoil_last_element("all_gather", lambda self, output: output.nbytes // self.size > 2**24)
+
+
+@fault("LIM-4[all_reduce-256MiB]")
+def last_of_many_pieces_is_dropped() -> None:
+    """all_reduce spoils the end of a tensor of more than 128 MiB."""
+    spoil_last_element("all_reduce", lambda self, output: output.nbytes > 2**27)
+
+
+@fault("LIM-11[send_recv]")
+def slot_shared_across_large_messages() -> None:
+    """A small message brings the values of the one 1,024 before it, if only large ones lie between."""
+    counts, last = Counter[int](), dict[int, tuple[int, torch.Tensor]]()
+
+    @around(Requests, "message")
+    def message(good: Any, self: Requests, outgoing: bool, tensor: torch.Tensor, peer: int, tag: int) -> Any:
+        counts[peer] += outgoing
+        if outgoing and tensor.nbytes <= 64:
+            number, earlier = last.get(peer, (0, tensor))
+            last[peer] = counts[peer], tensor.clone()
+            tensor = earlier if counts[peer] - number == 1024 and earlier.shape == tensor.shape else tensor
+        return good(self, outgoing, tensor, peer, tag)

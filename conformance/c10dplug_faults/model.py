@@ -10,7 +10,7 @@ from typing import Any
 
 _MODULES = (
     *("data", "arguments", "works", "registry", "messages", "lifecycle", "streams", "cuda", "tools"),
-    *("limits", "process", "numerics", "combinations", "elastic", "symmetric", "safety", "repeats"),
+    *("limits", "process", "numerics", "combinations", "elastic", "symmetric", "safety", "repeats", "groups"),
 )
 _faults: dict[str, Fault] = {}
 

@@ -110,6 +110,22 @@ def test_two_ranks_show_a_global_rank_taken_for_a_groups(launcher):
 
 
 @pytest.mark.faults
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("average_of_one_rank_drops_its_tail", "split_crashes_in_a_second_life"),
+        *("uneven_bfloat16_blocks_start_at_zero", "slot_shared_across_large_messages"),
+    ],
+)
+def test_two_ranks_are_enough_for(name, launcher):
+    if not can_be_made(fault := all_faults()[name]):
+        pytest.skip("this fault cannot be made on this torch")
+    report = judge(launcher, "plug-gloo", *fault.caught_by, imports=(f"c10dplug_faults.seeded.{name}",), world_size=2)
+    assert STALE_PATCH.findall(json.dumps(report.to_json()["cases"])) == []
+    assert outcomes(report.to_json()) == dict.fromkeys(fault.caught_by, "failed")
+
+
+@pytest.mark.faults
 def test_every_must_clause_has_a_fault():
     named = {case for fault in all_faults().values() for case in fault.caught_by}
     covered = {case.partition("[")[0] for case in named}

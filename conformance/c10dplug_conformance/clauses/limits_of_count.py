@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ..kit.call import Call, expect_usable
-from ..kit.operations import DATA_OPS
+from ..kit.operations import DATA_OPS, OPERATIONS
 from ..kit.rank import Rank
 from ..kit.waiting import stay_away
 from ..model import MUST, Choice, clause, grid
@@ -24,6 +24,7 @@ _TRAFFIC = {
 }
 _COMMONEST = "all_reduce", "broadcast", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"
 _ELEMENTS = 1, 1, 3, 3, 40, 1100
+_ABOVE_16_KIB = 2049
 _PAST_10_BITS, _PAST_16_BITS = 1100, 66_000
 _MESSAGES, _BATCHES = (Choice(name, ["p2p"], ranks=2) for name in ("messages", "batches"))
 
@@ -98,6 +99,25 @@ def _long_run(rank: Rank, group: dist.ProcessGroup, ops: Sequence[str], times: i
         calls[op, draw.choice(_ELEMENTS)].verify(factor)
         if factor % _PAST_10_BITS == 0:
             rank.made_progress()
+
+
+@clause(
+    "LIM-11",
+    MUST,
+    rule="Two small calls are each right, however many large ones lie between them.",
+    why="Small messages shared a slot by a number of 10 bits, which the large ones between them counted too.",
+    fix="Free a slot when its message has been delivered, whatever path later messages take.",
+    ranks=2,
+    cases=grid(op=[OPERATIONS[op].name for op in ("all_reduce", "broadcast", "send_recv")]),
+    quick=0,
+    deadline=120,
+)
+def small_calls_far_apart(rank: Rank, op: str) -> None:
+    if (pair := rank.subgroup(2)) is not None:
+        small, large = (_Repeatable(rank, op, numel, pair) for numel in (3, _ABOVE_16_KIB))
+        calls = [small, *(call for distance in (64, 256, 1024) for call in (*[large] * (distance - 1), small))]
+        for factor, call in enumerate(calls, 1):
+            call.verify(factor)
 
 
 def _numbered(rank: Rank, member: int, count: int) -> list[torch.Tensor]:

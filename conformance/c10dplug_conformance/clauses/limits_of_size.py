@@ -21,6 +21,11 @@ from .point_to_point import blank, message
 _BULK_OPS = [OPERATIONS[op].name for op in BULK_OPS]
 _WIDENED_OPS = [op for op in REDUCING_OPS if not op.startswith("functional")]
 _MIB = 2**20
+_POWERS_OF_TWO = {
+    "to_8MiB": [2**power + more for power in range(19, 24) for more in (0, 4)],
+    "32MiB": [32 * _MIB + 4],
+    "256MiB": [256 * _MIB + 4],
+}
 _LARGE = {"2GiB": (torch.float32, 2**29 + 4099), "4GiB": (torch.uint8, 2**32 + 4099)}
 #: Each becomes negative, zero or a millisecond in some unit and width.
 _TIMEOUTS = {
@@ -71,17 +76,18 @@ def high_tags(rank: Rank, bit: int) -> None:
     "LIM-4",
     MUST,
     rule="Every operation is right on exactly a power of two of bytes, and just above it, from 512 KiB to 8 MiB, "
-    "and just above 32 MiB.",
+    "and just above 32 MiB and 256 MiB.",
     why="A message that fills its last slot, or needs one more, takes a path of its own. DDP's buckets hold 25 MiB.",
     fix="Check the last piece of a message that is cut up: when it is full, and when it holds one element.",
-    cases=grid(op=_BULK_OPS, size=("to_8MiB", "32MiB")),
+    cases=grid(op=_BULK_OPS, size=_POWERS_OF_TWO),
     quick=0,
     deadline=120,
 )
 def powers_of_two(rank: Rank, op: str, size: str) -> None:
-    sizes = [2**power + more for power in range(19, 24) for more in (0, 4)] if size == "to_8MiB" else [32 * _MIB + 4]
-    # Between two ranks, each share is above 16 MiB too.
-    group = rank.subgroup(min(2, rank.size)) if size == "32MiB" and op not in WHOLE_OPS else rank.world
+    sizes = _POWERS_OF_TWO[size]
+    # Between two ranks each share is above half the size, and the largest needs little memory.
+    is_for_two = size == "256MiB" or (size == "32MiB" and op not in WHOLE_OPS)
+    group = rank.subgroup(min(2, rank.size)) if is_for_two else rank.world
     if group is None:
         return
     for nbytes in sizes:

@@ -54,3 +54,19 @@ def same_bits(rank: Rank, size: int) -> None:
     rank.expect_tensor("the sum", tensor.cpu().double(), exact, tolerance=1e-5 * rank.size)
     digests = rank.exchange(hashlib.sha256(raw_bytes(tensor.cpu()).numpy().tobytes()).hexdigest()[:12])
     rank.expect(len(set(digests)) == 1, "digests of the ranks' results", "all equal", digests)
+
+
+@clause(
+    "VAL-28",
+    MUST,
+    rule="An all-to-all with uneven splits is right, or refused, for every dtype, with and without empty blocks.",
+    why="One backend read every uneven block of bfloat16 from offset 0. An empty block hides that at two ranks.",
+    fix="Give each block the offset that the splits before it add up to, times the size of a row.",
+    ranks=2,
+    cases=grid(op=("all_to_all_single", "functional.all_to_all_single"), dtype=oracle.COMMON_DTYPES),
+    quick=2,
+)
+def uneven_by_dtype(rank: Rank, op: str, dtype: str) -> None:
+    for seed in range(3):
+        verify_or_refuse(Call(rank, op, dtype=dtype, seed=seed, uneven="filled"), once=True)
+        verify_or_refuse(Call(rank, op, dtype=dtype, seed=seed, uneven=True), once=True)

@@ -27,6 +27,15 @@ SPLITS_KEEP_ORDER = "order of ranks within each split is preserved" in (dist.spl
 
 _c10d: Any = _distributed_c10d
 Backend: Any = _c10d.Backend
+_NEW_NAMES = {
+    "_allgather_base": "all_gather_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+    "alltoall_base": "all_to_all_single",
+}
+#: The methods of ``Backend`` that have a new name in this release.
+RENAMED_METHODS = {old: new for old, new in _NEW_NAMES.items() if hasattr(Backend, new)}
 
 
 def wait_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -174,6 +183,27 @@ def run_and_get_code(function: Any, *arguments: Any) -> tuple[Any, list[str]]:
 def split_below(parent: Any, members: list[int]) -> Any:
     """What ``dist.split_group`` does once it has checked for an accelerator."""
     return parent.split_group(members, group_name="split " + "_".join(map(str, members)))
+
+
+def listed_split(members: list[int]) -> Any:
+    """A split of the world with this rank in it, entered in torch's tables as ``dist.split_group`` would."""
+    world, tables = dist.group.WORLD, distributed_c10d._world
+    group = split_below(world, members)
+    tables.pg_map[group], tables.pg_names[group] = tables.pg_map[world], group.group_name
+    tables.pg_backend_config[group] = tables.pg_backend_config[world]
+    tables.pg_group_ranks[group] = {member: index for index, member in enumerate(members)}
+    _c10d._register_process_group(group.group_name, group)
+    return group
+
+
+def group_from_store(
+    backend: str, name: str, store: dist.Store, rank: int, size: int, timeout: timedelta, options: object
+) -> Any:
+    """A group apart from the default one, made as inference servers make theirs."""
+    arguments = size, rank, [], dist.Backend(backend), dist.PrefixStore(name, store), name, options, timeout
+    group, _ = distributed_c10d._new_process_group_helper(*arguments)
+    distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
+    return group
 
 
 def set_timeout(group: dist.ProcessGroup, device: torch.device, seconds: float) -> None:

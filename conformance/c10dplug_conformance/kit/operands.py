@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,8 @@ from .rank import Rank
 
 #: Takes a group rank, the number of one of its tensors and a shape.
 Data = Callable[[int, int, Sequence[int]], torch.Tensor]
+#: Whether the blocks of an all-to-all differ in size. Some are then empty, unless they are "filled".
+Uneven = bool | Literal["filled"]
 
 
 class Operands:
@@ -30,7 +32,7 @@ class Operands:
         layouts: tuple[str, str],
         seed: int,
         data: Data | None,
-        uneven: bool,
+        uneven: Uneven,
         lengths: Sequence[int],
         allocate: Allocate | None,
     ) -> None:
@@ -60,8 +62,8 @@ class Operands:
         return oracle.values(shape, self.dtype, seed, self.reduction, self.size)
 
     def block(self, sender: int, receiver: int) -> torch.Tensor:
-        """What one member sends another in an all-to-all. An uneven one has no rows, or up to twice as many."""
-        times = (sender + 2 * receiver + self._seed) % 3
+        """What one member sends another in an all-to-all. An uneven one has a multiple of the usual rows."""
+        times = (sender + 2 * receiver + self._seed) % 3 + (self.uneven == "filled")
         return self.data(sender, receiver, (self.shape[0] * times, *self.shape[1:]) if self.uneven else None)
 
     def reduced(self, part: int = 0, shape: Sequence[int] | None = None) -> torch.Tensor:
