@@ -19,7 +19,7 @@ from typing import Any
 from ..errors import CannotRunError, UsageError
 from . import supervisor
 from .channel import Channel, Door, Message
-from .console import appending_file, tail
+from .console import Relay, appending_file, tail
 from .launcher import Host
 from .placement import environment_without_a_place
 from .processes import ONE_THREAD, default_variables, die_with
@@ -84,12 +84,14 @@ class _Run:
         self._door = Door(os.environ.get("MASTER_ADDR") or "127.0.0.1")
         self._arrived: dict[tuple[int, str], tuple[Channel, str, Message]] = {}
         self._log = appending_file()
+        self._relays = [Relay(1), Relay(2)] if live else []
+        stdout, stderr = [relay.fileno() for relay in self._relays] or [self._log.fileno()] * 2
         self._process = subprocess.Popen(
             [*words, sys.executable, "-m", supervisor.__name__],
             env=environment_without_a_place() | {supervisor.DRIVER: json.dumps(self._door.invitation)},
             stdin=subprocess.DEVNULL,
-            stdout=None if live else self._log,
-            stderr=None if live else self._log,
+            stdout=stdout,
+            stderr=stderr,
             start_new_session=True,  # Ctrl-C is for the driver.
             preexec_fn=functools.partial(die_with, os.getpid(), signal.SIGTERM),
         )
@@ -142,6 +144,8 @@ class _Run:
             patience = _LEAVE_SECONDS
         self._process.wait()
         self._log.close()
+        while self._relays:
+            self._relays.pop().close()
 
 
 class SupervisedProcess:

@@ -7,6 +7,7 @@ import fcntl
 import os
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from typing import IO
@@ -14,17 +15,19 @@ from typing import IO
 #: Makes a rank write its stacks. Programs under test have their own uses for SIGUSR1.
 STACKS_SIGNAL = signal.SIGURG
 _MOST_BYTES = 8000
+_DRAINING_SECONDS = 2
 
 
 class Console:
     def __init__(self, live: bool) -> None:
         """With ``live`` the rank writes to this process's stdout and stderr, and nothing is kept."""
-        self._output, self._stacks, self._live = appending_file(), appending_file(), live
+        self._output, self._stacks = appending_file(), appending_file()
+        self._relays = [Relay(1), Relay(2)] if live else []
         self._their_keys, self._keys = os.pipe()
 
     def descriptors(self) -> list[int]:
         """The rank's stdout and stderr, and then what ``worker.serve`` takes after its socket."""
-        written = [1, 2] if self._live else [self._output.fileno()] * 2
+        written = [relay.fileno() for relay in self._relays] or [self._output.fileno()] * 2
         return [*written, self._output.fileno(), self._stacks.fileno(), self._their_keys]
 
     def output(self) -> str:
@@ -48,6 +51,31 @@ class Console:
             with contextlib.closing(self._output), contextlib.closing(self._stacks):
                 os.close(self._keys)
                 os.close(self._their_keys)
+                for relay in self._relays:
+                    relay.close()
+
+
+class Relay:
+    """A pipe to one of this process's descriptors. Its writers get no error once nobody reads that any more."""
+
+    def __init__(self, destination: int) -> None:
+        source, self._end = os.pipe()
+        self._thread = threading.Thread(target=self._copy, args=(source, destination), daemon=True)
+        self._thread.start()
+
+    def fileno(self) -> int:
+        return self._end
+
+    @staticmethod
+    def _copy(source: int, destination: int) -> None:
+        with open(source, "rb", buffering=0) as pipe:
+            while text := pipe.read(_MOST_BYTES):
+                with contextlib.suppress(OSError), open(destination, "wb", closefd=False) as screen:
+                    screen.write(text)
+
+    def close(self) -> None:
+        os.close(self._end)
+        self._thread.join(_DRAINING_SECONDS)  # A child of a rank may hold the pipe open.
 
 
 def appending_file() -> IO[bytes]:
