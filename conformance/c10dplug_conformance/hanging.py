@@ -22,15 +22,16 @@ class Hangs:
         self._patience = PATIENCE * time_scale
         self._hung: Counter[Trait] = Counter()
         self._passed: set[Trait] = set()
-        #: Of MUST cases.
-        self.count = 0
+        #: The MUST cases that have hung since one last passed.
+        self.in_a_row = 0
 
     def note(self, result: Result) -> None:
         if result.outcome is Outcome.PASSED:
             self._passed.update(_traits(result.case))
+            self.in_a_row = 0
         elif result.outcome is Outcome.FAILED and self._has_waited(result):
             is_must = result.case.clause.level is MUST
-            self.count += is_must
+            self.in_a_row += is_must
             # A SHOULD decides no verdict, so it may spare only cases of its own clause.
             self._hung.update(trait for trait in _traits(result.case) if is_must or trait[0][0] == "clause")
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import time
+from collections.abc import Iterable
 
+from . import missing
 from .catalog import all_cases
 from .formats.causes import has_wrong_values
-from .model import Case, Params
+from .model import CORE, MUST, Case, Params
 from .patterns import release_of
 from .pool.job import Job
 from .pool.launcher import Launcher
 from .pool.pool import CannotJoinError, Pool
 from .probing import probe
 from .profile import Profile
-from .report import SYNCHRONISED, Outcome, Report, Result
+from .report import MISSING, SYNCHRONISED, Outcome, Report, Result
 from .settling import settle
 from .simulation import current_simulation
 from .survey import host_environment
@@ -59,15 +61,31 @@ class Judge:
             self._beyond_simulation = simulation.reasons_by_case(all_cases().values(), self._release)
             self.report.simulation = simulation.description
             self.report.beyond_simulation = list(self._beyond_simulation)
+        #: The error of each form that the backend lacks, and the methods that a MUST case has failed for already.
+        self._errors: dict[str, str] = {}
+        self._counted: set[str] = set()
         self._repeated: set[tuple[str, object]] = set()
         self.pool: Pool
 
     def open(self) -> None:
-        target = settle(self._request, self._launcher, self.report)
-        if self._request.probe and self.report.environment["distribution"] is None:
-            self.report.capabilities = probe(self._launcher, target)
+        self.pool = Pool(self._launcher, settle(self._request, self._launcher, self.report), self._request.preload)
+
+    def discover(self, cases: Iterable[Case]) -> None:
+        """Find out what a backend that is no plugin has, as far as these cases need to know."""
+        if "plugin" in self.report.environment:
+            return
+        target = self.pool.target
+        if self._request.probe:
+            answers = probe(self._launcher, target, {name for case in cases for name in case.needs})
+            self.report.capabilities |= {name for name, failure in answers.items() if failure is None}
+            self.report.environment["unanswered"] = {name: failure for name, failure in answers.items() if failure}
             target = dataclasses.replace(target, capabilities=self.report.capabilities)
-        self.pool = Pool(self._launcher, target, self._request.preload)
+        self._errors = missing.find_missing(self._launcher, target)
+        self.report.missing = {form: missing.METHODS[form] for form in self._errors}
+        self.pool.target = dataclasses.replace(target, missing=tuple(self._errors))
+        for case in (all_cases()[case_id] for case_id in self._deviations):  # The profile has owned up to these.
+            if case.clause.id == CORE and (method := missing.method_named_by(case, self._errors)):
+                self._counted.add(method)
 
     def close(self) -> None:
         if hasattr(self, "pool"):
@@ -91,13 +109,22 @@ class Judge:
         if excuse := self._excuse(case):
             result.outcome, result.reason = excuse
             return result
+        deviation = self._deviations.get(case.id)
+        if not deviation and (method := missing.method_named_by(case, self._errors)) in self._counted:
+            return self._skip(result, method)
         began = time.monotonic()
         self.pool.prepare_for(case)
         prepared = time.monotonic()
         job = self.pool.run(case)
         result.seconds, result.waited = time.monotonic() - began, time.monotonic() - prepared
+        method = missing.method_met_by(case, job, self._errors)
+        if not deviation and method in self._counted:
+            return self._skip(result, method)
         self.fail(case, job)
-        deviation = self._deviations.get(case.id)
+        if method and job.failures:
+            result.notes[MISSING] = method
+            if case.clause.level is MUST:
+                self._counted.add(method)
         if not job.failures and "not_run" in job.notes:
             result.outcome, result.reason = Outcome.NOT_RUN, str(job.notes["not_run"])
         elif not job.failures:
@@ -111,6 +138,10 @@ class Judge:
             result.outcome, result.reason = Outcome.KNOWN_DEVIATION, deviation.reason
         elif self.pool.target.has_streams and has_wrong_values(dataclasses.asdict(job.failures[0])):
             self._repeat_synchronised(result)
+        return result
+
+    def _skip(self, result: Result, method: str | None) -> Result:
+        result.reason, result.notes = f"needs {method}, which is missing", {MISSING: method}
         return result
 
     def _repeat_synchronised(self, result: Result) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from . import uses
 from .bases import all_bases
 
 #: Cases that the first release had, and that the rows of COMB-1 have replaced.
@@ -27,6 +28,8 @@ def migrate_report(report: dict[str, Any]) -> None:
     """The report has passed its schema, in which all that later releases added is optional."""
     for key, value in {
         "invocation": report["command"],
+        "missing": [],
+        "methods": {},
         "large": False,
         "needing_large": [],
         "out_of_reach": [],
@@ -35,11 +38,14 @@ def migrate_report(report: dict[str, Any]) -> None:
         ],
     }.items():
         report.setdefault(key, value)
+    if "uses" not in report:
+        report["uses"] = uses.states(report)
     for clause in report["clauses"]:
         clause.setdefault("basis", all_bases().get(clause["id"], {"kind": "project", "says": ""}))
     for case in report["cases"]:
         for failure in case.get("failures", ()):
             failure.setdefault("tracebacks", _tracebacks(failure["detail"]))
+            failure.setdefault("call", {})
 
 
 def _tracebacks(detail: str) -> list[list[dict[str, Any]]]:

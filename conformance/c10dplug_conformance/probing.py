@@ -1,23 +1,20 @@
-"""Drafting a profile: try each capability, then write down what a run with those that work has found."""
+"""Finding the capabilities of a backend that states none, by trying each."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
-import json
+from collections.abc import Collection
 
 from .catalog import all_cases
-from .formats.document import printable
-from .model import id_order
+from .formats.causes import has_wrong_values
 from .pool.launcher import Launcher
 from .pool.pool import CannotJoinError, Pool
-from .profile import SCHEMA
-from .report import Outcome, Report, Result
 from .target import Target
 
 #: The simplest case that needs each capability. One comes after those that its case needs too.
 PROBES = {
+    "streams": "STREAM-3[all_reduce-wait]",
     "p2p": "P2P-1[world]",
     "concurrent-p2p": "P2P-6[send-size600000]",
     "tags": "P2P-3[size3-small]",
@@ -39,47 +36,31 @@ PROBES = {
 }
 
 
-def probe(launcher: Launcher, target: Target) -> frozenset[str]:
-    found = {"stream-order", "streams"} if target.has_streams else set()
+#: Cases that do not need these still do more if they are there. They are quick to try.
+_ALWAYS = {"streams", "p2p", "concurrent-p2p", "tags", "coalescing", "sparse", "allgather-coalesced", "gather-single"}
+#: A wrong value is how a backend shows that it lacks one of these. For any other it is a fault.
+_ABSENT_IF_WRONG = {"tags", "agreement", "abort", "errors"}
+_SECONDS = 15
+
+
+def probe(launcher: Launcher, target: Target, needed: Collection[str]) -> dict[str, str | None]:
+    """For each capability that was tried, None if it answered, or else what happened."""
+    answers: dict[str, str | None] = {}
+    found = target.capabilities
     for capability, case_id in PROBES.items():
-        case, claims = all_cases().get(case_id), frozenset({*found, capability})
-        if case and case.needs <= claims and case.ranks <= target.world_size:
-            with contextlib.closing(Pool(launcher, dataclasses.replace(target, capabilities=claims))) as pool:
-                try:
-                    pool.prepare_for(case)
-                except CannotJoinError:  # The run will say so.
-                    break
-                if not pool.run(case).failures:
-                    found.add(capability)
-    return frozenset(found)
-
-
-def draft_profile(report: Report) -> str:
-    lines = [
-        f"# A draft, from one run on torch {report.environment['torch']} at world size {report.world_size}.",
-        "# Replace each reason with the cause, and mark races with `intermittent = true`.",
-        *(f"# Not a full run: {printable(reason).splitlines()[0]}" for reason in report.incomplete_because()),
-        f"schema = {SCHEMA}",
-        *([f"backend = {_string(report.backend)}"] if ":" not in report.backend else []),
-        f"capabilities = [{', '.join(map(_string, sorted(report.capabilities)))}]",
-    ]
-    results = sorted(report.results, key=lambda result: id_order(result.case.clause.id))
-    for clause_id, group in itertools.groupby(results, lambda result: result.case.clause.id):
-        lines += _deviation(clause_id, list(group))
-    return "\n".join(lines) + "\n"
-
-
-def _deviation(clause_id: str, results: list[Result]) -> list[str]:
-    failed = [result for result in results if result.outcome is Outcome.FAILED]
-    if not failed:
-        return []
-    names = [clause_id] if len(failed) == len(results) else [result.case.id for result in failed]
-    first = failed[0].failures[0]
-    reason = f"{first.what}: expected {first.expected}; observed {first.observed}".partition("\n")[0][:200]
-    cases = [f"    {_string(name)}," for name in names]
-    return ["", "[[deviation]]", "cases = [", *cases, "]", f"reason = {_string(reason)}"]
-
-
-def _string(text: str) -> str:
-    """JSON's escapes are TOML's too, for printable text."""
-    return json.dumps(printable(text), ensure_ascii=False)
+        case, claims = all_cases().get(case_id), found | {capability}
+        if not case or not case.needs <= claims or case.ranks > target.world_size:
+            continue
+        if capability not in {*_ALWAYS, *needed} or (capability == "streams" and not target.has_streams):
+            continue
+        with contextlib.closing(Pool(launcher, dataclasses.replace(target, capabilities=claims))) as pool:
+            try:
+                pool.prepare_for(case)
+            except CannotJoinError:  # The run will say so.
+                break
+            failures = pool.run(case, seconds=_SECONDS).failures
+        if not failures or (capability not in _ABSENT_IF_WRONG and has_wrong_values(dataclasses.asdict(failures[0]))):
+            answers[capability], found = None, claims
+        else:
+            answers[capability] = f"{case_id}: {failures[0].what}: {failures[0].observed}".partition("\n")[0][:300]
+    return answers

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from . import uses
 from .bases import all_bases
 from .model import MUST, Case, Clause
 from .status import ExitStatus
@@ -20,6 +21,8 @@ SIMULATED = "the device was simulated"
 INITIALISING = "init_process_group"
 #: The note of a failed case that passed when it was repeated with the device synchronised round each call.
 SYNCHRONISED = "passes_when_synchronised"
+#: The note that names the method for lack of which a case failed or was skipped.
+MISSING = "missing"
 
 
 class Outcome(enum.Enum):
@@ -50,7 +53,7 @@ class Evidence:
     #: The outcome of each MUST case, by id.
     must: Mapping[str, Outcome]
     world_size: int
-    #: The cases that this world, hardware or simulation cannot run, or that are large. Reports name them.
+    #: The cases that this world, hardware, simulation or backend cannot run, or that are large. Reports name them.
     excused: Collection[str]
     shortfalls: Sequence[str]
     simulated: bool
@@ -95,6 +98,8 @@ class Failure:
     detail: str = ""
     #: The frames of an exception and of those that caused it: the original error first, its innermost frame first.
     tracebacks: list[list[dict[str, Any]]] = field(default_factory=list)
+    #: The op, dtype, shape and reduction of the call that failed, if it was one of the suite's own.
+    call: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -139,6 +144,8 @@ class Report:
     backend: str
     results: list[Result]
     capabilities: frozenset[str] = frozenset()
+    #: The forms that the backend lacks, and the method that each needs.
+    missing: dict[str, str] = field(default_factory=dict)
     #: 0 until the ranks are known to be startable.
     world_size: int = 0
     environment: dict[str, Any] = field(default_factory=dict)
@@ -176,6 +183,7 @@ class Report:
     def _evidence(self) -> Evidence:
         must = {result.case.id: result.outcome for result in self.results if result.case.clause.level is MUST}
         excused = {*self.needing_more_ranks(), *self.needing_large(), *self.out_of_reach(), *self.beyond_simulation}
+        excused.update(result.case.id for result in self.results if MISSING in result.notes)
         shortfalls = list(self.shortfalls)
         if self.part:
             shortfalls.append(f"this is only part {self.part.index}/{self.part.count}")
@@ -205,10 +213,13 @@ class Report:
             "sharing": self.sharing and asdict(self.sharing),
             "part": self.part and self._part_json(self.part),
         }
-        return {
+        document = {
             "schema": SCHEMA,
             "backend": self.backend,
             "verdict": self.verdict.value,
+            "uses": {},
+            "missing": list(self.missing),
+            "methods": self.missing,
             "incomplete_because": self.incomplete_because(),
             "world_size": self.world_size,
             **{key: value for key, value in optional.items() if value},
@@ -227,6 +238,7 @@ class Report:
             "clauses": [clause_to_json(clause) for clause in clauses.values()],
             "cases": [case_to_json(result, self.command) for result in self.results],
         }
+        return document | {"uses": uses.states(document)}
 
     def _part_json(self, part: Part) -> dict[str, Any]:
         return asdict(part) | {"shortfalls": [reason for reason in self.shortfalls if reason != part.stopped]}

@@ -21,7 +21,7 @@ from .profile import Profile
 from .report import Outcome, Part, Report, Result
 from .target import Request
 
-_MOST_HANGS_OF_THE_CORE, _MOST_HANGS = 3, 12
+_MOST_HANGS = 12
 _KEEP_GOING = "--keep-going runs the rest"
 
 
@@ -54,7 +54,9 @@ class Session:
             self.report.part = Part(*request.part, filters=filters, profile=profile.fingerprint())
         self._own: dict[Case, None] = {}
         self._hangs = Hangs(request.time_scale)
-        self._is_core_broken = self._has_heard = False
+        self._has_failed = self._has_heard = False
+        #: For each form, whether any of its cases in the core has passed.
+        self._core: dict[str, bool] = {}
         self._tries_at_shrinking = 5  # A program may fail only through what earlier cases left behind.
         self._passed = 0
 
@@ -72,7 +74,7 @@ class Session:
         return self.report
 
     def _plan(self) -> list[Case]:
-        cases, applies = list(all_cases().values()), self._judge.applies
+        cases = list(all_cases().values())
         if self._request.only is not None:
             self.report.shortfalls.append("--last-failed runs only the cases that failed")
             cases = self._keep({case for case in cases if case.id in self._request.only}, cases, "--last-failed")
@@ -80,11 +82,17 @@ class Session:
                 raise UsageError("--last-failed: the cases that failed are no longer in the suite")
         if self._request.quick:
             self.report.shortfalls.append("--quick runs only a sample of the cases")
-            planned = {case for case in cases if not applies(case)}
-            for _, runnable in itertools.groupby(filter(applies, cases), key=lambda case: case.clause):
-                planned.update(quick_sample(list(runnable)))
-            cases = self._keep(planned, cases, "--quick")
         return cases
+
+    def _sample(self, cases: list[Case]) -> list[Case]:
+        """It is the same whatever else filters the cases."""
+        applies = self._judge.applies
+        planned = {case for case in cases if not applies(case)}
+        for _, runnable in itertools.groupby(filter(applies, all_cases().values()), key=lambda case: case.clause):
+            planned.update(quick_sample(list(runnable)))
+        if not (sample := self._keep(planned, cases, "--quick")):
+            raise UsageError("--quick has none of the cases that were chosen")
+        return sample
 
     def _keep(self, kept: set[Case], cases: list[Case], flag: str) -> list[Case]:
         for result in (self._results[case.id] for case in cases if case not in kept):
@@ -95,6 +103,9 @@ class Session:
         if self._request.keyword:
             self.report.shortfalls.append(f"-k {self._request.keyword!r} filters the cases")
             self._keep(set(cases), list(all_cases().values()), "-k")
+        self._judge.discover(cases)
+        if self._request.quick:
+            cases = self._sample(cases)
         if part := self.report.part:
             for case_id, index in deal(cases, part.count, self._judge.applies).items():
                 if index == part.index:
@@ -112,11 +123,14 @@ class Session:
             return True
         self._stop_if_hopeless(case)
         result = self._results[case.id]
-        if self._judge.applies(case) and not self._request.keep_going and (why := self._hangs.reason_to_skip(case)):
+        if self._judge.applies(case) and not self._request.keep_going and (why := self._reason_to_skip(case)):
             result.reason = f"{why}; {_KEEP_GOING}"
         else:
             self._execute(case)
         self._hangs.note(result)
+        if case.clause.id == CORE and result.outcome in (Outcome.PASSED, Outcome.FAILED):
+            op = case.params["op"]
+            self._core[op] = self._core.get(op, False) or result.outcome is Outcome.PASSED
         self._listener.judged(result)
         if result.outcome is Outcome.FAILED:
             self._after_failure(result)
@@ -136,7 +150,7 @@ class Session:
             raise _Stop("the backend cannot initialise") from None
 
     def _after_failure(self, result: Result) -> None:
-        self._is_core_broken |= result.case.clause.id == CORE
+        self._has_failed = True
         if result.case.clause.shrink and self._tries_at_shrinking:
             self._tries_at_shrinking -= 1
             self._judge.shrink(result)
@@ -146,22 +160,27 @@ class Session:
         if self._request.exit_first and result.case is not next(reversed(self._own)):
             raise _Stop("-x stopped it at the first failure")
 
+    def _is_broken(self, op: object, case: Case) -> bool:
+        """The form has failed in the core and never passed there. Cases that the user chose run all the same."""
+        is_chosen = self._request.keyword or self._request.only is not None
+        return not is_chosen and case.clause.id != CORE and self._core.get(str(op)) is False
+
+    def _reason_to_skip(self, case: Case) -> str | None:
+        if (op := case.params.get("op")) not in self.report.missing and self._is_broken(op, case):
+            return f"{op} fails in {CORE}"
+        return self._hangs.reason_to_skip(case)
+
     def _stop_if_hopeless(self, case: Case) -> None:
         if self._request.keep_going:
             return
-        is_chosen = self._request.keyword or self._request.only is not None
-        if (
-            self._is_core_broken
-            and not is_chosen
-            and (case.clause.id != CORE or self._hangs.count >= _MOST_HANGS_OF_THE_CORE)
-        ):
-            raise _Stop(f"the core is broken, and most other cases would fail through it; {_KEEP_GOING}")
-        if self._hangs.count >= _MOST_HANGS:
-            raise _Stop(f"{_MOST_HANGS} cases have hung; {_KEEP_GOING}")
+        if self._is_broken("all_reduce", case):
+            raise _Stop(f"all_reduce is broken, and most other cases would fail through it; {_KEEP_GOING}")
+        if self._hangs.in_a_row >= _MOST_HANGS:
+            raise _Stop(f"{_MOST_HANGS} cases in a row have hung; {_KEEP_GOING}")
 
     def _listen(self, case: Case) -> None:
         self._passed += 1
-        if self._passed > 1 and not (self._has_heard or self._is_core_broken):  # A first case has the start's output.
+        if self._passed > 1 and not (self._has_heard or self._has_failed):  # A first case has the start's output.
             for rank, text in itertools.islice(self._judge.pool.output().items(), 1):
                 self._has_heard = True
                 self._listener.heard(case, rank, text)

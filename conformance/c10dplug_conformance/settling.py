@@ -10,6 +10,7 @@ from .errors import CannotRunError, UsageError
 from .pool.channel import Message
 from .pool.job import describe_exit
 from .pool.launcher import Launcher, Process
+from .pool.placement import torchrun_variables
 from .report import Report, Sharing
 from .survey import OF_TORCH_AND_THE_SUITE, shown_variables
 from .target import DEFAULT_WORLD_SIZE, Request, Target
@@ -32,7 +33,7 @@ def settle(request: Request, launcher: Launcher, report: Report) -> Target:
     for survey in surveys:
         _accept(request, survey, report)
     facts = surveys[0]
-    report.environment |= {"device": facts["device"], "device_name": facts["device_name"]}
+    report.environment |= {name: facts.get(name) for name in ("device", "device_name", "driver")}
     if (ranks_per_device := _place_ranks(request, launcher, surveys, report)) > 1:
         report.sharing = Sharing(ranks_per_device, facts["sharing_variables"])
     if facts["units"] is not None or "streams" in report.capabilities:
@@ -57,9 +58,11 @@ def _survey_hosts(request: Request, launcher: Launcher) -> list[Message]:
     count = 1 if asked["one_host"] else sum(host["ranks"] for host in launcher.hosts)
     processes = launcher.launch(count, request.preload)
     try:
-        for process in processes:  # All of them, since a library may wait for its peers as it is imported.
+        addresses = [process.address for process in processes]
+        for index, process in enumerate(processes):  # All, since a library may wait for its peers as it is imported.
+            variables = torchrun_variables(addresses, index, process.local_index)
             with contextlib.suppress(ConnectionError):  # Its answer reports its death.
-                process.channel.send("survey", **asked)
+                process.channel.send("survey", variables=variables, **asked)
         answers = [(process, _answer(process, _SURVEY_SECONDS * request.time_scale)) for process in processes]
         return [facts for process, facts in answers if process.local_index == 0]
     finally:
@@ -93,6 +96,12 @@ def _accept(request: Request, facts: Message, report: Report) -> None:
         raise UnknownBackendError(request.backend, facts["known_backends"])
     elif absent := names.intersection(facts["not_built"]):
         raise CannotRunError(f"{request.backend} cannot run here: this torch was built without {min(absent)}")
+    elif facts["needs_one_process"]:
+        raise CannotRunError(
+            f"{request.backend} cannot be judged: its ranks are threads, and the suite's are processes"
+        )
+    else:
+        report.environment |= {name: facts[name] for name in ("distribution", "library")}
     if "device_error" in facts:
         raise UsageError(f"unknown device {facts['device']!r}: {facts['device_error']}")
     if facts["units"] == 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 import textwrap
+from collections.abc import Iterable
 
 from . import bases
 from .capabilities import CAPABILITIES
@@ -12,6 +13,7 @@ from .catalog import all_clauses
 from .errors import UsageError
 from .formats.comparison import markdown_text
 from .model import Clause, id_order
+from .uses import PLAIN, USES
 
 _SECTIONS = {
     "VAL": "Values",
@@ -45,6 +47,8 @@ _SECTIONS = {
     "DTENSOR": "DTensor and tensor parallelism",
     "MESH": "Two-dimensional meshes",
     "PIPE": "Pipelines",
+    "EXPERT": "Expert parallelism",
+    "SERVE": "Serving",
     "CKPT": "Checkpoints",
     "GRAD": "Autograd",
     "COMP": "torch.compile",
@@ -65,6 +69,12 @@ or guards against silently wrong data, a crash or a hang. Every clause that guar
 itself does the harm. A SHOULD is advice, and does not change the verdict.
 
 ## Capabilities
+"""
+_ABOUT_USES = f"""\
+## Uses
+
+A use is the MUST cases that one kind of program relies on. Beside the cases that it lists, it has those for each of its
+forms in {", ".join(PLAIN)}, but for the ones that poll, or wait through a future or a thread.
 """
 
 
@@ -88,6 +98,7 @@ def to_markdown() -> str:
 
     rows = "".join(f"| `{name}` | {meaning} |\n" for name, meaning in CAPABILITIES.items())
     parts = [_INTRODUCTION, f"| Capability | Meaning |\n|---|---|\n{rows}"]
+    parts += [_ABOUT_USES, _table_of_uses()]
     order = list(_SECTIONS)
     clauses = sorted(all_clauses(), key=lambda clause: (order.index(section_of(clause)), id_order(clause.id)))
     for section, members in itertools.groupby(clauses, section_of):
@@ -99,6 +110,17 @@ def to_markdown() -> str:
             notes = f"- Why: {why}\n- Fix: {fix}\n- Basis: {basis}\n"
             parts.append(f"**{clause.id}** {clause.level.value}{needs}: {rule}\n\n{notes}")
     return "\n".join(parts)
+
+
+def _table_of_uses() -> str:
+    def code(names: Iterable[str]) -> str:
+        return ", ".join(f"`{name}`" for name in names)
+
+    rows = (
+        f"| `{name}` | {use.meaning} | {code(sorted(use.needs))} | {code(use.cases)} | {code(use.forms)} |\n"
+        for name, use in USES.items()
+    )
+    return f"| Use | Is | Needs | Cases | Forms |\n|---|---|---|---|---|\n{''.join(rows)}"
 
 
 def _needs(clause: Clause) -> str:

@@ -8,19 +8,25 @@ from __future__ import annotations
 import os
 import platform
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from .revision import revision
+
 OF_TORCH_AND_THE_SUITE = "TORCH_DISTRIBUTED_", "C10DPLUG_"
 _BUILT_IN = "gloo", "nccl", "mpi", "ucc", "xccl"
+_LAZY_BACKENDS = "torch.distributed.backends"
+_THREADED = "torch.testing._internal.distributed.multi_threaded_pg"
+_NVIDIA_DRIVER = Path("/sys/module/nvidia/version")
 #: For a backend that is no plugin.
 _OF_LIBRARIES = "GLOO_", "NCCL_", "CCL_", "TORCH_NCCL_"
 
 
-def survey(backend: str, device: str | None) -> dict[str, Any]:
-    lazy = metadata.entry_points(group="torch.distributed.backends").names
+def survey(backend: str, device: str | None, is_plugin: bool) -> dict[str, Any]:
+    lazy = metadata.entry_points(group=_LAZY_BACKENDS).names
     facts: dict[str, Any] = {
         "known_backends": sorted({*dist.Backend.backend_list, *lazy} - {"undefined"}),
         "device": device or _default_device(backend),
@@ -28,11 +34,35 @@ def survey(backend: str, device: str | None) -> dict[str, Any]:
     facts["not_built"] = [name for name in _BUILT_IN if not dist.is_backend_available(name)]
     if "FAKE" not in dist.Backend._plugins and "fake" not in lazy:  # torch lists it before a module has registered it.
         facts["known_backends"] = [name for name in facts["known_backends"] if name != "fake"]
+    if not is_plugin:
+        facts |= _origin(_name_for(backend, facts["device"]))
     try:
         torch.device(facts["device"])
     except RuntimeError as error:
         return facts | {"device_error": str(error)}
     return facts | _device_facts(facts["device"])
+
+
+def _name_for(backend: str, device: str) -> str:
+    names = dict(part.strip().rpartition(":")[::2] for part in backend.lower().split(","))
+    return names.get(device) or next(iter(names.values()))
+
+
+def _origin(name: str) -> dict[str, Any]:
+    """Where a backend that is no plugin comes from."""
+    module = "torch" if name in _BUILT_IN else ""
+    if registered := dist.Backend._plugins.get(name.upper()):
+        creator = registered.creator_fn
+        module = getattr(getattr(creator, "func", creator), "__module__", None) or ""
+    lazy = [each.dist.name for each in metadata.entry_points(group=_LAZY_BACKENDS, name=name) if each.dist]
+    package = module.partition(".")[0]
+    owners = lazy or (["torch"] if package == "torch" else metadata.packages_distributions().get(package, []))
+    has_nccl = name == "nccl" and dist.is_nccl_available()
+    return {
+        "distribution": f"{owners[0]} {metadata.version(owners[0])}" if owners else None,
+        "library": f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" if has_nccl else None,
+        "needs_one_process": module == _THREADED,
+    }
 
 
 def _default_device(backend: str) -> str:
@@ -52,7 +82,15 @@ def _device_facts(device: str) -> dict[str, Any]:
     has_streams = torch.Stream(device).stream_id != torch.Stream(device).stream_id
     module = torch.get_device_module(device)
     name = module.get_device_name(0) if hasattr(module, "get_device_name") else device
-    return {"units": torch.accelerator.device_count() if has_streams else None, "device_name": name}
+    units = torch.accelerator.device_count() if has_streams else None
+    return {"units": units, "device_name": name, "driver": _driver(device, module)}
+
+
+def _driver(device: str, module: Any) -> str | None:
+    if device == "cuda":
+        return _NVIDIA_DRIVER.read_text().strip() if _NVIDIA_DRIVER.exists() else None
+    properties = module.get_device_properties(0) if hasattr(module, "get_device_properties") else None
+    return str(getattr(properties, "driver_version", "")) or None
 
 
 def host_environment() -> dict[str, Any]:
@@ -60,6 +98,7 @@ def host_environment() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "suite": metadata.version("c10dplug"),
+        "revision": revision(),
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
         "variables": shown_variables((*_OF_LIBRARIES, *OF_TORCH_AND_THE_SUITE)),

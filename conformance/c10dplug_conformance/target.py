@@ -36,7 +36,7 @@ class Request:
     #: The ids of the only cases to run.
     only: frozenset[str] | None = None
     exit_first: bool = False
-    #: Neither stop when the core is broken, nor skip cases that are like those that hang.
+    #: Skip no case for being like those that have failed, and never stop early.
     keep_going: bool = False
     #: Run only one part of the cases: its number, from 1, and how many there are.
     part: tuple[int, int] | None = None
@@ -55,6 +55,8 @@ class Target:
     device: str
     world_size: int
     capabilities: frozenset[str] = frozenset()
+    #: The forms that the backend lacks. Cases that go through many forms leave these out.
+    missing: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
     time_scale: float = 1.0
     #: Several ranks use one accelerator.
@@ -80,5 +82,5 @@ class Target:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Target:
-        fields = fields | {"capabilities": frozenset(fields["capabilities"]), "imports": tuple(fields["imports"])}
-        return cls(**fields)
+        tuples = {name: tuple(fields[name]) for name in ("missing", "imports")}
+        return cls(**fields | tuples | {"capabilities": frozenset(fields["capabilities"])})

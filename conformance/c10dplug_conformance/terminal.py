@@ -1,9 +1,10 @@
-"""What the user sees: each cause when it first shows, then a summary by clause, what works, and the verdict."""
+"""What the user sees: each cause when it first shows, then a summary by clause, the uses, and the verdict."""
 
 from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -11,11 +12,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from . import bases
+from . import bases, uses
 from .formats import document
 from .formats.causes import Cause, Causes, causes_of
 from .formats.document import Document
-from .formats.features import STATES, features
+from .formats.verdicts import STYLES, by_use, wrapping_command
 from .model import Case
 from .report import Outcome, Report, Result, Verdict, case_to_json, clause_to_json
 
@@ -81,6 +82,8 @@ class Terminal:
         if environment.get("library"):
             self._line(f"library: {environment['library']}")
         self._line(f"claims: {', '.join(['core', *sorted(report.capabilities)])}")
+        if report.missing:
+            self._line(f"lacks: {', '.join(report.missing)}")
         if environment["variables"]:
             self._line(" ".join(f"{name}={value}" for name, value in environment["variables"].items()))
         if report.sharing:
@@ -127,7 +130,7 @@ class Terminal:
         if self._has_bar:
             self._progress.stop()
 
-    def summarise(self, report: Document) -> None:
+    def summarise(self, report: Document, stored_at: Path | None = None) -> None:
         by_clause, causes = document.by_clause(report), causes_of(report)
         clauses = {clause["id"]: clause for clause in report["clauses"]}
         for cause in causes if self._report is None else ():  # A run has shown them already.
@@ -136,9 +139,12 @@ class Terminal:
                 self._line(line, style)
         self._table(by_clause)
         self._console.print()
-        self._features(report)
-        self._causes_in_short(causes)
+        self._uses(report)
+        self._causes_in_short(causes, report)
         self._verdict(report)
+        if command := wrapping_command(report, str(stored_at or "report.json")):
+            first = "" if stored_at else ", after a run with --json report.json"
+            self._line(f"A plugin round it derives what it lacks or gets wrong. To write one{first}:\n  {command}")
 
     def _table(self, by_clause: list[tuple[Document, list[Document]]]) -> None:
         table = Table(box=None, pad_edge=False, expand=True)
@@ -152,28 +158,32 @@ class Terminal:
             self._console.print()
             self._console.print(table)
 
-    def _features(self, report: Document) -> None:
-        found = features(report)
-        for state in STATES if set(found.values()) != {"not run"} else ():
-            if names := [name for name, its_state in found.items() if its_state == state]:
-                self._line(f"{state}: {', '.join(names)}", {"works": "green", "fails": "red"}.get(state))
+    def _uses(self, report: Document) -> None:
+        for use in by_use(report):
+            if use.state != uses.NOT_RUN or (use.reasons and not _is_chosen(report)):
+                self._line(f"{use.name}: {use.state}", _COLOURS[Outcome(STYLES[use.state])])
+                for reason in use.reasons:
+                    self._line(f"  {reason}")
+        for method, forms in document.missing_methods(report).items():
+            self._line(f"missing: {method}, for {', '.join(forms)}", "red")
 
-    def _causes_in_short(self, causes: list[Cause]) -> None:
+    def _causes_in_short(self, causes: list[Cause], report: Document) -> None:
         for cause in causes if sum(len(cause.cases) for cause in causes) > 1 else ():
-            shared = f", all with {cause.shared}" if cause.shared else ""
-            where = f"{len(cause.cases)} case{'s' * (len(cause.cases) > 1)} of {', '.join(cause.clauses)}{shared}"
+            only = f", only with {conditions}" if (conditions := cause.conditions(report)) else ""
+            where = f"{len(cause.cases)} case{'s' * (len(cause.cases) > 1)} of {', '.join(cause.clauses)}{only}"
             self._line(f"cause: {cause.headline} ({where})", "red" if cause.cases[0]["level"] == "MUST" else "yellow")
 
     def _verdict(self, report: Document) -> None:
         self._console.print((_counts(report["cases"]) or "no case") + f" in {report['seconds']:.0f} s")
+        if skipped := sum(case["outcome"] == "not-run" and uses.blocks(case) for case in report["cases"]):
+            self._line(f"{skipped} of those that did not run need something that is missing")
         if refused := sum(map(document.is_refusal, report["cases"])):
             self._line(f"{refused} of the passes are clean refusals of something optional")
         unclaimed = (case.get("reason", "") for case in report["cases"] if case["outcome"] == "not-claimed")
         if names := sorted({name for reason in unclaimed for name in reason.removeprefix("needs ").split(", ")}):
             self._line(f"not claimed: {', '.join(names)}")
-        is_chosen = any(gap.startswith(("-k ", "--last-failed ")) for gap in report["incomplete_because"])
         for caveat in *document.caveats(report), *document.gaps(report):
-            if not (is_chosen and caveat in document.left_out(report)):
+            if not (_is_chosen(report) and caveat in document.left_out(report)):
                 self._line(caveat, "yellow")
         for case_id in report["stale_deviations"]:
             self._line(f"error: {case_id} passed, but the profile lists it as a deviation", "red")
@@ -197,16 +207,21 @@ def describe_cause(cause: Cause, clause: Document) -> list[tuple[str | None, str
     lines += [(None, f"  at {frame}") for frame in cause.trace]
     lines += [("bold", f"  hint: {cause.hint}")] if cause.hint else []
     lines.append((None, f"  {case['id']} failed on {document.describe_failure(failure, in_full=False)}"))
+    lines += [(None, f"  call: {cause.call}")] if cause.call and not cause.missing else []
     if cause.breaks_its_clause:
         lines.append(("dim", f"  {clause['level']} ({bases.label(clause['basis'])}): {clause['rule']}"))
-    if cause.has_a_fix:
-        lines.append((None, f"  fix: {clause['fix']}"))
+    if fix := cause.fix(clause):
+        lines.append((None, f"  fix: {fix}"))
     output = case.get("output", {})
     if (rank := str(failure["rank"]) if str(failure["rank"]) in output else next(iter(output), None)) is not None:
         lines += [
             ("dim", f"  rank {rank} wrote: {line[:200]}") for line in output[rank].splitlines()[-_LINES_OF_OUTPUT:]
         ]
     return [*lines, ("dim", f"  rerun: {case['rerun']}")]
+
+
+def _is_chosen(report: Document) -> bool:
+    return any(gap.startswith(("-k ", "--last-failed ")) for gap in report["incomplete_because"])
 
 
 def _counts(cases: list[Document]) -> Text:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ..families import FORM, MESSAGES, REDUCING, family_of
 from ..model import CORE, id_order
-from ..report import INITIALISING, SYNCHRONISED
+from ..report import INITIALISING, MISSING, SYNCHRONISED
 from .document import Document
 from .frames import Frame, own_frames, stacks
 
@@ -34,6 +34,11 @@ class Cause:
     cases: list[Document] = field(default_factory=list)
 
     @property
+    def missing(self) -> str | None:
+        """The method, if the cause is that the backend lacks one."""
+        return self.cases[0].get("notes", {}).get(MISSING)
+
+    @property
     def operations(self) -> list[str]:
         if self.failure["what"] == INITIALISING:
             return [INITIALISING]
@@ -47,6 +52,8 @@ class Cause:
     def headline(self) -> str:
         failure, subject = self.failure, _listed(self.operations or self.clauses)
         observed = failure["observed"].partition("\n")[0]
+        if self.missing:
+            return f"{self.missing} is missing: {observed[:300]}"
         if failure["kind"] == "exception":
             return f"{subject} raises {_innermost_error(observed)[:300]}"
         if failure["kind"] == "crash":
@@ -60,17 +67,31 @@ class Cause:
         return f"{subject}: {failure['what'][:150]}: expected {failure['expected'][:100]}; observed {observed[:100]}"
 
     @property
-    def shared(self) -> str:
-        """The conditions that all of several cases have."""
+    def call(self) -> str:
+        """The first that failed."""
+        if not (call := self.failure["call"]):
+            return ""
+        reduction = f" with {call['reduction']}" if "reduction" in call else ""
+        return f"{call['op']}{reduction} on {call['dtype']} of shape {tuple(call['shape'])}"
+
+    def conditions(self, report: Document) -> str:
+        """Those that all its cases have, and without which one of them passes."""
+        clauses = self.clauses
+        passes = [case for case in report["cases"] if case["clause"] in clauses and case["outcome"] == "passed"]
+
+        def apart_from(name: str, cases: list[Document]) -> set[Hashable]:
+            return {(case["clause"], *((case["params"] | {name: None}).items())) for case in cases}
+
         first, *others = (case["params"] for case in self.cases)
-        same = (f"{name}={value}" for name, value in first.items() if all(o.get(name) == value for o in others))
-        return ", ".join(same) if others else ""
+        same = (name for name, value in first.items() if name != "op" and all(o.get(name) == value for o in others))
+        needed = (name for name in same if apart_from(name, self.cases) & apart_from(name, passes))
+        return ", ".join(f"{name}={first[name]}" for name in needed)
 
     @property
     def trace(self) -> list[str]:
         """A few frames, innermost first. A backend in C++ has none, and gets those that lead to it."""
         frames = self.frames
-        if not frames and "plugin" not in self.environment and (found := stacks(self.failure)):
+        if not frames and not self.missing and "plugin" not in self.environment and (found := stacks(self.failure)):
             frames = found[-1 if self.failure["kind"] == "hang" else 0]  # The main thread is listed last.
         return [str(frame) for frame in frames[:_NAMED]]
 
@@ -82,10 +103,11 @@ class Cause:
     def breaks_its_clause(self) -> bool:
         return self.failure["what"] != INITIALISING
 
-    @property
-    def has_a_fix(self) -> bool:
-        """The core's advice is for a backend in C++."""
-        return self.breaks_its_clause and not (self.hint and self.cases[0]["clause"] == CORE)
+    def fix(self, clause: Document) -> str | None:
+        """The core's advice is for a method that is missing."""
+        if self.missing:
+            return f"Implement {self.missing}, or have a plugin derive it."
+        return clause["fix"] if self.breaks_its_clause and clause["id"] != CORE else None
 
     @property
     def hint(self) -> str | None:
@@ -124,6 +146,8 @@ class Causes:
 
     def _key(self, case: Document, failure: Document, frames: list[Frame]) -> Hashable:
         kind, level, operation = failure["kind"], case["level"], _operation(case)
+        if method := case.get("notes", {}).get(MISSING):
+            return level, method
         if kind == "exception":
             return level, kind, tuple(frames[:1]), _generalised(_innermost_error(failure["observed"]))
         if kind != "mismatch":
@@ -173,9 +197,8 @@ def _origin(failures: list[Document], sources: Iterable[str]) -> tuple[Document,
 
 
 def _operation(case: Document) -> str | None:
-    first = case["failures"][0]
-    named = family_of(first["what"]) if first["kind"] == "mismatch" else None
-    return named or family_of(str(case["params"].get("op", "")))
+    """Never from the words of an error, which may name any."""
+    return family_of(case["failures"][0]["call"].get("op") or str(case["params"].get("op", "")))
 
 
 def has_wrong_values(failure: Document) -> bool:

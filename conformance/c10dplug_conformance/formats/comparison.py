@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .. import uses
 from ..model import id_order
 from . import document
 from .document import BROKEN, Document
@@ -43,11 +44,12 @@ def changes(baseline: Document, other: Document) -> Changes:
 
 def _states(report: Document) -> dict[str, str]:
     ran = (case for case in report["cases"] if case["outcome"] != "not-run")
-    return {case["id"]: "refused" if document.is_refusal(case) else case["outcome"] for case in ran}
+    states = {case["id"]: "refused" if document.is_refusal(case) else case["outcome"] for case in ran}
+    return states | dict.fromkeys(document.lacking(report), "missing")
 
 
 def _merit(state: str) -> int:
-    return 2 if state == "passed" else 0 if state in BROKEN else 1
+    return 2 if state == "passed" else 0 if state in (*BROKEN, "missing") else 1
 
 
 def labels(reports: Sequence[Document], files: Sequence[str]) -> list[str]:
@@ -61,6 +63,7 @@ def overview(reports: Sequence[Document]) -> list[list[str]]:
     """Rows that each hold a heading, and a value for every report."""
     columns = [
         {
+            **{use: report["uses"].get(use, "") for use in uses.USES},
             "verdict": report["verdict"],
             "torch": report["environment"].get("torch", ""),
             "device": document.device_of(report),

@@ -6,14 +6,15 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
+from .. import revision, uses
 from ..errors import UsageError
 from ..migration import migrate_report
 from ..model import id_order
-from ..report import SCHEMA, SIMULATED, Evidence, Outcome
+from ..report import MISSING, SCHEMA, SIMULATED, Evidence, Outcome
 
 #: A whole report, or one of its clauses, cases or failures, as ``report.schema.json`` describes it.
 Document = dict[str, Any]
@@ -55,7 +56,19 @@ def load(path: Path) -> Document:
     migrate_report(report)
     if contradiction := _contradiction(report):
         raise UsageError(f"{path} contradicts itself: {contradiction}")
+    if is_verified(report) and (difference := _difference_from_the_suite(report)):
+        raise UsageError(f"{path} is not as the suite wrote it: {difference}")
     return report
+
+
+def is_verified(report: Document) -> bool:
+    """Whether it is of this revision of the suite, against which ``load`` checks it."""
+    return report["environment"].get("revision") == revision.revision()
+
+
+def _difference_from_the_suite(report: Document) -> str | None:
+    difference = revision.difference_in_cases(report, metadata.version("torch"))
+    return difference or (None if report["uses"] == uses.states(report) else "its uses are not those of its cases")
 
 
 def _contradiction(report: Document) -> str | None:
@@ -72,6 +85,12 @@ def _contradiction(report: Document) -> str | None:
     declined = {case["id"] for case in report["cases"] if case["outcome"] == "not-run" and "reason" in case}
     if unexplained := set(report["out_of_reach"]) - declined:
         return f"{min(unexplained)} is out of reach, but ran or does not say why"
+    if report["missing"] and report["verdict"] == "conformant":
+        return f"it lacks {report['missing'][0]}, but says conformant"
+    if list(report["methods"]) != report["missing"] or not set(lacking(report).values()) <= {
+        *report["methods"].values()
+    }:
+        return "its cases and its list of what is missing do not agree"
     if part := report.get("part"):
         judged = {case["id"] for case in report["cases"] if case["outcome"] != "not-run"}
         if part["index"] > part["count"]:
@@ -87,8 +106,19 @@ def _contradiction(report: Document) -> str | None:
 def evidence(report: Document, shortfalls: Sequence[str]) -> Evidence:
     must = {case["id"]: Outcome(case["outcome"]) for case in report["cases"] if case["level"] == "MUST"}
     excused = {*report["needing_more_ranks"], *report["out_of_reach"], *_beyond_simulation(report)}
-    excused.update(report["needing_large"])
+    excused.update(report["needing_large"], lacking(report))
     return Evidence(must, report["world_size"], excused, shortfalls, "simulation" in report)
+
+
+def lacking(report: Document) -> dict[str, str]:
+    """The missing method of each case that needs one."""
+    return {case["id"]: case["notes"][MISSING] for case in report["cases"] if MISSING in case.get("notes", {})}
+
+
+def missing_methods(report: Document) -> dict[str, list[str]]:
+    """Each with the forms that need it."""
+    methods = report["methods"]
+    return {method: [form for form in methods if methods[form] == method] for method in methods.values()}
 
 
 def _beyond_simulation(report: Document) -> list[str]:
@@ -159,6 +189,8 @@ def left_out(report: Document) -> list[str]:
 def caveats(report: Document) -> list[str]:
     """What every format says beside the verdict."""
     said = []
+    if report["cases"] and not is_verified(report):
+        said.append("unverified: it is from another revision of the suite, so its list of cases was not checked")
     if "simulation" in report:
         said.append(f"{SIMULATED}: {report['simulation']['description']}")
     if listed := set(_beyond_simulation(report)):

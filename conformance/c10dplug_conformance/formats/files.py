@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import UsageError
+from .badge import to_svg
 from .document import Document, to_json
 from .junit import to_junit
 from .page import to_html
 
-_FORMATS = {"json": to_json, "junit": to_junit, "html": to_html}
+_FORMATS = {"json": to_json, "junit": to_junit, "html": to_html, "badge": to_svg}
 
 
 def check_destinations(outputs: Mapping[str, Path], inputs: Mapping[str, Path]) -> None:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from .. import uses
 from ..errors import UsageError
 from . import document
 from .document import Document
@@ -31,7 +32,8 @@ def merge(reports: Sequence[Document], names: Sequence[str]) -> Document:
         listed = {case_id for part in parts for case_id in part[key]}
         merged[key] = [case["id"] for case in cases if case["id"] in listed]
     evidence = document.evidence(merged, _shortfalls(parts))
-    return merged | {"verdict": evidence.verdict().value, "incomplete_because": evidence.incomplete_because()}
+    verdict = {"verdict": evidence.verdict().value, "incomplete_because": evidence.incomplete_because()}
+    return merged | verdict | {"uses": uses.states(merged)}
 
 
 def _progress(report: Document) -> tuple[bool, bool, bool]:
@@ -72,7 +74,7 @@ def _traits(report: Document) -> dict[str, Any]:
         simulation = report.get("simulation")
         traits |= {
             "torch": environment.get("torch"),
-            "the suite's version": environment.get("suite"),
+            "the suite's version": [environment.get("suite"), environment.get("revision")],
             "the suite's cases": f"{len(report['cases'])} with checksum {_checksum(suite)}",
             "the imports": environment.get("imports"),
             "the filters": part["filters"],
@@ -88,8 +90,9 @@ def _traits(report: Document) -> dict[str, Any]:
             "the ranks on each host": [host["ranks"] for host in environment.get("hosts", [])],
             "the plugin's distribution": environment.get("distribution"),
             "the library": environment.get("library"),
-            "the capabilities": report["capabilities"],
         }
+    if part["cases"]:
+        traits |= {"the capabilities": report["capabilities"], "what is missing": report["missing"]}
     return traits
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-import jinja2
-
 from .. import bases
 from ..families import COLLECTIVES
 from . import document
 from .causes import causes_of, is_derived
 from .document import Document
-from .features import STATES, features
+from .rendering import render
+from .verdicts import STYLES, by_use, wrapping_command
 
 _OPERATIONS = *COLLECTIVES, "barrier"
 
@@ -28,29 +27,23 @@ class Cell:
 
 
 def to_html(report: Document) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
     clauses = document.by_clause(report)
-    page = environment.get_template("page.html.jinja").render(
+    return render(
+        "page.html.jinja",
         report=report,
         document=document,
         clauses=clauses,
         clause_of={clause["id"]: clause for clause, _ in clauses},
         bases=bases,
-        features={name: (state, STATES[state]) for name, state in features(report).items()},
+        uses=by_use(report),
+        styles=STYLES,
+        wrapping=wrapping_command(report, "report.json"),
         causes=causes_of(report),
         known=_known(clauses),
         facts=_facts(report),
         matrix=_matrix(report),
         reasons=lambda cases: Counter(case["reason"] for case in cases if "reason" in case),
     )
-    return document.printable(page)
 
 
 def _known(clauses: list[tuple[Document, list[Document]]]) -> list[tuple[Document, list[Document]]]:
@@ -70,15 +63,17 @@ def _facts(report: Document) -> dict[str, str]:
     facts = {
         "Distribution": environment.get("distribution"),
         "Library": environment.get("library"),
+        "Driver": environment.get("driver"),
         "torch": environment.get("torch"),
         "Python": environment.get("python"),
-        "Suite": environment.get("suite"),
+        "Suite": ", revision ".join(filter(None, map(environment.get, ("suite", "revision")))),
         "Device": f"{device} ({device_name})" if device_name else device,
         "Platform": environment.get("platform"),
         "CPUs": environment.get("cpus"),
         "Hosts": ", ".join(f"{host['name']} ({host['ranks']} ranks)" for host in environment.get("hosts", [])),
         "Started": environment.get("started"),
         "Claims": ", ".join(["core", *report["capabilities"]]),
+        "Tried in vain": "\n".join(f"{name}: {why}" for name, why in environment.get("unanswered", {}).items()),
         "Native": hooks and ", ".join(name for name in (*_OPERATIONS, "send", "recv") if name in hooks),
         "Derived": hooks and ", ".join(name for name in _OPERATIONS if name not in hooks),
         "Warnings": "; ".join(environment.get("plugin", {}).get("warnings", ())),

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ import torch.distributed as dist
 
 from . import internals, oracle
 from .buffers import Allocate
-from .operands import Data, Operands
+from .operands import Data, Operands, Uneven
 from .operations import OPERATIONS
 from .rank import Rank
 
@@ -43,7 +46,7 @@ class Call(Operands):
         output_layout: str = "contiguous",
         seed: int = 0,
         data: Data | None = None,
-        uneven: bool = False,
+        uneven: Uneven = False,
         lengths: Sequence[int] = (),
         allocate: Allocate | None = None,
     ) -> None:
@@ -142,7 +145,23 @@ class Call(Operands):
         self.rank.await_results()
         return [_copy(tensor.detach()) for tensor in self.results]
 
+    def describe(self) -> dict[str, Any]:
+        """For a failure. The shape is that of one rank's share."""
+        about = {"op": str(self.name), "dtype": str(self.dtype).removeprefix("torch."), "shape": list(self.shape)}
+        return about | {"reduction": self.reduction} if self.operation.reduces else about
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        failures = self.rank.failures
+        before = len(failures)
+        yield
+        failures[before:] = [dataclasses.replace(failure, call=self.describe()) for failure in failures[before:]]
+
     def check(self, snapshot: list[torch.Tensor] | None = None) -> None:
+        with self._blamed():
+            self._check(snapshot)
+
+    def _check(self, snapshot: list[torch.Tensor] | None) -> None:
         name = f"{self.name} (repeated)" if self.repetition else self.name
         results = self.results if snapshot is None else snapshot
         self.rank.expect_equal(f"number of results of {name}", len(results), len(self.expected))
@@ -176,9 +195,10 @@ class Call(Operands):
             snapshot = (finish or self.run)()
         except (RuntimeError, ValueError, TypeError) as error:
             message = self.rank.note_refusal(error)
-            self.rank.expect(bool(message), "the refusal", "an error with a message", repr(error))
             untouched = all(buffer.is_untouched() for buffer in self.inputs + self.outputs)
-            self.rank.expect(untouched, f"the buffers after the error {message!r}", "unchanged", "written to")
+            with self._blamed():
+                self.rank.expect(bool(message), "the refusal", "an error with a message", repr(error))
+                self.rank.expect(untouched, f"the buffers after the error {message!r}", "unchanged", "written to")
             return False
         self.check(snapshot)
         return True
@@ -197,6 +217,13 @@ class BatchedCall(Call):
             return list(manager.works)
 
         self._issue = issue
+
+
+def call_behind(error: BaseException) -> dict[str, Any]:
+    """The description of the call that raised the error as it was issued or waited for. Empty if none did."""
+    ours = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is globals())
+    calls = [names["self"] for names in ours if isinstance(names.get("self"), Call)]
+    return calls[-1].describe() if calls and hasattr(calls[-1], "operation") else {}
 
 
 def expect_usable(rank: Rank, group: dist.ProcessGroup | None = None) -> None:

@@ -95,8 +95,8 @@ class Rank:
         return dist.group.WORLD
 
     def claimed(self, choices: Iterable[Choice]) -> list[Choice]:
-        """Those that need no capability which the backend lacks."""
-        return [choice for choice in choices if choice.needs <= self.capabilities]
+        """The forms that the backend has, and whose capabilities it claims."""
+        return [form for form in choices if form.needs <= self.capabilities and form not in self.target.missing]
 
     # Expectations. A failed one is recorded and the check goes on, so that its peers are not left waiting.
 
@@ -221,7 +221,9 @@ class Rank:
         if store is None:
             store = self.new_store()
             self.keep(store)
+            os.environ |= {"MASTER_ADDR": store.host, "MASTER_PORT": str(store.port)}
         arguments = {"backend": self.backend, "rank": self.index, "world_size": self.size} | self.group_options() | more
+        os.environ |= {"RANK": str(arguments["rank"]), "WORLD_SIZE": str(arguments["world_size"])}
         dist.init_process_group(store=store, timeout=datetime.timedelta(seconds=timeout), **arguments)
 
     def group_options(self) -> dict[str, Any]:

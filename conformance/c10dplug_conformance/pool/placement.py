@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,15 @@ _OF_THIS_PROCESS = {
 def environment_without_a_place() -> dict[str, str]:
     """For the ranks that this process starts, which do not have its place in whatever launched it."""
     return {name: value for name, value in os.environ.items() if name not in _OF_THIS_PROCESS}
+
+
+def torchrun_variables(addresses: Sequence[str], index: int, local_index: int) -> dict[str, str]:
+    """What torchrun would tell one of the ranks, whose hosts have these addresses."""
+    hosts = list(dict.fromkeys(addresses))
+    numbers = {"RANK": index, "WORLD_SIZE": len(addresses), "LOCAL_RANK": local_index}
+    numbers |= {"LOCAL_WORLD_SIZE": addresses.count(addresses[index])}
+    numbers |= {"GROUP_RANK": hosts.index(addresses[index]), "GROUP_WORLD_SIZE": len(hosts)}
+    return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": addresses[0]}
 
 
 def launched_place() -> tuple[int, int | None] | None:

@@ -13,6 +13,7 @@ from ..report import INITIALISING, Failure
 from ..target import Target
 from .job import Job, death, describe_exit
 from .launcher import Launcher, Process
+from .placement import torchrun_variables
 
 _START_SECONDS = 120
 _EXIT_SECONDS = 30
@@ -115,12 +116,12 @@ class Pool:
 
     def _start(self) -> None:
         self._processes = self._launcher.launch(self.target.world_size, self._preloaded)
-        target = self.target.to_json()
+        target, addresses = self.target.to_json(), [process.address for process in self._processes]
         for index, process in enumerate(self._processes):
+            place = {"index": index, "local_index": process.local_index, "address": process.address}
+            variables = torchrun_variables(addresses, index, process.local_index)
             with contextlib.suppress(ConnectionError):  # The first job reports a dead process.
-                process.channel.send(
-                    "seat", target=target, index=index, local_index=process.local_index, address=process.address
-                )
+                process.channel.send("seat", target=target, variables=variables, **place)
 
     def _prepare(self) -> None:
         if failures := self._step("prepare", _START_SECONDS, handles_failures=self._handles_failures).failures:

@@ -19,6 +19,7 @@ import torch
 
 from ..catalog import all_cases
 from ..formats.frames import tracebacks_of
+from ..kit.call import call_behind
 from ..kit.rank import AbandonedError, Rank, Seat
 from ..model import Case, Params
 from ..report import Failure
@@ -44,6 +45,7 @@ class Worker:
                     self._survey(message)
                 case "seat":
                     target = Target.from_json(message["target"])
+                    os.environ |= message["variables"]
                     for name, value in target.variables.items():
                         os.environ[name] = value.replace("{rank}", str(message["index"]))
                     self._seat = Seat(target, message["index"], message["local_index"], message["address"])
@@ -54,6 +56,7 @@ class Worker:
 
     def _survey(self, message: Message) -> None:
         backend, device = message["backend"], message["device"]
+        os.environ |= message["variables"]
         try:
             _import_all(message["imports"])
             if message["options"]:
@@ -66,7 +69,8 @@ class Worker:
             return
         facts: Message = {}
         if not (described and described["unavailable"]):
-            facts = survey(backend, described["device"] if described else device) | {"sharing_variables": {}}
+            facts = survey(backend, described["device"] if described else device, bool(described))
+            facts["sharing_variables"] = {}
         if facts.get("units") and message["sharer"]:
             sharer = pkgutil.resolve_name(message["sharer"])
             facts["sharing_variables"] = sharer(backend, facts["device"], message["one_host"])
@@ -94,7 +98,10 @@ class Worker:
             if isinstance(error, SystemExit) and job["type"] == "call":
                 raise
             observed = f"{type(error).__name__}: {error}", traceback.format_exc(), tracebacks_of(error)
-            rank.failures.append(Failure(rank.index, "exception", "the calls of the case", "no error", *observed))
+            failure = Failure(
+                rank.index, "exception", "the calls of the case", "no error", *observed, call_behind(error)
+            )
+            rank.failures.append(failure)
         failures = [asdict(failure) for failure in rank.failures]
         self._channel.send("done", finished=finished, failures=failures, notes=rank.notes, result=result)
         if rank.leaves and rank.index:

@@ -24,7 +24,7 @@ from c10dplug_conformance.target import DEFAULT_WORLD_SIZE, Request
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _MOST_PARTS = 1000
-_FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "one HTML page"}
+_FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "one HTML page", "badge": "an SVG badge"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--last-failed", action="store_true", help="run only the cases of this backend that failed last time")
     add("-x", dest="exit_first", action="store_true", help="stop at the first failure")
     add("-s", dest="live", action="store_true", help="show what the ranks write as they write it")
-    add("--keep-going", action="store_true", help="run every case, even if the core is broken or many hang")
+    add("--keep-going", action="store_true", help="run every case, even those like others that failed or hung")
     add("--strict", action="store_true", help="exit 1 for a failed SHOULD too")
     launching.add_arguments(parser)
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
     add("--profile", type=Path, metavar="FILE", help="TOML file of capabilities and known deviations, or 'gloo'")
-    add("--draft-profile", type=Path, metavar="FILE", help="probe for capabilities, and write a profile of the run")
+    add("--draft-profile", type=Path, metavar="FILE", help="write what the run finds as a profile")
     add("--only-new-failures", action="store_true", help="do not exit 1 for the profile's known deviations")
     add("--time-scale", type=_time_scale, default=1.0, metavar="X", help="multiply every deadline, for slow machines")
     for name, description in _FORMATS.items():
@@ -109,7 +109,7 @@ def _report_paths(options: argparse.Namespace) -> dict[str, Path]:
 
 def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) -> Report:
     # These import torch, which the launcher's server is doing at the same time.
-    from c10dplug_conformance.probing import draft_profile
+    from c10dplug_conformance.drafting import draft_profile
     from c10dplug_conformance.session import Session
     from c10dplug_conformance.settling import UnknownBackendError
     from c10dplug_conformance.terminal import Terminal
@@ -131,7 +131,7 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
             caveats = "".join(f"# {document.printable(' '.join(line.split()))}\n" for line in document.caveats(stored))
             files.write(options.draft_profile, (caveats + draft_profile(report)).encode())
     finally:
-        terminal.summarise(stored)
+        terminal.summarise(stored, options.json)
     return report
 
 
@@ -158,7 +158,7 @@ def _request(options: argparse.Namespace) -> Request:
         world_size=options.world_size,
         imports=tuple(options.imports),
         share_device=options.share_device,
-        probe=options.draft_profile is not None,
+        probe=options.profile is None,
         options=options.pg_options,
         quick=options.quick,
         large=options.large,

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from c10dplug_conformance.errors import UsageError
-from c10dplug_conformance.formats import comparison, document, files, merging
+from c10dplug_conformance.formats import comparison, document, files, merging, overview
 from c10dplug_conformance.status import ExitStatus
 from c10dplug_conformance.terminal import Terminal
 
@@ -30,8 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only-new-failures", action="store_true", help="with --merge, do not exit 1 for known deviations")
     add("--markdown", action="store_true", help="print the tables as Markdown")
     add("--json", type=Path, metavar="FILE", help="write the merged report as JSON")
-    add("--html", type=Path, metavar="FILE", help="write one report as an HTML page")
+    add("--html", type=Path, metavar="FILE", help="write one HTML page, for one report or for several")
     add("--junit", type=Path, metavar="FILE", help="write one report as JUnit XML")
+    add("--badge", type=Path, metavar="FILE", help="write one report as an SVG badge")
     add("--schema", action="store_true", help="print the JSON schema of a report")
 
 
@@ -48,19 +49,23 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _load_and_convert(options: argparse.Namespace) -> list[document.Document]:
-    outputs = {name: path for name in ("json", "html", "junit") if (path := getattr(options, name))}
+    outputs = {name: path for name in ("json", "html", "junit", "badge") if (path := getattr(options, name))}
     if not options.files:
         raise UsageError("name a report that `c10dplug conform --json` wrote")
     if not options.merge and (options.json or options.only_new_failures):
         raise UsageError("--json and --only-new-failures go with --merge")
-    if not options.merge and outputs and len(options.files) > 1:
-        raise UsageError("--html and --junit take one report, or --merge")
+    if not options.merge and (options.junit or options.badge) and len(options.files) > 1:
+        raise UsageError("--junit and --badge take one report, or --merge")
     reports = [document.load(path) for path in options.files]
     if options.merge:
         reports = [merging.merge(reports, [str(path) for path in options.files])]
     inputs = {f"the report {path}": path for path in options.files}
     files.check_destinations({f"--{name}": path for name, path in outputs.items()}, inputs)
-    files.write_reports(reports[0], outputs)
+    if len(reports) == 1:
+        files.write_reports(reports[0], outputs)
+    elif options.html:
+        names = comparison.labels(reports, [str(path) for path in options.files])
+        files.write(options.html, overview.to_html(reports, names).encode())
     return reports
 
 
@@ -68,7 +73,7 @@ def _judge(report: document.Document, options: argparse.Namespace) -> ExitStatus
     if options.markdown:
         print(comparison.to_markdown([report], [report["backend"]]), end="")
     else:
-        Terminal().summarise(report)
+        Terminal().summarise(report, options.json)
     evidence = document.evidence(report, report["incomplete_because"])
     return evidence.exit_status(bool(report["stale_deviations"]), options.only_new_failures)
 

@@ -47,8 +47,17 @@ def conformance_tests(
     flags |= {"--pg-options": pg_options, "--time-scale": time_scale != 1 and str(time_scale)}
     command = repeating_command(backend, [*flags.items(), *(("--import", module) for module in imports)])
     request = Request(
-        backend, device, size, tuple(imports), options=pg_options, time_scale=time_scale, command=command, **OF_PLUGINS
+        backend,
+        device,
+        size,
+        tuple(imports),
+        probe=profile is None,
+        options=pg_options,
+        time_scale=time_scale,
+        command=command,
+        **OF_PLUGINS,
     )
+    cases = _cases(size, quick)
 
     @functools.cache
     def open_judge() -> Judge | str:
@@ -58,11 +67,12 @@ def conformance_tests(
             known = Profile() if profile is None else load_profile(Path(profile))
             starter = stack.enter_context(launcher_for(launcher, size))
             (judge := stack.enter_context(contextlib.closing(Judge(request, known, starter)))).open()
+            judge.discover(cases)
         except (UsageError, CannotRunError) as error:
             return str(error)
         return judge
 
-    @pytest.mark.parametrize("case", _cases(size, quick), ids=lambda case: case.id)
+    @pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
     def test_conformance(case: Case) -> None:
         if isinstance(judge := open_judge(), str):
             pytest.fail(judge, pytrace=False)
