@@ -100,6 +100,19 @@ def test_backend_that_lacks_most_calls_and_goes_wrong_late(tmp_path):
     assert "# minimal: 2 wrong elements, FAILED" in output
 
 
+def test_an_unsupported_collective_is_named_and_the_rest_go_on(tmp_path):
+    (tmp_path / "minimal.py").write_text(MINIMAL.replace("== 3", "< 0"))
+    files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"]
+    flags = ["--import", "minimal", "--collective", "all", "--sizes", 64, *ONCE, *files]
+    output = c10dplug("bench", "gloo", "minimal", *flags, PYTHONPATH=also_in(tmp_path))
+    lacking = [name for name in COLLECTIVES if name != "all_reduce"]
+    assert re.findall(r"# minimal cannot do (\w+) of 64 B", output) == lacking
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert [row["collective"] for row in rows if "unsupported" in row["backends"][1]] == lacking
+    assert all(row["backends"][0]["time_us"] for row in rows)
+    assert (tmp_path / "out.svg").exists()
+
+
 def test_bus_factors():
     assert [bus_factor(name, 4) for name in COLLECTIVES] == [1.5, 0.75, 0.75, 0.75, 1, 1, 0.75, 0.75]
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import gc
 import itertools
 import json
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +17,9 @@ from c10dplug.bench.case import Call, Case
 from c10dplug.bench.contestant import Contestant
 from c10dplug.bench.plan import REDUCTIONS, Plan
 from c10dplug.bench.results import Row, Timing
+
+# torch's C++ reports a missing method as a plain RuntimeError.
+_REFUSAL = re.compile(r"not support|not implement|unsupported|no backend type associated|cannot use", re.IGNORECASE)
 
 
 class Peers:
@@ -44,27 +49,70 @@ def measure(plan: Plan, contestants: Sequence[Contestant], peers: Peers) -> Iter
                 rank=peers.rank,
                 ranks=peers.size,
             )
-            timings = _measure_case(case, plan, contestants, peers)
+            timings = compare(plan, [_CaseTrial(case, contestant, peers) for contestant in contestants], peers)
             yield Row(collective, size, case.size, case.count, dtype, op, peers.size, timings)
 
 
-def _measure_case(case: Case, plan: Plan, contestants: Sequence[Contestant], peers: Peers) -> list[Timing]:
-    buffers = [case.buffers(contestant.allocate) for contestant in contestants]
-    calls = [contestant.bind(case, *pair) for contestant, pair in zip(contestants, buffers, strict=True)]
+class Trial(abc.ABC):
+    """One call on one backend. The first check also tells every rank whether the backend can make it."""
 
-    def check() -> list[int]:
-        wrong = []
-        for contestant, call, (output, input) in zip(contestants, calls, buffers, strict=True):
-            case.fill(output, input)
-            call()
-            contestant.drain()
-            wrong.append(case.count_wrong(output))
-        return [sum(counts) for counts in zip(*peers.exchange(wrong), strict=True)]
+    def __init__(self, contestant: Contestant, peers: Peers) -> None:
+        self.contestant, self._peers = contestant, peers
+        self.rounds: list[float] = []
+        wrong, refusal = 0, None
+        try:
+            self.call = self._bind()
+            wrong = self._count_wrong()
+        except RuntimeError as error:
+            if not _is_refusal(error):
+                raise
+            refusal = str(error).strip().partition("\n")[0] or type(error).__name__
+        counts, refusals = zip(*peers.exchange([wrong, self._objection() or refusal]), strict=True)
+        self.unsupported: str | None = next(filter(None, refusals), None)
+        self.wrong: int = sum(counts)
 
-    before = check()
-    seconds = interleave(plan, contestants, calls, peers)
-    after = check()  # Some faults need a backend that has been in use.
-    return [Timing(c.name, seconds[index], max(before[index], after[index])) for index, c in enumerate(contestants)]
+    def check_again(self) -> None:
+        """Some faults need a backend that has been in use."""
+        self.wrong = max(self.wrong, sum(self._peers.exchange(self._count_wrong())))
+
+    @abc.abstractmethod
+    def _bind(self) -> Call: ...
+
+    @abc.abstractmethod
+    def _count_wrong(self) -> int:
+        """Make the call on fresh data."""
+
+    def _objection(self) -> str | None:
+        return None
+
+
+class _CaseTrial(Trial):
+    def __init__(self, case: Case, contestant: Contestant, peers: Peers) -> None:
+        self._case, self._buffers = case, case.buffers(contestant.allocate)
+        super().__init__(contestant, peers)
+
+    def _bind(self) -> Call:
+        return self.contestant.bind(self._case, *self._buffers)
+
+    def _count_wrong(self) -> int:
+        self._case.fill(*self._buffers)
+        self.call()
+        self.contestant.drain()
+        return self._case.count_wrong(self._buffers[0])
+
+
+def _is_refusal(error: RuntimeError) -> bool:
+    """Its subclass ``DistError`` stands for a failure in flight, whatever it says."""
+    return isinstance(error, NotImplementedError) or (type(error) is RuntimeError and bool(_REFUSAL.search(str(error))))
+
+
+def compare(plan: Plan, trials: Sequence[Trial], peers: Peers) -> list[Timing]:
+    able = [trial for trial in trials if trial.unsupported is None]
+    seconds = interleave(plan, [trial.contestant for trial in able], [trial.call for trial in able], peers)
+    for trial, rounds in zip(able, seconds, strict=True):
+        trial.rounds = rounds
+        trial.check_again()
+    return [Timing(trial.contestant.name, trial.rounds, trial.wrong, trial.unsupported) for trial in trials]
 
 
 def interleave(plan: Plan, contestants: Sequence[Contestant], calls: Sequence[Call], peers: Peers) -> list[list[float]]:

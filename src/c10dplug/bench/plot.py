@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -54,5 +55,5 @@ def plot(panels: Mapping[str, Sequence[Row]], suffix: str, caveats: Sequence[str
 
 
 def _quartiles(rounds: Sequence[float]) -> list[float]:
-    microseconds = [seconds * 1e6 for seconds in rounds]
+    microseconds = [seconds * 1e6 for seconds in rounds] or [math.nan]  # An unsupported call leaves a gap.
     return statistics.quantiles(microseconds, method="inclusive") if len(rounds) > 1 else microseconds * 3

@@ -105,7 +105,8 @@ class Row(Comparison):
     def as_json(self) -> dict[str, Any]:
         data = super().as_json()
         for backend, timing in zip(data["backends"], self.timings, strict=True):
-            backend |= {"algbw_gb_per_s": self.algbw(timing), "busbw_gb_per_s": self.busbw(timing)}
+            if not timing.unsupported:
+                backend |= {"algbw_gb_per_s": self.algbw(timing), "busbw_gb_per_s": self.busbw(timing)}
         return data
 
 

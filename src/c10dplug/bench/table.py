@@ -19,6 +19,9 @@ def heading(row: Row) -> Iterator[str]:
 
 def lines(row: Row) -> Iterator[str]:
     for index, timing in enumerate(row.timings):
+        if timing.unsupported:
+            yield f"# {timing.backend} cannot do {row.collective} of {row.size} B, {row.dtype}: {timing.unsupported}"
+            continue
         figures = f"{timing.seconds * 1e6:.1f}", f"{row.algbw(timing):.3f}", f"{row.busbw(timing):.3f}"
         line = _cells(_WIDTHS, row.size, row.count, row.dtype, row.op or "none", *figures, timing.wrong)
         yield line + _comparison(row, index)
