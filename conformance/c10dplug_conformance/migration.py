@@ -40,6 +40,9 @@ def migrate_report(report: dict[str, Any]) -> None:
         report.setdefault(key, value)
     if "uses" not in report:
         report["uses"] = uses.states(report)
+        for use in "model-parallel", "serving":  # Such a report lacks some of their workloads.
+            if report["uses"][use] == uses.WORKS:
+                report["uses"][use] = uses.NOT_RUN
     for clause in report["clauses"]:
         clause.setdefault("basis", all_bases().get(clause["id"], {"kind": "project", "says": ""}))
     for case in report["cases"]:

@@ -49,7 +49,7 @@ METHODS = {
 } | {FUTURES: "Work::getFuture"}
 
 # torch's C++ reports a missing method as a plain RuntimeError.
-_UNSUPPORTED = re.compile(r"not support|not (yet )?implement|unsupported|unimplemented", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"not support|not (yet )?implement|unsupported|unimplemented|no backend type", re.IGNORECASE)
 _PROBE_SECONDS = 10
 _MOST_HANGS = 2
 
@@ -90,7 +90,7 @@ def find_missing(launcher: Launcher, target: Target) -> dict[str, str]:
 
 def method_named_by(case: Case, errors: Mapping[str, str]) -> str | None:
     """The missing method that a case's parameters ask for."""
-    op, way = case.params.get("op"), case.params.get("way")
+    op, way = str(case.params.get("op")), case.params.get("way")
     if op in errors:
         return METHODS[op]
     needs_future = way in ("future", "callback") and op in OPERATIONS and OPERATIONS[op].flow not in ("pairs", "ring")
@@ -101,6 +101,7 @@ def method_met_by(case: Case, job: Job, errors: Mapping[str, str]) -> str | None
     """The missing method whose error the case has run into, if that error tells which."""
     said = job.failures[0].observed if job.failures else str(job.notes.get("refused", ""))
     methods = {METHODS[form] for form, error in errors.items() if re.search(rf"{re.escape(error)}(?!\w)", said)}
-    if (named := method_named_by(case, errors)) in methods:
+    called = METHODS.get(job.failures[0].call.get("op", "")) if job.failures else None
+    if named := next((each for each in (called, method_named_by(case, errors)) if each in methods), None):
         return named
     return methods.pop() if len(methods) == 1 else None

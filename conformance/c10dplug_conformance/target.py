@@ -82,5 +82,6 @@ class Target:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Target:
-        tuples = {name: tuple(fields[name]) for name in ("missing", "imports")}
-        return cls(**fields | tuples | {"capabilities": frozenset(fields["capabilities"])})
+        converted: dict[str, Any] = {name: tuple(fields[name]) for name in ("missing", "imports")}
+        converted["capabilities"] = frozenset(fields["capabilities"])
+        return cls(**fields | converted)

@@ -1,6 +1,7 @@
 """From a failure to its cause, and when a run stops early."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -54,18 +55,22 @@ def test_first_screen_names_the_cause(mistake, parts, run_oops):
         assert part in shown
 
 
-def test_a_broken_core_stops_the_run_with_one_cause(run_oops):
-    report, shown = run_oops("wrong")
-    assert {case["clause"] for case in report["cases"] if case["outcome"] != "not-run"} == {"VAL-1"}
-    assert "the core is broken" in report["incomplete_because"][0]
+def test_a_form_that_is_broken_in_the_core_has_one_cause(run_oops):
+    report, shown = run_oops("wrong", keyword="VAL-1 and broadcast")
     (cause,) = causes_of(report)
     assert (cause.headline, len(cause.cases), shown.count("hint:")) == ("broadcast gives wrong values", 8, 1)
     said = {rank: text.splitlines() for rank, text in cause.cases[0]["output"].items()}
     assert said == {rank: [f"rank {rank} says <hello>"] * 2 for rank in "01"}  # The case repeats its call.
     assert report["environment"]["variables"]["MISTAKE"] == "wrong"
     html = page.to_html(report)
-    assert html.index("FSDP2") < html.index("broadcast gives wrong values") < html.index("liboops 1.2")
+    assert html.index("collectives") < html.index("broadcast gives wrong values") < html.index("liboops 1.2")
     assert "says &lt;hello&gt;" in html
+
+
+def test_a_broken_all_reduce_stops_the_run(launcher):
+    report = judge(launcher, "hopeless", imports=("partial",), world_size=2)
+    assert {case.partition("[")[0] for case in outcomes(report)} == {"VAL-1"}
+    assert "all_reduce is broken" in report.incomplete_because()[0]
 
 
 def test_other_clauses_join_the_cause_in_the_core(run_oops):
@@ -129,18 +134,28 @@ def test_last_failed_and_the_debugger(tmp_path):
     assert (tmp_path / "c10dplug/failed-oops.txt").read_text() == ""
 
 
-def test_report_is_written_after_a_closed_stdout_and_sighup(tmp_path):
-    command = [*C10DPLUG, *OOPS, "-s", "--quick", "--json", str(tmp_path / "report.json")]
-    with subprocess.Popen(
-        command, env=environment(MISTAKE="talks", PYTHONPATH=SUPPORT), stdout=subprocess.PIPE
-    ) as driver:
+def close_stdout_and_hang_up(folder, *words, under=()):
+    command = [*under, *C10DPLUG, *OOPS, "-s", *words, "--json", str(folder / "report.json")]
+    variables = environment(MISTAKE="talks", PYTHONPATH=SUPPORT)
+    # A run of the tests under nohup would pass that on.
+    heeding = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, preexec_fn=heeding) as driver:
         try:
             next(line for line in driver.stdout if b"says <hello>" in line)
             driver.stdout.close()
             os.kill(driver.pid, signal.SIGHUP)
-            driver.wait(60)
+            driver.wait(120)
         finally:
             driver.kill()
-    report = json.loads((tmp_path / "report.json").read_text())
+    return json.loads((folder / "report.json").read_text())
+
+
+def test_report_is_written_after_a_closed_stdout_and_sighup(tmp_path):
+    report = close_stdout_and_hang_up(tmp_path, "--quick")
     assert report["incomplete_because"][0] == "the run was interrupted"
     assert report["invocation"].startswith("c10dplug conform oops --import mistaken --world-size 2 -s --quick")
+
+
+def test_under_nohup_a_closed_stdout_fails_no_case(tmp_path):
+    report = close_stdout_and_hang_up(tmp_path, "-k", "VAL-4[broadcast or VAL-23[broadcast", under=["nohup"])
+    assert (report["counts"]["passed"], report["counts"]["failed"]) == (12, 0)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from c10dplug.cli import main
-from c10dplug_conformance import judging, session
+from c10dplug_conformance import judging, revision, session
 from c10dplug_conformance.catalog import all_cases
 from c10dplug_conformance.formats import document
 from c10dplug_conformance.parts import deal
@@ -20,7 +20,7 @@ SMALL_SUITE = [case_id for case_id in all_cases() if case_id.partition("[")[0] i
 
 
 def limit_the_suite(patch, case_ids):
-    for module in session, judging:
+    for module in session, judging, revision:
         patch.setattr(module, "all_cases", lambda: {case_id: all_cases()[case_id] for case_id in case_ids})
 
 
@@ -45,8 +45,9 @@ def parts(good_run):
 
 
 @pytest.fixture
-def merge(tmp_path, capsys):
+def merge(tmp_path, capsys, monkeypatch):
     """Returns the exit status, and the merged report or the error."""
+    limit_the_suite(monkeypatch, SMALL_SUITE)
 
     def run(parts, *flags):
         paths = [tmp_path / f"{number}.json" for number in range(len(parts))]

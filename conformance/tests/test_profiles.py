@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from c10dplug_conformance import probing
+from c10dplug_conformance import drafting, probing
 from c10dplug_conformance.capabilities import CAPABILITIES
 from c10dplug_conformance.catalog import all_cases
 from c10dplug_conformance.errors import UsageError
@@ -79,8 +79,8 @@ def test_deviations_still_run_and_still_count(launcher):
 
 
 def test_draft_finds_capabilities_and_loads(launcher, tmp_path):
-    report = judge(launcher, "gloo", "REG-3", world_size=2, probe=True, time_scale=0.5)
-    (path := tmp_path / "draft.toml").write_text(probing.draft_profile(report))
+    report = judge(launcher, "gloo", "REG-3 or P2P-5[recv-world] or MEM-1", world_size=2, probe=True, time_scale=0.5)
+    (path := tmp_path / "draft.toml").write_text(drafting.draft_profile(report))
     draft = load_profile(path)
     assert {"p2p", "tags", "any-source", "sparse"} <= draft.capabilities
     assert not {"abort", "mem-allocator", "streams"} & draft.capabilities
@@ -88,7 +88,7 @@ def test_draft_finds_capabilities_and_loads(launcher, tmp_path):
 
 
 def test_every_capability_is_probed():
-    assert {*probing.PROBES, "stream-order", "streams"} == set(CAPABILITIES)
+    assert {*probing.PROBES, "stream-order"} == set(CAPABILITIES)
     for capability, case in probing.PROBES.items():
         if capability not in ("gather-single", "reconfigure", "shrink") or hasattr(torch.distributed, "gather_single"):
             assert capability in all_cases()[case].needs

@@ -124,7 +124,7 @@ def test_compiling_without_inductor_is_named(every_format, tmp_path):
     assert not any("without Inductor" in text for text in every_format(report))
     report.results[0].notes["compiler"] = "aot_eager"
     texts = every_format(report)
-    assert "works: torch.compile without Inductor" in texts[0]
+    assert "compiled: works\n  without Inductor" in texts[0]
     for text in texts:
         assert "torch.compile ran without Inductor" in text
     earlier = report.to_json()

@@ -153,7 +153,7 @@ class Causes:
         if kind != "mismatch":
             return level, kind, frames[0] if frames else operation or case["clause"]
         if not has_wrong_values(failure):
-            return level, kind, _generalised(failure["what"])
+            return level, kind, _generalised(re.sub(r"([\"']).*\1", "", failure["what"]))
         plugin = self._environment.get("plugin")
         if plugin and operation and not _is_native(operation, plugin):
             operation = _foundation(plugin)

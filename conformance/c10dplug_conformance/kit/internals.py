@@ -200,8 +200,9 @@ def group_from_store(
     backend: str, name: str, store: dist.Store, rank: int, size: int, timeout: timedelta, options: object
 ) -> Any:
     """A group apart from the default one, made as inference servers make theirs."""
-    arguments = size, rank, [], dist.Backend(backend), dist.PrefixStore(name, store), name, options, timeout
-    group, _ = distributed_c10d._new_process_group_helper(*arguments)
+    prefixed = dist.PrefixStore(name, store)
+    create = distributed_c10d._new_process_group_helper
+    group, _ = create(size, rank, [], dist.Backend(backend), prefixed, name, options, timeout)
     distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
     return group
 
