@@ -74,7 +74,7 @@ def test_a_plugin_over_a_library(library, tmp_path):
         (["--library", ODD, "--prefix", "ACME"], "ACMECommDestroy, ACMEAllGather; did you mean --prefix acme?"),
         (["--library", ODD, "--prefix", "acme", "--import", "absent"], "cannot import absent"),
         (["--library", ODD], "--library needs --prefix"),
-        (["--prefix", "acme"], "need --library"),
+        (["--prefix", "acme"], "--prefix needs --library"),
     ],
 )
 def test_a_wrong_library_writes_nothing(arguments, message, library, tmp_path, capsys):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import json
 import re
 import shlex
 import sys
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import metadata, resources
 from pathlib import Path
 from string import Template
@@ -16,10 +18,11 @@ from string import Template
 import torch
 import torch.distributed as dist
 
-from c10dplug.cli.new_library import template_values
+from c10dplug.cli import new_library, new_wrap
 from c10dplug.cli.origin import find_origin
 from c10dplug.errors import PluginError
 from c10dplug.loading import catalog
+from c10dplug_conformance.formats.document import printable
 from c10dplug_conformance.status import ExitStatus
 
 _FILES = {
@@ -30,8 +33,20 @@ _FILES = {
     ".github/workflows/ci.yml": "ci.yml.in",
     "tests/test_plugin.py": "test_plugin.py.in",
 }
-_OVER_SOCKETS = {"src/{package}/__init__.py": "plugin.py.in", "src/{package}/transport.py": "transport.py.in"}
-_OVER_A_LIBRARY = {"src/{package}/__init__.py": "library.py.in"}
+_SOURCE = "src/{package}/__init__.py"
+#: The oldest and the newest that c10dplug serves.
+_RELEASES = "2.8.0", "2.16.0"
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """What differs between a plugin over sockets, one over a C library and one round a backend."""
+
+    sources: Mapping[str, str]
+    #: For the templates. It has ``device`` and ``page``, and ``advice`` for the user.
+    values: Mapping[str, str]
+    #: The template of the README's last section.
+    notes: str | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,49 +55,75 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         metavar="TYPE",
         type=_device_type,
-        help="the device type it serves (default: cpu, and with --library torch's accelerator)",
+        help="the device type it serves (default: cpu, the wrapped backend's, or with --library torch's accelerator)",
     )
-    library = parser.add_argument_group("a plugin over a C library with NCCL's API")
-    library.add_argument("--library", metavar="PATH", help="the shared library, which is loaded to check it")
-    library.add_argument("--prefix", type=_prefix, help="what its symbols start with, such as nccl")
-    library.add_argument(
+    parser.add_argument(
         "--import",
         dest="imports",
         metavar="MODULE",
         action="append",
         default=[],
-        help="a module that makes the device exist; may be repeated",
+        help="a module that makes the device or the wrapped backend exist; may be repeated",
     )
+    wrap = parser.add_argument_group("a plugin round a backend that is registered with torch")
+    wrap.add_argument("--wrap", metavar="BACKEND", type=str.lower, help="its name")
+    wrap.add_argument(
+        "--from-report", metavar="FILE", type=Path, help="derive what this report on it shows to be missing or wrong"
+    )
+    library = parser.add_argument_group("a plugin over a C library with NCCL's API")
+    library.add_argument("--library", metavar="PATH", help="the shared library, which is loaded to check it")
+    library.add_argument("--prefix", type=_prefix, help="what its symbols start with, such as nccl")
 
 
 def run(options: argparse.Namespace) -> int:
-    name, folder, library = options.name, Path(options.name), None
+    name, folder = options.name, Path(options.name)
     origin = find_origin(metadata.distribution("c10dplug"))
     try:
-        refusal = _incomplete(options) or _taken(name) or _occupied(folder)
-        if refusal is None:
-            if options.library:
-                library = template_values(options.library, options.prefix, options.device, options.imports)
-            device = library["device"] if library else options.device or "cpu"
-            _write(folder, _render(name, device, origin.requirement, library))
-    except PluginError as error:
-        refusal = str(error)
-    except OSError as error:
-        refusal = f"cannot write ./{folder}: {error.strerror}"
-    if refusal is not None:
-        print(f"c10dplug new: error: {refusal}", file=sys.stderr)
+        if refusal := _incomplete(options) or _taken(name) or _occupied(folder):
+            raise PluginError(refusal)
+        kind = _kind(options)
+        if refusal := _taken(name):  # An import may have registered it.
+            raise PluginError(refusal)
+        _write(folder, _render(name, origin.requirement, kind))
+    except (PluginError, OSError) as error:
+        refusal = f"cannot write ./{folder}: {error.strerror}" if isinstance(error, OSError) else str(error)
+        print(f"c10dplug new: error: {printable(refusal)}", file=sys.stderr)
         return ExitStatus.USAGE_ERROR
-    source = f"{name}/src/{_package(name)}"
-    if library:
-        print(f"Wrote ./{name}, for {device} tensors. Check {source}/__init__.py against the library's header. Next:\n")
-    else:
-        print(f"Wrote ./{name}. The part to replace is {source}/transport.py. Next:\n")
+    print(f"Wrote ./{name}, for {kind.values['device']} tensors.", *filter(None, [kind.values["advice"]]), "Next:\n")
     print(f"  pip install -e ./{name}\n  c10dplug conform {name}")
-    if device != "cpu" and not library:
-        print(f"\nFirst read what {name}/README.md says about the device {device}.")
     if origin.caveat:
         print(f"\nFor CI: {origin.caveat}.")
     return ExitStatus.OK
+
+
+def _kind(options: argparse.Namespace) -> _Kind:
+    package = _package(options.name)
+    source = f"{options.name}/src/{package}"
+    if options.wrap is not None:
+        values = new_wrap.template_values(options.wrap, options.device, options.imports, options.from_report)
+        return _Kind({_SOURCE: "wrapped.py.in"}, values | {"page": "wrapping.md"}, "README-wrapped.md.in")
+    if options.library:
+        values = new_library.template_values(options.library, options.prefix, options.device, options.imports)
+        values |= {"entry": f"{package}:plugin", "page": "library-kit.md"}
+        values["advice"] = f"Check {source}/__init__.py against the library's header."
+        return _Kind({_SOURCE: "library.py.in"}, values, "README-library.md.in")
+    values = {
+        "device": options.device or "cpu",
+        "page": "guide.md",
+        "advice": f"The part to replace is {source}/transport.py.",
+        "transport_row": f"| `src/{package}/transport.py` | The part to replace with your library: TCP on loopback, "
+        "with no authentication |\n",
+        "send": "self.transport.send(tensor, peer)",
+        "recv": "self.transport.recv(tensor, peer)",
+    }
+    sources = {_SOURCE: "plugin.py.in", "src/{package}/transport.py": "transport.py.in"}
+    if values["device"] == "cpu":
+        return _Kind(sources, values, None)
+    values["advice"] += f" First read what {options.name}/README.md says about the device."
+    values["send"] = "self.transport.send(tensor.cpu(), peer)"
+    values["recv"] = 'self.transport.recv(host := torch.empty_like(tensor, device="cpu"), peer)'
+    values["recv"] += "\n        tensor.copy_(host)"
+    return _Kind(sources, values, "README-device.md.in")
 
 
 def _backend_name(text: str) -> str:
@@ -110,11 +151,16 @@ def _prefix(text: str) -> str:
 
 
 def _incomplete(options: argparse.Namespace) -> str | None:
-    if options.library:
-        return None if options.prefix else "--library needs --prefix, such as nccl for ncclAllReduce"
-    if options.library is not None or options.prefix or options.imports:
-        return "--prefix and --import need --library PATH"
-    return None
+    has_library, wraps = options.library is not None, options.wrap is not None
+    if has_library and wraps:
+        return "--wrap and --library write different plugins; give one"
+    if options.library and not options.prefix:
+        return "--library needs --prefix, such as nccl for ncclAllReduce"
+    if (options.prefix or has_library) and not options.library:
+        return "--prefix needs --library PATH"
+    if options.from_report and not wraps:
+        return "--from-report needs --wrap BACKEND"
+    return "--import needs --wrap or --library" if options.imports and not (has_library or wraps) else None
 
 
 def _package(name: str) -> str:
@@ -137,47 +183,36 @@ def _occupied(folder: Path) -> str | None:
     return f"./{folder} exists and is not a folder" if folder.exists() or folder.is_symlink() else None
 
 
-def _render(name: str, device: str, requirement: str, library: Mapping[str, str] | None) -> dict[str, str]:
-    package = _package(name)
-    entry = f"{package}:plugin" if library else package
-    release = re.fullmatch(r"(\d+\.\d+\.\d+)(\+.*)?", torch.__version__)  # No index has a development build.
+def _render(name: str, requirement: str, kind: _Kind) -> dict[str, str]:
+    package, device = _package(name), kind.values["device"]
+    found = re.fullmatch(r"(\d+\.\d+\.\d+)(\+.*)?", torch.__version__)
+    release = found[1] if found else _RELEASES[-1]  # No index has a development build.
     values = {
         "name": name,
-        "device": device,
         "package": package,
-        "entry": entry,
+        "entry": package,
         "size": "3",
         "totals": "[6.0, 6.0, 6.0]",
-        "page": "guide.md",
-        "transport_row": f"| `src/{package}/transport.py` | The part to replace with your library: TCP on loopback, "
-        "with no authentication |\n",
         "distribution": package.replace("_", "-"),
         "version": metadata.version("c10dplug").partition("+")[0],
         "python": "{}.{}".format(*sys.version_info),
-        "torch": f"torch=={release[1]}" if release else "torch",
+        "release": release,
+        "releases": json.dumps(list(dict.fromkeys([release, *_RELEASES]))),
         "requirement": requirement.replace("#", r"\#"),  # tox would see a comment.
         "quoted_requirement": shlex.quote(requirement),
-        "send": "self.transport.send(tensor, peer)",
-        "recv": "self.transport.recv(tensor, peer)",
-        **dict.fromkeys(("default", "runner", "device_notes"), ""),
+        **dict.fromkeys(("default", "runner", "transport_row"), ""),
+        **kind.values,
     }
     if device != "cpu":
         values |= {
-            "send": "self.transport.send(tensor.cpu(), peer)",
-            "recv": 'self.transport.recv(host := torch.empty_like(tensor, device="cpu"), peer)\n'
-            "        tensor.copy_(host)",
             "default": "\n# init_process_group() with no backend picks this one, unless torch has one for the device.\n"
-            f'[project.entry-points."{catalog.DEFAULTS}"]\n{device} = "{entry}"\n',
+            f'[project.entry-points."{catalog.DEFAULTS}"]\n{device} = "{values["entry"]}"\n',
             "size": "2",  # Each rank may need a device.
             "totals": "[3.0, 3.0]",
             "runner": f" # Use a runner that has {device} devices.",
-            "device_notes": _fill("README-device.md.in", values),
         }
-    if library:
-        notes = _fill("README-library.md.in", values)
-        values |= {**library, "page": "library-kit.md", "transport_row": "", "device_notes": notes}
-    files = _FILES | (_OVER_A_LIBRARY if library else _OVER_SOCKETS)
-    return {path.format(package=package): _fill(template, values) for path, template in files.items()}
+    values["device_notes"] = _fill(kind.notes, values) if kind.notes else ""
+    return {path.format(package=package): _fill(text, values) for path, text in {**_FILES, **kind.sources}.items()}
 
 
 def _fill(template: str, values: Mapping[str, str]) -> str:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -12,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from c10dplug.cli.new_source import import_all, literal
 from c10dplug.errors import PluginError
 from c10dplug.kits.binding import FUNCTIONS
 from c10dplug.kits.library import CONNECTING, REQUIRED
@@ -21,11 +20,7 @@ _LONGEST_PREFIX = 64
 
 def template_values(path: str, prefix: str, device: str | None, imports: Sequence[str]) -> dict[str, str]:
     """Raise a `PluginError` if no plugin could be made of these."""
-    for module in imports:
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            raise PluginError(f"cannot import {module}: {error!r}") from None
+    import_all(imports)
     if os.sep in path or os.path.exists(path):
         path = os.path.abspath(path)
     spellings = _spellings(path, prefix)
@@ -33,13 +28,13 @@ def template_values(path: str, prefix: str, device: str | None, imports: Sequenc
         if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
             raise PluginError("torch finds no accelerator: give --import MODULE to register one, or --device TYPE")
         device = accelerator.type
-    more = [f"rank_imports={_literal(list(imports))},  # They make the device exist."] if imports else []
+    more = [f"rank_imports={literal(list(imports))},  # They make the device exist."] if imports else []
     if spellings:
-        more.append(f"spellings={_literal(spellings)},")
+        more.append(f"spellings={literal(spellings)},")
     if device != "cpu":
         more.append("connects_lazily=True,  # A first call may block while the library connects, as NCCL's does.")
     return {
-        "path": _literal(path),
+        "path": literal(path),
         "prefix": prefix,
         "device": device,
         "streams": str(device != "cpu"),
@@ -74,8 +69,3 @@ def _prefixes(content: bytes) -> list[str]:
     words = (content[max(start - _LONGEST_PREFIX, 0) : start].rpartition(b"\0")[2] for start in starts)
     # The linker stores a name that ends another only once.
     return [word[index:].decode() for word in words if word.isascii() for index in range(len(word))]
-
-
-def _literal(value: object) -> str:
-    """As the formatter would write it, where JSON is Python."""
-    return json.dumps(value) if repr(value).isascii() and "\\" not in repr(value) else ascii(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from c10dplug.devices import likely_device
 from c10dplug.hookspec import FINISHED, GroupContext, Handle, ReduceOp, hookimpl
+from c10dplug.kits.registered import create_backend
 
 _OPS = {op: dist.ReduceOp(getattr(dist.ReduceOp, op.name)) for op in ReduceOp}
 
@@ -27,12 +30,34 @@ class NativeCommunicator:
     operation_timeout = timedelta(days=20)
     """What the native backend is told, so that only the framework's timeout, which can be changed, ever fires."""
 
+    blocking = False
+    """Set it, and describe the plugin with ``blocking=True``, if the backend's methods wait for their peers."""
+
+    gathers_into_lists = False
+    """Set it to have ``all_gather`` call ``allgather``, in a backend that lacks ``_allgather_base``."""
+
     def __init__(self, context: GroupContext, backend: Any) -> None:
         self.context = context
         self.backend = backend
         # C++ only reads its options, so they can be made once. A method in Python might change them.
         self._usual_options = _new_options if _has_python_methods(type(backend)) else functools.cache(_new_options)
         self._make_options: Callable[..., Any] = self._usual_options
+
+    @staticmethod
+    def device_for(context: GroupContext) -> torch.device:
+        """Return the device for a backend that has to connect before it has seen a tensor. All ranks have to ask."""
+        return likely_device(context) if context.device.index is None else context.device
+
+    @classmethod
+    def backend_for(cls, context: GroupContext, name: str) -> Any:
+        """Construct the backend that is registered with torch under this name."""
+        if context.device.type != "cpu":  # Its watchdog must not fire before the framework's timeout.
+            with torch.accelerator.device_index(cls.device_for(context).index):
+                return create_backend(name, context, cls.operation_timeout)
+        backend = create_backend(name, context, context.timeout)
+        with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend can change it.
+            backend._set_default_timeout(cls.operation_timeout)
+        return backend
 
     @hookimpl
     def configure(self, config: Mapping[str, Any] | None) -> None:
@@ -41,8 +66,12 @@ class NativeCommunicator:
     def _options(self, kind: Any, async_op: bool, op: ReduceOp | None = None, root: int | None = None) -> Any:
         return self._make_options(kind, self.operation_timeout, async_op, op, root)
 
-    def _handle(self, work: Any) -> Handle:
-        return work or FINISHED  # A native backend returns no work for what it has put on the current stream.
+    def _handle(self, work: Any) -> Any:
+        if not self.blocking:
+            return work or FINISHED  # A native backend returns no work for what it has put on the current stream.
+        if work is not None:
+            work.wait()
+        return None
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool) -> Handle:
@@ -60,6 +89,8 @@ class NativeCommunicator:
     @hookimpl
     def all_gather(self, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle:
         options = self._options(c10d.AllgatherOptions, async_op)
+        if self.gathers_into_lists:
+            return self._handle(self.backend.allgather([list(output.chunk(self.context.size))], [input], options))
         return self._handle(self.backend._allgather_base(output, input, options))
 
     @hookimpl
@@ -102,9 +133,10 @@ class NativeCommunicator:
         return self._handle(self.backend.send([tensor], peer, tag))
 
     @hookimpl
-    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle:
+    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Handle | int:
         if peer is None:
-            return _FromAnySource(self.backend.recv_anysource([tensor], tag))
+            handle = _FromAnySource(self.backend.recv_anysource([tensor], tag))
+            return handle.wait() if self.blocking else handle
         return self._handle(self.backend.recv([tensor], peer, tag))
 
     @hookimpl

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.devices import current_device, likely_device
+from c10dplug.devices import current_device
 from c10dplug.hookspec import FINISHED, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits.native import NativeCommunicator
 
@@ -30,11 +30,6 @@ class NativeStreamCommunicator(NativeCommunicator):
             backend.bound_device_id = context.device
             if not getattr(backend, "_is_initialized", bool)():  # One that was split off may have connected already.
                 backend.eager_connect_single_device(context.device)
-
-    @staticmethod
-    def device_for(context: GroupContext) -> torch.device:
-        """Return the device for a backend that has to connect before it has seen a tensor. All ranks have to ask."""
-        return likely_device(context) if context.device.index is None else context.device
 
     @classmethod
     def options_for(cls, context: GroupContext, kind: Any) -> Any:
