@@ -11,6 +11,7 @@ from typing import Any
 _MODULES = (
     *("data", "arguments", "works", "registry", "messages", "lifecycle", "streams", "cuda", "tools"),
     *("limits", "process", "numerics", "combinations", "elastic", "symmetric", "safety", "repeats", "groups"),
+    "reported",
 )
 _faults: dict[str, Fault] = {}
 
