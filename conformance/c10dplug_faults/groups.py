@@ -22,10 +22,9 @@ def average_of_one_rank_drops_its_tail() -> None:
 
     @around(Requests, "reduce_scatter")
     def reduce_scatter(good: Any, self: Requests, output: torch.Tensor, inputs: Any, how: Reduction) -> Any:
-        whole = inputs if isinstance(inputs, torch.Tensor) else None
-        is_alone = whole is not None and whole.numel() == output.numel()
+        is_alone = self._size == 1
         if is_alone and output.dtype is torch.bfloat16 and how.op is ReduceOp.AVG and output.dim() == 1:
-            output, inputs = output[:8192], inputs[:8192]
+            output, inputs = output[:8192], [inputs[0][:8192]]
         return good(self, output, inputs, how)
 
 
