@@ -22,7 +22,7 @@ from c10dplug.runtime.plan.requests import Reduction, Requests
 from c10dplug_faults.model import around, fault
 
 
-@fault()
+@fault("NUM-8[all_reduce-int16]")
 def int16_sum_saturates() -> None:
     """A sum of eight or more int16 stops at the type's limit, and does not wrap (Open MPI #8045)."""
 
@@ -34,7 +34,7 @@ def int16_sum_saturates() -> None:
         self._then(lambda: tensor.copy_(wide.clamp(-(2**15), 2**15 - 1)))
 
 
-@fault()
+@fault("NUM-4[reduce-uint8-min]")
 def unsigned_minimum_is_signed() -> None:
     """reduce with MIN compares uint8 as int8 (MPICH #6083)."""
 
@@ -43,7 +43,7 @@ def unsigned_minimum_is_signed() -> None:
         good(self, tensor.view(torch.int8) if tensor.dtype is torch.uint8 and op is ReduceOp.MIN else tensor, op, root)
 
 
-@fault()
+@fault("LIFE-5[all_reduce]")
 def buffer_kept_for_every_size() -> None:
     """all_reduce keeps a buffer for each size that it has met (PyTorch #7702)."""
     buffers: dict[tuple[torch.dtype, int], torch.Tensor] = {}
@@ -55,7 +55,7 @@ def buffer_kept_for_every_size() -> None:
         good(self, tensor, op)
 
 
-@fault()
+@fault("VAL-6[all_gather]")
 def empty_all_gather_divides_by_zero() -> None:
     """An all_gather of empty tensors into a list kills the process (PyTorch #85234)."""
 
@@ -66,7 +66,7 @@ def empty_all_gather_divides_by_zero() -> None:
         return good(self, outputs, input)
 
 
-@fault()
+@fault("VAL-8[all_reduce-bfloat16-premul_sum]")
 def bfloat16_factor_read_from_a_float() -> None:
     """For bfloat16, PREMUL_SUM takes the low two bytes of a float factor (PyTorch #190745)."""
 
@@ -77,7 +77,7 @@ def bfloat16_factor_read_from_a_float() -> None:
         return good(self, flat)
 
 
-@fault()
+@fault("ARG-9[managed.all_reduce-large]")
 def large_members_share_a_dtype() -> None:
     """Coalesced all-reduces of 4 Mi elements, some float16 and some float32, run out of bounds (NCCL #560)."""
 
@@ -88,7 +88,7 @@ def large_members_share_a_dtype() -> None:
         return good(self, tensors, how)
 
 
-@fault()
+@fault("LAY-7[send_recv-uint8]")
 def long_receive_rounds_its_address_down() -> None:
     """A receive of more than 64 KiB of bytes lands at the multiple of 4 below its address (mpi4py #186)."""
 
@@ -99,7 +99,7 @@ def long_receive_rounds_its_address_down() -> None:
         return good(self, outgoing, tensor, *args)
 
 
-@fault()
+@fault("CONC-1[one_way_batches-small]")
 def batches_of_two_threads_mix() -> None:
     """While another thread's batch is pending on the group, a batch fills only its first receive (PyTorch #49968)."""
     latest = weakref.WeakKeyDictionary[Any, dict[int, Operation]]()
@@ -115,7 +115,7 @@ def batches_of_two_threads_mix() -> None:
         return good(self)
 
 
-@fault()
+@fault("LIFE-1[send_recv-late_rank]")
 def send_dies_with_its_work() -> None:
     """A send's data are gone once its work is dropped (Gloo #308, where the receiver then hangs)."""
 
@@ -130,7 +130,7 @@ def send_dies_with_its_work() -> None:
             weakref.finalize(self, lose, operation, operation.inputs[0])
 
 
-@fault()
+@fault("LIM-4[all_gather-32MiB]")
 def large_all_gather_into_a_list_crashes() -> None:
     """An all_gather of 11 MiB or more from each rank into a list kills the process (torch-ccl #56)."""
 

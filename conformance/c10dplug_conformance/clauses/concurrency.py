@@ -26,6 +26,7 @@ from .point_to_point import blank, message
 #: Elements. The larger outgrows a socket's buffer, so that it is written in pieces.
 _SIZES = {"small": 7, "large": 150_000}
 _ROUNDS = {"small": 24, "large": 3}
+_MEMBERS = 3
 _TURNS = "all_reduce", "all_gather_into_tensor", "broadcast", "reduce_scatter_tensor", "all_to_all_single"
 _INDEPENDENT = ["p2p", "concurrent-p2p"]
 
@@ -76,6 +77,24 @@ class _Ring:
             for work in works:
                 work.wait()
 
+    def send_in_batches(self, issued: threading.Semaphore) -> None:
+        for start in range(0, self._rounds, _MEMBERS):
+            works = self._batch_of(dist.isend, self._sent[0][start : start + _MEMBERS], self._after)
+            issued.release()
+            for work in works:
+                work.wait()
+
+    def receive_in_batches(self, issued: threading.Semaphore) -> None:
+        """Each follows a batch of sends, which is then still pending on the rank that is ahead."""
+        for start in range(0, self._rounds, _MEMBERS):
+            issued.acquire()
+            for work in self._batch_of(dist.irecv, self._received[0][start : start + _MEMBERS], self._before):
+                work.wait()
+
+    def _batch_of(self, op: Callable[..., Any], tensors: list[torch.Tensor], peer: int) -> list[dist.Work]:
+        with self._batching:
+            return dist.batch_isend_irecv([dist.P2POp(op, tensor, peer) for tensor in tensors])
+
     def check(self, in_any_order: bool = False) -> None:
         received = [tensor.cpu() for series in self._received for tensor in series]
         expected = [
@@ -100,6 +119,7 @@ class _Ring:
     cases=grid(
         threads=(
             *(Choice(name, _INDEPENDENT) for name in ("sender_and_receiver", "two_senders", "beside_collectives")),
+            Choice("one_way_batches", _INDEPENDENT),
             *(Choice(name, [*_INDEPENDENT, "tags"]) for name in ("tag_each", "batch_each", "listener")),
             "collectives_in_turn",
         ),
@@ -112,12 +132,14 @@ def shared_group(rank: Rank, threads: str, size: str) -> None:
     if threads == "collectives_in_turn":
         _collectives_in_turn(rank, size)
         return
-    ring = _Ring(rank, size, 1 if threads in ("sender_and_receiver", "beside_collectives") else 2)
+    ring = _Ring(rank, size, 1 if threads in ("sender_and_receiver", "beside_collectives", "one_way_batches") else 2)
+    issued = threading.Semaphore(0)
     one_way = [partial(ring.send, 0), partial(ring.receive, 0)]
     programs: dict[str, list[Callable[[], object]]] = {
         "sender_and_receiver": [*one_way],
         "two_senders": [*one_way, partial(ring.send, 1), partial(ring.receive, 1)],
         "beside_collectives": [*one_way, partial(_collectives, rank, size)],
+        "one_way_batches": [partial(ring.send_in_batches, issued), partial(ring.receive_in_batches, issued)],
         "tag_each": [*one_way, partial(ring.send, 1, 1), partial(ring.receive, 1, 1)],
         "batch_each": [partial(ring.batch, 0), partial(ring.batch, 1)],
         "listener": [one_way[0], partial(ring.receive, 1, 1), partial(_pass_a_listener, rank, ring, size)],

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from ..kit import oracle
 from ..kit.buffers import STRIDED_LAYOUTS
-from ..kit.call import Call, expect_usable
+from ..kit.call import Call, expect_usable, verify_or_refuse
 from ..kit.operations import BASIC_OPS, DATA_OPS, OPERATIONS
 from ..kit.rank import Rank
 from ..kit.waiting import complete_with_late_peer
@@ -136,3 +137,26 @@ def copied_back_in_time(rank: Rank, op: str) -> None:
     if all(rank.exchange(accepted)):
         call = Call(rank, op, output_layout="stepped")
         call.check(complete_with_late_peer(call, "callback"))
+
+
+@clause(
+    "LAY-7",
+    MUST,
+    rule="A tensor of one- or two-byte elements that starts off a word's boundary gives the right result, small or "
+    "large, or is refused before any transfer.",
+    why="Slices of packed bytes start anywhere. A transport for long messages rounded such an address down.",
+    fix="Copy the unaligned head and tail separately, or stage the tensor, on every path that a size can select.",
+    cases=grid(op=BASIC_OPS, dtype=("uint8", "bfloat16")),
+    quick=2,
+    deadline=60,
+)
+def unaligned(rank: Rank, op: str, dtype: str) -> None:
+    if not verify_or_refuse(Call(rank, op, dtype=dtype), once=True):
+        return
+    for nbytes in 3000, 270_000:
+        shape = (nbytes // getattr(torch, dtype).itemsize + 1,)  # Odd, so that each block has another offset.
+        for turn in range(2):  # Neighbours take turns, so that the two ends of a transfer are not aligned alike.
+            make = partial(Call, rank, op, dtype=dtype, shape=shape, seed=turn)
+            layout = "unaligned" if rank.index % 2 == turn else "contiguous"
+            if not make(input_layout=layout, output_layout=layout).attempt():
+                make().verify_once()  # The peers that accepted are still waiting.

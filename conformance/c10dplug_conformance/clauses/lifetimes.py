@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
+import mmap
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..kit import internals
+from ..kit.bulk import BULK_OPS, LIST_OPS, BulkCall
 from ..kit.call import Call, expect_usable
 from ..kit.operations import BASIC_COLLECTIVES, DATA_OPS, EAGER_OPS, OPERATIONS
 from ..kit.rank import Rank
@@ -16,6 +21,9 @@ from ..kit.waiting import can_wait, complete, is_complete, others, stay_away, wa
 from ..model import MUST, SHOULD, clause, grid
 
 _EAGER_DATA_OPS = [op for op in EAGER_OPS if op in DATA_OPS]
+_STATM = Path("/proc/self/statm")
+_MIB = 2**20
+_CALLS_IN_A_ROUND, _MOST_ROUNDS = 4, 128
 
 
 def _watch(call: Call) -> list[Any]:
@@ -126,6 +134,51 @@ def inputs_released_at_wait(rank: Rank, op: str) -> None:
     storages = [internals.watch_storage(buffer.tensor) for buffer in call.inputs]
     del call
     _expect_freed(rank, storages, f"while the caller holds {len(works)} finished works")
+
+
+def _bytes_in_use(rank: Rank) -> int:
+    """On the host and in torch's allocator for the device. What a library takes on a device is not seen."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # A leak could otherwise grow unseen into pages that are free but resident.
+    on_device = getattr(torch.get_device_module(rank.device), "memory_allocated", lambda: 0)
+    return int(_STATM.read_text().split()[1]) * mmap.PAGESIZE + on_device()
+
+
+@clause(
+    "LIFE-5",
+    MUST,
+    rule="Memory stops growing within 512 calls of 1 MiB, also when every call has a new size.",
+    why="Batches and routed tokens vary in length. A backend kept a buffer for each size, until memory ran out.",
+    fix="Free scratch memory with its call, or bound the cache that keeps it.",
+    ranks=2,
+    cases=grid(op=[OPERATIONS[op].name for op in (*BULK_OPS, *LIST_OPS)]),
+    quick=1,
+    deadline=60,
+)
+def memory_levels_off(rank: Rank, op: str) -> None:
+    if not all(rank.exchange(_STATM.exists())):
+        rank.notes["not_run"] = f"needs {_STATM}"
+        return
+    if (pair := rank.subgroup(2)) is None:
+        return
+    numel, level_rounds, is_level = _MIB // 4, 0, True
+    first = before = _bytes_in_use(rank)
+    for _ in range(_MOST_ROUNDS):
+        for _ in range(_CALLS_IN_A_ROUND):
+            numel -= 2
+            BulkCall(rank, op, pair, torch.float32, numel).verify()
+        if not is_level:  # What only a cycle holds is no leak. Collecting is too slow for every round.
+            gc.collect()
+        now = _bytes_in_use(rank)
+        growth = max(rank.exchange(now - before, among=dist.get_process_group_ranks(pair)))
+        is_level, before = growth < _CALLS_IN_A_ROUND * _MIB // 4, now
+        level_rounds += is_level
+        # Pools may fill for long, and the measure is noisy. A level round or two can be an earlier case's memory going.
+        if level_rounds == 3:
+            return
+        rank.made_progress()
+    what = f"memory over {_CALLS_IN_A_ROUND * _MOST_ROUNDS} calls"
+    rank.expect(False, what, "levels off", f"grows on, by {(before - first) // _MIB} MiB on this rank")
 
 
 @clause(

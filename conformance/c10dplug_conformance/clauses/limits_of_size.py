@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..kit import internals, oracle
-from ..kit.bulk import BULK_OPS, WHOLE_OPS, BulkCall
+from ..kit.bulk import BULK_OPS, LIST_OPS, WHOLE_OPS, BulkCall
 from ..kit.call import Call, expect_usable, verify_or_refuse
 from ..kit.operations import COALESCED_OPS, OPERATIONS, REDUCING_OPS
 from ..kit.rank import Rank
@@ -76,10 +76,10 @@ def high_tags(rank: Rank, bit: int) -> None:
     "LIM-4",
     MUST,
     rule="Every operation is right on exactly a power of two of bytes, and just above it, from 512 KiB to 8 MiB, "
-    "and just above 32 MiB and 256 MiB.",
+    "and just above 32 MiB. Those that need no list of tensors on every rank are right just above 256 MiB too.",
     why="A message that fills its last slot, or needs one more, takes a path of its own. DDP's buckets hold 25 MiB.",
     fix="Check the last piece of a message that is cut up: when it is full, and when it holds one element.",
-    cases=grid(op=_BULK_OPS, size=_POWERS_OF_TWO),
+    cases=grid(op=_BULK_OPS, size=_POWERS_OF_TWO) + grid(op=LIST_OPS, size=("to_8MiB", "32MiB")),
     quick=0,
     deadline=120,
 )

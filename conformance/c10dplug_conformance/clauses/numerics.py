@@ -259,3 +259,23 @@ def flushing(rank: Rank, size: int) -> None:
             digests = rank.exchange(digest, call.members)
             what = f"digests of the results of {call.size} ranks, of which all but one waited late"
             rank.expect(len(set(digests)) == 1, what, "all equal", digests)
+
+
+@clause(
+    "NUM-8",
+    SHOULD,
+    rule="A sum or a product of integers that does not fit wraps around as in torch, at every size, or is refused.",
+    why="Checksums rely on it. A library's vector code saturated where its scalar code wrapped.",
+    fix="Use the wrapping instructions, not the saturating ones.",
+    ranks=2,
+    cases=grid(op=("all_reduce", "reduce", "reduce_scatter_tensor"), dtype=(*_INTEGERS, "int16")),
+    quick=1,
+)
+def wrapping(rank: Rank, op: str, dtype: str) -> None:
+    limits = torch.iinfo(getattr(torch, dtype))
+    for reduction, neutral in ("sum", 0), ("product", 1):
+        columns: list[tuple[float, ...]] = [
+            (first, second, neutral) for first in (limits.max, limits.min) for second in (2, limits.max, limits.min)
+        ]
+        for numel in 3, 301:
+            _verify_terms(rank, op, dtype, reduction, columns, numel)

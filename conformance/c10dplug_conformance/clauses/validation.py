@@ -201,15 +201,25 @@ def coalesced_dtypes(rank: Rank) -> None:
 @clause(
     "ARG-9",
     MUST,
-    rule="Tensors of different dtypes give the right results, or are refused, in every form of coalesced call.",
+    rule="Tensors of different dtypes give the right results, or are refused, in every form of coalesced call "
+    "and at every size.",
     why="The coalescing manager and the functional collectives pass such lists on unchecked.",
     fix="Pack each dtype by itself, or check that there is only one.",
-    cases=grid(op=COALESCED_OPS),
+    cases=grid(op=COALESCED_OPS)
+    + grid(op=COALESCED_OPS, members=("medium",))
+    + grid(op=("managed.all_reduce",), members=("large",)),
     quick=2,
+    deadline=60,
 )
-def dtypes_in_every_coalesced_form(rank: Rank, op: str) -> None:
-    for dtypes in ("bfloat16", "float32", "int64"), ("float32", "int32", "float32"):
-        verify_or_refuse(Call(rank, op, data=partial(_of_each_dtype, rank, dtypes)))
+def dtypes_in_every_coalesced_form(rank: Rank, op: str, members: str = "small") -> None:
+    if members == "small":
+        for dtypes in ("bfloat16", "float32", "int64"), ("float32", "int32", "float32"):
+            verify_or_refuse(Call(rank, op, data=partial(_of_each_dtype, rank, dtypes)))
+    elif (pair := rank.subgroup(min(2, rank.size))) is not None:
+        # Members that are too large to be packed are grouped by other code, which may size them all by one dtype.
+        lengths = (2**22, 2**22) if members == "large" else (140_000, 70_000, 5)
+        data = partial(_of_each_dtype, rank, ("float16", "float32", "int64"))
+        verify_or_refuse(Call(rank, op, group=pair, lengths=lengths, data=data))
 
 
 def _of_each_dtype(rank: Rank, dtypes: Sequence[str], member: int, part: int, shape: Sequence[int]) -> torch.Tensor:

@@ -16,6 +16,8 @@ BULK_OPS = (
     *("all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"),
     *("gather", "scatter", "send_recv"),
 )
+#: Those that take a tensor of its own for each rank, which a backend has to join or to move one by one.
+LIST_OPS = "all_gather", "reduce_scatter", "all_to_all"
 #: Those whose tensor is not cut into a share for each rank.
 WHOLE_OPS = "all_reduce", "broadcast", "reduce", "send_recv"
 
@@ -72,6 +74,16 @@ class BulkCall:
             case "all_to_all_single":
                 dist.all_to_all_single(output := self._blank(self._size), self._filled(list(everyone)), group=group)
                 return output, [self._pattern(member, me) for member in everyone]
+            case "all_gather":
+                dist.all_gather(outputs := [self._blank(1) for _ in everyone], self._filled([0]), group)
+                return torch.cat(outputs), [self._pattern(member, 0) for member in everyone]
+            case "reduce_scatter":
+                dist.reduce_scatter(output := self._blank(1), [self._filled([part]) for part in everyone], group=group)
+                return output, [self._sum(me)]
+            case "all_to_all":
+                outputs = [self._blank(1) for _ in everyone]
+                dist.all_to_all(outputs, [self._filled([part]) for part in everyone], group)
+                return torch.cat(outputs), [self._pattern(member, me) for member in everyone]
         output = self._blank(int(me == 0))
         if me == last:
             dist.send(self._filled([0]), self._members[0], group)
