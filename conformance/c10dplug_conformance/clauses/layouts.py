@@ -153,10 +153,12 @@ def copied_back_in_time(rank: Rank, op: str) -> None:
 def unaligned(rank: Rank, op: str, dtype: str) -> None:
     if not verify_or_refuse(Call(rank, op, dtype=dtype), once=True):
         return
-    for nbytes in 3000, 270_000:
+    for nbytes, group in (3000, rank.world), (270_000, rank.subgroup(min(2, rank.size))):
+        if group is None:
+            return
         shape = (nbytes // getattr(torch, dtype).itemsize + 1,)  # Odd, so that each block has another offset.
         for turn in range(2):  # Neighbours take turns, so that the two ends of a transfer are not aligned alike.
-            make = partial(Call, rank, op, dtype=dtype, shape=shape, seed=turn)
+            make = partial(Call, rank, op, group=group, dtype=dtype, shape=shape, seed=turn)
             layout = "unaligned" if rank.index % 2 == turn else "contiguous"
             if not make(input_layout=layout, output_layout=layout).attempt():
                 make().verify_once()  # The peers that accepted are still waiting.
