@@ -84,6 +84,14 @@ def test_guide(in_full, shell, tmp_path):
             assert status != 3 or re.search(r"^\d+ (passed|known-deviation)", output, re.MULTILINE), output
 
 
+def test_from_a_report_to_a_plugin(shell):
+    (block,) = re.findall(r"```console\n(.*?)```", page("wrapping.md"), re.DOTALL)
+    for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
+        output = shell(command, 1 if "nonconformant" in shown else 3 * (" conform " in command))
+        assert shown in output
+    assert re.search(r"^\d+ passed, \d+ not-run", output, re.MULTILINE), output
+
+
 @pytest.mark.parametrize("name", ["runtime.md", "sim.md"])
 def test_programs(name, shell, tmp_path):
     if name == "sim.md" and (RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim")):

@@ -123,7 +123,7 @@ def test_missing_and_interrupted_parts_are_named(launcher, merge, monkeypatch):
         (lambda part: part.update(world_size=3), "differ in the world size: 2 and 3"),
         (lambda part: part["environment"].update(device_name="H100"), "differ in the device"),
         (lambda part: part["environment"].update(imports=["a_fault"]), "differ in the imports"),
-        (lambda part: part.update(capabilities=["p2p"]), "differ in the capabilities"),
+        (lambda part: part.update(capabilities=["tags"]), "differ in the capabilities"),
         (lambda part: part["part"].update(profile="0123"), "differ in the profile"),
         (lambda part: part.update(sharing={"ranks_per_device": 2, "variables": {}}), "differ in the sharing"),
         (lambda part: part.update(simulation={"description": "a", "cannot_run": []}), "differ in the simulation"),

@@ -23,9 +23,15 @@ def to_html(reports: Sequence[Document], names: Sequence[str]) -> str:
         uses={use: [column.get(use) for column in verdicts] for each in verdicts for use in each},
         facts={heading: [column[heading] for column in facts] for heading in facts[0]},
         operations={op: [column.get(op, ("", "")) for column in forms] for each in forms for op in each},
-        changes=[(name, comparison.changes(reports[0], each)) for name, each in zip(names, reports, strict=True)][1:],
+        changes=[(name, comparison.changes(reports[0], each)) for name, each in _successors(reports, names)],
         caveats=comparison.caveats(reports, names),
     )
+
+
+def _successors(reports: Sequence[Document], names: Sequence[str]) -> list[tuple[str, Document]]:
+    """Those to compare with the first: the other of two, or else the same backend's."""
+    _, *others = zip(names, reports, strict=True)
+    return [(name, each) for name, each in others if len(others) == 1 or each["backend"] == reports[0]["backend"]]
 
 
 def _facts(report: Document) -> dict[str, object]:
