@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from ..families import FORM, MESSAGES, REDUCING, family_of
+from ..families import COLLECTIVES, FORM, MESSAGES, REDUCING, family_of
 from ..model import CORE, id_order
 from ..report import INITIALISING, MISSING, SYNCHRONISED
 from .document import Document
@@ -16,6 +16,10 @@ from .frames import Frame, own_frames, stacks
 _WRONG_VALUES = re.compile(r"elements wrong|is wrong on rank")
 _ECHO = re.compile(r"rank \d+ failed first")
 _NAMED = 4
+#: Elsewhere a wrong value comes from what the section varies, such as strides, whichever the operation.
+_OF_ARITHMETIC = "VAL", "NUM", "LIM"
+#: A library's own spelling, as in ncclAllReduce.
+_OPERATION_IN_A_NAME = re.compile("|".join([*COLLECTIVES, "barrier"]).replace("_", "_?"), re.IGNORECASE)
 _OF_STREAMS = (
     "it passed when repeated with the device synchronised before each call and after each wait, so look for a missing "
     "dependency between streams: the operation has to follow the current stream, and a wait has to order that after it"
@@ -161,7 +165,8 @@ class Causes:
             self._broken_in_the_core.add(operation)
         if operation in self._broken_in_the_core:
             return operation
-        return level, operation, case["clause"].partition("-")[0]
+        section = case["clause"].partition("-")[0]
+        return level, operation if section in _OF_ARITHMETIC else None, section
 
     def all(self) -> list[Cause]:
         """Those that decide the verdict first, and otherwise in the order found."""
@@ -211,7 +216,7 @@ def _innermost_error(observed: str) -> str:
 
 
 def _generalised(message: str) -> str:
-    return re.sub(r"\(.*?\)|\[.*?\]|\w*\d\w*", "", FORM.sub("", message))[:200]
+    return re.sub(r"\(.*?\)|\[.*?\]|\w*\d\w*", "", _OPERATION_IN_A_NAME.sub("", FORM.sub("", message)))[:200]
 
 
 def _is_native(operation: str, plugin: Document) -> bool:

@@ -43,6 +43,7 @@ _OF_METHODS = {
     *("VAL-2", "VAL-3", "VAL-4", "VAL-5", "VAL-16", "VAL-17", "VAL-24", "VAL-25", "LIM-4", "LIM-11", "GRP-9", "GRP-12"),
     *("WORK-1", "WORK-4", "WORK-13", "P2P-1", "P2P-2", "STREAM-1", "STREAM-3", "STREAM-5"),
 }
+_OF_GROUPS = "GRP-2", "GRP-3", "GRP-4"
 #: For clauses that have no parameter ``op``.
 _SUBJECTS = {
     "VAL-16": "reduce",
@@ -82,6 +83,8 @@ def doubts_from(report: Document) -> Doubts:
     troubled = [(case, reason) for case in report["cases"] if (reason := _trouble(case))]
     _doubt_forms(doubts, report, troubled)
     _doubt_values(doubts, report, troubled)
+    lacking = document.lacking(report)  # A case may use such a method on the side.
+    troubled = [(case, reason) for case, reason in troubled if case["id"] not in lacking]
     for claim, clauses in _CLAIMS.items():
         if claim not in report["capabilities"]:
             doubts.claims[claim] = _unclaimed(report, claim)
@@ -90,8 +93,9 @@ def doubts_from(report: Document) -> Doubts:
     used = [(case["clause"], reason) for case, reason in troubled if _is_used(_form(case), doubts)]
     doubts.blocking = next((reason for clause, reason in used if clause == "WORK-5"), None)
     doubts.overlap = next((reason for clause, reason in used if clause in ("WORK-10", "CONC-2")), doubts.blocking)
-    if not any(case["clause"] == "WORK-10" and case["outcome"] == "passed" for case in report["cases"]):
-        doubts.overlap = doubts.overlap or "No case of WORK-10 has passed"
+    passes = (case for case in report["cases"] if case["clause"] == "WORK-10" and case["outcome"] == "passed")
+    if not any(_is_used(_form(case), doubts) for case in passes):
+        doubts.overlap = doubts.overlap or "No method that is left has passed WORK-10"
     return doubts
 
 
@@ -131,6 +135,10 @@ def _doubt_forms(doubts: Doubts, report: Document, troubled: list[tuple[Document
             doubts.forms.setdefault(form, reason)
     for form in report["missing"]:
         doubts.forms.setdefault(form, f"{report['methods'][form]} is missing")
+    # Its groups share something that a limit for each cannot protect. Its messages may not need that.
+    sharing = [reason for case, reason in troubled if case["clause"] in _OF_GROUPS and _is_broken(case, report)]
+    for form in {*FORMS.values(), "all_gather"} - {"send_recv"} if sharing and "send_recv" not in doubts.forms else ():
+        doubts.forms.setdefault(form, sharing[0])
 
 
 def _is_broken(case: Document, report: Document) -> bool:
