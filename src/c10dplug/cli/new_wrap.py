@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from c10dplug.cli.new_source import import_all, literal
-from c10dplug.cli.trust import DTYPES, FORMS, MOST_IN_FLIGHT, Doubts, doubts_from
+from c10dplug.cli.trust import ALIGNMENT, DTYPES, FORMS, MOST_IN_FLIGHT, Doubts, doubts_from
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import ReduceOp
 from c10dplug.kits.registered import creator_of
@@ -51,7 +51,7 @@ def template_values(backend: str, device: str | None, imports: Sequence[str], pa
         "reduce_op": "ReduceOp, " if doubts else "",
         "members": "".join(f"    {line}\n" for line in members) + "\n" * bool(members),
         "fields": "".join(f"        {line}\n" for line in fields),
-        "advice": _advice(report, backend),
+        "advice": _advice(report, doubts, backend),
     }
 
 
@@ -97,6 +97,8 @@ def _members(doubts: Doubts, streams: bool, backend: str) -> list[str]:
 def _claims(doubts: Doubts, streams: bool) -> list[str]:
     lines = _listed("dtypes", {dtype: f"torch.{dtype}" for dtype in DTYPES}, doubts.dtypes)
     lines += _listed("reduce_ops", {op.value: f"ReduceOp.{op.name}" for op in ReduceOp}, doubts.ops)
+    if doubts.alignment:
+        lines.append(f"alignment={ALIGNMENT},{_comment(doubts.alignment)}")
     if streams:  # Its calls queue on the device, and its messages take turns there.
         return lines
     lines.append(f"collectives_in_flight={1 if doubts.overlap else MOST_IN_FLIGHT},{_comment(doubts.overlap)}")
@@ -116,9 +118,14 @@ def _comment(reason: str | None) -> str:
     return f"  # {reason.encode('unicode_escape').decode()}." if reason else ""
 
 
-def _advice(report: Document | None, backend: str) -> str:
-    if report is None:
+def _advice(report: Document | None, doubts: Doubts | None, backend: str) -> str:
+    if report is None or doubts is None:
         return f"It trusts every method of {backend}. With --from-report it derives those that are missing or wrong."
+    said = []
     if gaps := report["incomplete_because"]:
-        return document.printable(f"The report is not of a full run, so it may lack faults: {gaps[0]}.")
-    return ""
+        said.append(f"The report is not of a full run, so it may lack faults: {gaps[0]}.")
+    if not document.is_verified(report):
+        said.append("The report is from another revision of the suite, which may not have looked for every fault.")
+    if doubts.uncured:
+        said.append(f"Its groups disturb each other, and without messages the plugin's will too: {doubts.uncured}.")
+    return document.printable(" ".join(said))
