@@ -39,4 +39,21 @@ def difference_in_cases(report: dict[str, Any], torch_version: str) -> str | Non
     for case in all_cases().values():
         if levels.get(case.id, case.clause.level.value) != case.clause.level.value:
             return f"it gives {case.id} another level than the suite does"
+    return _false_excuse(report)
+
+
+def _false_excuse(report: dict[str, Any]) -> str | None:
+    """An excused case counts for nothing, so excusing one cuts it out too."""
+    more_ranks, large, claimed = (set(report[key]) for key in ("needing_more_ranks", "needing_large", "capabilities"))
+    for stored in report["cases"]:
+        if not (case := all_cases().get(stored["id"])):
+            continue
+        if (stored["clause"], stored["params"]) != (case.clause.id, case.params):
+            return f"it gives {case.id} another clause or other parameters than the suite does"
+        if (
+            (case.id in more_ranks and case.ranks <= report["world_size"])
+            or (case.id in large and not case.large)
+            or (stored["outcome"] == "not-claimed" and case.needs <= claimed)
+        ):
+            return f"it excuses {case.id}, which applies to this run"
     return None

@@ -6,6 +6,7 @@ import pytest
 
 from c10dplug.cli import main
 from c10dplug_conformance import missing
+from c10dplug_conformance.errors import UsageError
 from c10dplug_conformance.formats import badge, document, page
 from c10dplug_conformance.formats.causes import causes_of
 from c10dplug_conformance.formats.verdicts import by_use
@@ -72,6 +73,21 @@ def test_a_report_with_cases_cut_out_is_refused(report, tmp_path, capsys):
     path.write_text(json.dumps(report | {"uses": dict.fromkeys(report["uses"], "works")}))
     assert main(["report", str(path)]) == 2
     assert "its uses are not those of its cases" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("excuse", ["needing_large", "needing_more_ranks", "not-claimed", "params"])
+def test_a_report_that_excuses_a_case_falsely_is_refused(excuse, report, tmp_path):
+    case = next(case for case in report["cases"] if case["id"] == "VAL-5[all_reduce]")
+    if excuse == "not-claimed":
+        case["outcome"] = excuse
+        report["counts"] = document.counts(report["cases"])
+    elif excuse == "params":
+        case["params"] = {}
+    else:
+        report[excuse].append(case["id"])
+    (path := tmp_path / "edited.json").write_text(json.dumps(report))
+    with pytest.raises(UsageError, match=r"is not as the suite wrote it: .*VAL-5\[all_reduce\]"):
+        document.load(path)
 
 
 def test_a_report_of_another_revision_is_shown_as_unverified(report, tmp_path, capsys):
