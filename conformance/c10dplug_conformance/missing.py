@@ -50,6 +50,8 @@ METHODS = {
 
 # torch's C++ reports a missing method as a plain RuntimeError.
 _UNSUPPORTED = re.compile(r"not support|not (yet )?implement|unsupported|unimplemented|no backend type", re.IGNORECASE)
+#: A bare "not implemented" may as well be about a dtype of a method that is there.
+_NAMES_A_METHOD = re.compile(r"reduce|gather|scatter|all.?to.?all|broadcast|barrier|send|recv|future|coalesc", re.I)
 _PROBE_SECONDS = 10
 _MOST_HANGS = 2
 
@@ -100,8 +102,10 @@ def method_named_by(case: Case, errors: Mapping[str, str]) -> str | None:
 def method_met_by(case: Case, job: Job, errors: Mapping[str, str]) -> str | None:
     """The missing method whose error the case has run into, if that error tells which."""
     said = job.failures[0].observed if job.failures else str(job.notes.get("refused", ""))
-    methods = {METHODS[form] for form, error in errors.items() if re.search(rf"{re.escape(error)}(?!\w)", said)}
+    met = {form: error for form, error in errors.items() if re.search(rf"{re.escape(error)}(?!\w)", said)}
+    methods = {METHODS[form] for form in met}
     called = METHODS.get(job.failures[0].call.get("op", "")) if job.failures else None
     if named := next((each for each in (called, method_named_by(case, errors)) if each in methods), None):
         return named
-    return methods.pop() if len(methods) == 1 else None
+    told = {METHODS[form] for form, error in met.items() if _NAMES_A_METHOD.search(error)}
+    return told.pop() if len(told) == 1 else None

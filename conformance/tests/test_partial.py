@@ -1,11 +1,13 @@
 """A backend that is no plugin and lacks methods is judged on what it has."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from c10dplug.cli import main
 from c10dplug_conformance import missing
+from c10dplug_conformance.catalog import all_cases
 from c10dplug_conformance.errors import UsageError
 from c10dplug_conformance.formats import badge, document, page
 from c10dplug_conformance.formats.causes import causes_of
@@ -129,3 +131,16 @@ def test_a_backend_of_threads_is_told_so(launcher):
 
 def test_every_form_has_its_method():
     assert OPERATIONS.keys() <= missing.METHODS.keys()
+
+
+@pytest.mark.parametrize(
+    ("error", "case", "method"),
+    [
+        ("not implemented", "VAL-8[all_reduce-bfloat16-sum]", None),
+        ("not implemented", "VAL-9[gather-bfloat16]", "Backend::gather"),
+        ("Backend acme does not support gather", "VAL-8[all_reduce-bfloat16-sum]", "Backend::gather"),
+    ],
+)
+def test_an_error_that_names_no_method_is_not_laid_to_another(error, case, method):
+    job = SimpleNamespace(failures=[], notes={"refused": error})
+    assert missing.method_met_by(all_cases()[case], job, {"gather": error}) == method
