@@ -6,9 +6,10 @@ import itertools
 import json
 
 from .formats.document import printable
+from .missing import CASE_OF_FUTURES
 from .model import id_order
 from .profile import SCHEMA
-from .report import Outcome, Report, Result
+from .report import MISSING, Outcome, Report, Result
 
 
 def draft_profile(report: Report) -> str:
@@ -23,6 +24,9 @@ def draft_profile(report: Report) -> str:
     results = sorted(report.results, key=lambda result: id_order(result.case.clause.id))
     for clause_id, group in itertools.groupby(results, lambda result: result.case.clause.id):
         lines += _deviation(clause_id, list(group))
+    for result in results:  # In a part or under -k, another case would be the first to need futures.
+        if result.case.id == CASE_OF_FUTURES and result.outcome is Outcome.NOT_RUN and MISSING in result.notes:
+            lines += _entry([result.case.id], result.reason)
     return "\n".join(lines) + "\n"
 
 
@@ -33,6 +37,10 @@ def _deviation(clause_id: str, results: list[Result]) -> list[str]:
     names = [clause_id] if len(failed) == len(results) else [result.case.id for result in failed]
     first = failed[0].failures[0]
     reason = f"{first.what}: expected {first.expected}; observed {first.observed}".partition("\n")[0][:200]
+    return _entry(names, reason)
+
+
+def _entry(names: list[str], reason: str) -> list[str]:
     cases = [f"    {_string(name)}," for name in names]
     return ["", "[[deviation]]", "cases = [", *cases, "]", f"reason = {_string(reason)}"]
 

@@ -84,7 +84,8 @@ class Judge:
         self.report.missing = {form: missing.METHODS[form] for form in self._errors}
         self.pool.target = dataclasses.replace(target, missing=tuple(self._errors))
         for case in (all_cases()[case_id] for case_id in self._deviations):  # The profile has owned up to these.
-            if case.clause.id == CORE and (method := missing.method_named_by(case, self._errors)):
+            is_sure_to_fail = (case.clause.id == CORE or case.id == missing.CASE_OF_FUTURES) and self.applies(case)
+            if is_sure_to_fail and (method := missing.method_named_by(case, self._errors)):
                 self._counted.add(method)
 
     def close(self) -> None:

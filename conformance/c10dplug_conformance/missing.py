@@ -18,6 +18,8 @@ from .pool.pool import CannotJoinError, Pool
 from .target import Target
 
 FUTURES = "get_future"
+#: It cannot pass without futures, as no case of the core can without its form.
+CASE_OF_FUTURES = "WORK-2[all_reduce-future]"
 #: The method of c10d::Backend that each form reaches, under its name up to torch 2.13.
 _FORMS = {
     "allreduce": "all_reduce functional.all_reduce functional.all_reduce_",
@@ -102,6 +104,8 @@ def method_named_by(case: Case, errors: Mapping[str, str]) -> str | None:
 def method_met_by(case: Case, job: Job, errors: Mapping[str, str]) -> str | None:
     """The missing method whose error the case has run into, if that error tells which."""
     said = job.failures[0].observed if job.failures else str(job.notes.get("refused", ""))
+    if job.failures and FUTURES in errors and errors[FUTURES] in job.failures[0].what:
+        return METHODS[FUTURES]  # The case took it for a refusal, which came after the call had written.
     met = {form: error for form, error in errors.items() if re.search(rf"{re.escape(error)}(?!\w)", said)}
     methods = {METHODS[form] for form in met}
     called = METHODS.get(job.failures[0].call.get("op", "")) if job.failures else None

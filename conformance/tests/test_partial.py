@@ -1,5 +1,6 @@
 """A backend that is no plugin and lacks methods is judged on what it has."""
 
+import functools
 import json
 from types import SimpleNamespace
 
@@ -8,11 +9,13 @@ import pytest
 from c10dplug.cli import main
 from c10dplug_conformance import missing
 from c10dplug_conformance.catalog import all_cases
+from c10dplug_conformance.drafting import draft_profile
 from c10dplug_conformance.errors import UsageError
 from c10dplug_conformance.formats import badge, document, page
 from c10dplug_conformance.formats.causes import causes_of
 from c10dplug_conformance.formats.verdicts import by_use
 from c10dplug_conformance.kit.operations import OPERATIONS
+from c10dplug_conformance.profile import load_profile
 from commands import SUPPORT, c10dplug
 from judging import judge, outcomes
 
@@ -144,3 +147,12 @@ def test_every_form_has_its_method():
 def test_an_error_that_names_no_method_is_not_laid_to_another(error, case, method):
     job = SimpleNamespace(failures=[], notes={"refused": error})
     assert missing.method_met_by(all_cases()[case], job, {"gather": error}) == method
+
+
+def test_a_drafted_profile_knows_of_missing_futures_under_any_filter(launcher, tmp_path):
+    run = functools.partial(judge, launcher, "partial", imports=("partial",), world_size=2)
+    first = run("COMB-1[all_reduce-alone and -future- or WORK-2[all_reduce-future]")
+    assert list(outcomes(first).values()) == ["failed"]
+    (path := tmp_path / "profile.toml").write_text(draft_profile(first))
+    second = run("WORK-7[all_reduce-", profile=load_profile(path))
+    assert {result.outcome.value for result in second.results if result.notes} == {"not-run"}
