@@ -83,8 +83,8 @@ USES = {
 
 
 def cases_of(use: str, report: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those that apply to the backend, and that a default run at this world size has."""
-    left_out = {*report["needing_more_ranks"], *report["needing_large"]}
+    """Those that apply to the backend, and that a default run at this world size can have on its hardware."""
+    left_out = {*report["needing_more_ranks"], *report["needing_large"], *report["out_of_reach"]}
     cases = (case for case in report["cases"] if case["id"] not in left_out and case["outcome"] != "not-claimed")
     return [case for case in cases if case["level"] == "MUST" and USES[use].relies_on(case)]
 
@@ -98,8 +98,9 @@ def states(report: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _state(use: Use, cases: Collection[Mapping[str, Any]], report: Mapping[str, Any]) -> str:
-    if report["world_size"] and not use.needs <= set(report["capabilities"]):
-        return NOT_CLAIMED
+    if report["world_size"] and (absent := use.needs.difference(report["capabilities"])):
+        # A filtered run probes only what its cases need.
+        return NOT_RUN if absent.isdisjoint(report["environment"].get("unanswered", absent)) else NOT_CLAIMED
     if any(map(blocks, cases)):
         return FAILS
     has_all_passed = {case["outcome"] for case in cases} == {"passed"}

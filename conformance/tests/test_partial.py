@@ -49,6 +49,7 @@ def test_a_use_names_what_blocks_it(report):
     assert report["uses"]["data-parallel"] == "fails"
     assert "Work::getFuture is missing" in verdicts["data-parallel"].reasons
     assert (verdicts["model-parallel"].state, verdicts["model-parallel"].reasons) == ("not-claimed", ["it needs p2p"])
+    assert report["uses"]["fault-tolerance"] == "not-run"  # No case that was chosen made the run probe for it.
     html = page.to_html(report)
     assert html.index("data-parallel") < html.index("Work::getFuture is missing") < html.index("Backend::gather")
 

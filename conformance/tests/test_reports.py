@@ -133,6 +133,13 @@ def test_compiling_without_inductor_is_named(every_format, tmp_path):
     assert document.load(tmp_path / "earlier.json")["without_inductor"] == ["COMP-1"]
 
 
+def test_a_use_does_not_wait_for_cases_out_of_reach():
+    report = report_of({"SERVE-1": "passed", "STREAM-5[all_reduce-blocking]": "not-run"})
+    assert report.to_json()["uses"]["serving"] == "not-run"
+    report.results[1].notes["not_run"] = report.results[1].reason = "the device has no graphs"
+    assert report.to_json()["uses"]["serving"] == "works"
+
+
 def test_breaches_are_told_apart_by_their_basis():
     report = report_of({MUST: "failed", "NUM-2[all_reduce-float16]": "failed", SHOULD: "failed"}).to_json()
     assert list(document.breaches(report).values()) == [["VAL-3"], ["NUM-2"], ["WORK-8"]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections import Counter
 from dataclasses import dataclass
@@ -63,4 +64,5 @@ def wrapping_command(report: Document, stored_at: str) -> str | None:
         return None
     backend = report["backend"].rpartition(":")[2].lower()
     imports = [word for module in environment.get("imports", ()) for word in ("--import", module)]
-    return shlex.join(["c10dplug", "new", f"{backend}-plug", "--wrap", backend, *imports, "--from-report", stored_at])
+    name = "-".join([*re.findall("[a-z][a-z0-9]*", backend[:40]), "plug"])
+    return shlex.join(["c10dplug", "new", name, "--wrap", backend, *imports, "--from-report", stored_at])
