@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ _NVIDIA_DRIVER = Path("/sys/module/nvidia/version")
 _OF_LIBRARIES = "GLOO_", "NCCL_", "CCL_", "TORCH_NCCL_"
 
 
-def survey(backend: str, device: str | None, is_plugin: bool) -> dict[str, Any]:
+def survey(backend: str, device: str | None, is_plugin: bool, imports: Sequence[str]) -> dict[str, Any]:
     lazy = metadata.entry_points(group=_LAZY_BACKENDS).names
     facts: dict[str, Any] = {
         "known_backends": sorted({*dist.Backend.backend_list, *lazy} - {"undefined"}),
@@ -35,7 +36,7 @@ def survey(backend: str, device: str | None, is_plugin: bool) -> dict[str, Any]:
     if "FAKE" not in dist.Backend._plugins and "fake" not in lazy:  # torch lists it before a module has registered it.
         facts["known_backends"] = [name for name in facts["known_backends"] if name != "fake"]
     if not is_plugin:
-        facts |= _origin(_name_for(backend, facts["device"]))
+        facts |= _origin(_name_for(backend, facts["device"]), imports)
     try:
         torch.device(facts["device"])
     except RuntimeError as error:
@@ -48,15 +49,17 @@ def _name_for(backend: str, device: str) -> str:
     return names.get(device) or next(iter(names.values()))
 
 
-def _origin(name: str) -> dict[str, Any]:
+def _origin(name: str, imports: Sequence[str]) -> dict[str, Any]:
     """Where a backend that is no plugin comes from."""
     module = "torch" if name in _BUILT_IN else ""
     if registered := dist.Backend._plugins.get(name.upper()):
         creator = registered.creator_fn
         module = getattr(getattr(creator, "func", creator), "__module__", None) or ""
     lazy = [each.dist.name for each in metadata.entry_points(group=_LAZY_BACKENDS, name=name) if each.dist]
-    package = module.partition(".")[0]
-    owners = lazy or (["torch"] if package == "torch" else metadata.packages_distributions().get(package, []))
+    # A creator in C++ may name no module. The import that registered it does.
+    packages = [each.partition(".")[0] for each in ([module] if module else imports)]
+    known = {"torch": ["torch"]} if packages == ["torch"] else metadata.packages_distributions()
+    owners = lazy or [owner for package in packages for owner in known.get(package, ())]
     has_nccl = name == "nccl" and dist.is_nccl_available()
     return {
         "distribution": f"{owners[0]} {metadata.version(owners[0])}" if owners else None,

@@ -40,7 +40,7 @@ def run_oops(launcher, capsys):
     ("mistake", "parts"),
     [
         ("raises", ["broadcast raises AttributeError", "in broadcast: self.libary", "the hook broadcast"]),
-        ("crashes", ["broadcast ends its process: killed by SIGSEGV", "mistaken.py:", "the hook broadcast"]),
+        ("crashes", ["broadcast ends the process: killed by SIGSEGV", "mistaken.py:", "the hook broadcast"]),
         ("hangs", ["broadcast hangs", "mistaken.py:", "failed on rank 1"]),
         ("wrong", ["broadcast gives wrong values", "the hook broadcast", "says <hello>"]),
         ("stops", ["breakpoint() works when `c10dplug conform` runs one case alone"]),

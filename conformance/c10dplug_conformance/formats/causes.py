@@ -54,20 +54,21 @@ class Cause:
 
     @property
     def headline(self) -> str:
-        failure, subject = self.failure, _listed(self.operations or self.clauses)
-        observed = failure["observed"].partition("\n")[0]
+        failure, subjects = self.failure, self.operations or self.clauses
+        subject, observed = _listed(subjects), failure["observed"].partition("\n")[0]
+        s = "s" * (len(subjects) == 1 and subjects != [MESSAGES])
         if self.missing:
             return f"{self.missing} is missing: {observed[:300]}"
         if failure["kind"] == "exception":
-            return f"{subject} raises {_innermost_error(observed)[:300]}"
+            return f"{subject} raise{s} {_innermost_error(observed)[:300]}"
         if failure["kind"] == "crash":
-            return f"{subject} ends its process: {observed}"
+            return f"{subject} end{s} the process: {observed}"
         if failure["kind"] == "blocked":
             return f"{subject}: {observed}"
         if failure["kind"] == "hang":
-            return f"{subject} hangs"
+            return f"{subject} hang{s}"
         if has_wrong_values(failure):
-            return f"{subject} gives wrong values{', but not when synchronised' * self.is_of_streams}"
+            return f"{subject} give{s} wrong values{', but not when synchronised' * self.is_of_streams}"
         return f"{subject}: {failure['what'][:150]}: expected {failure['expected'][:100]}; observed {observed[:100]}"
 
     @property

@@ -79,11 +79,11 @@ def overview(reports: Sequence[Document]) -> list[list[str]]:
 
 
 def caveats(reports: Sequence[Document], names: Sequence[str]) -> list[str]:
-    return [
-        f"{name}: {caveat}"
-        for name, report in zip(names, reports, strict=True)
-        for caveat in (*document.caveats(report), *document.gaps(report))
-    ]
+    holders: dict[str, list[str]] = {}
+    for name, report in zip(names, reports, strict=True):
+        for caveat in *document.caveats(report), *document.gaps(report):
+            holders.setdefault(caveat, []).append(name)
+    return [f"{'; '.join(its)}: {caveat}" for caveat, its in holders.items()]
 
 
 def troubled_clauses(reports: Sequence[Document]) -> list[list[str]]:

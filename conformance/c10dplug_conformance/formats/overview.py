@@ -14,6 +14,7 @@ from .verdicts import STYLES, by_use
 def to_html(reports: Sequence[Document], names: Sequence[str]) -> str:
     verdicts = [{verdict.name: verdict for verdict in by_use(report)} for report in reports]
     forms = [_by_form(report) for report in reports]
+    ops = sorted({op for each in forms for op in each}, key=lambda op: ("." in op, op))
     facts = [_facts(report) for report in reports]
     return render(
         "overview.html.jinja",
@@ -22,7 +23,7 @@ def to_html(reports: Sequence[Document], names: Sequence[str]) -> str:
         styles=STYLES,
         uses={use: [column.get(use) for column in verdicts] for each in verdicts for use in each},
         facts={heading: [column[heading] for column in facts] for heading in facts[0]},
-        operations={op: [column.get(op, ("", "")) for column in forms] for each in forms for op in each},
+        operations={op: [column.get(op, ("", "")) for column in forms] for op in ops},
         changes=[(name, comparison.changes(reports[0], each)) for name, each in _successors(reports, names)],
         caveats=comparison.caveats(reports, names),
     )

@@ -69,7 +69,7 @@ class Worker:
             return
         facts: Message = {}
         if not (described and described["unavailable"]):
-            facts = survey(backend, described["device"] if described else device, bool(described))
+            facts = survey(backend, described["device"] if described else device, bool(described), message["imports"])
             facts["sharing_variables"] = {}
         if facts.get("units") and message["sharer"]:
             sharer = pkgutil.resolve_name(message["sharer"])
