@@ -18,6 +18,7 @@ _DEFAULTS = {
     "CCL_ATL_TRANSPORT": "ofi",  # The other transport needs mpirun.
     "CCL_PROCESS_LAUNCHER": "none",
     "CCL_YIELD": "sleep",  # Waiting threads otherwise spin, and starve the ranks that share their cores.
+    "CCL_BUFFER_CACHE": "0",  # It would keep a buffer of every size that was ever reduced.
     "CCL_LOG_LEVEL": "error",  # It warns of every variable that is set.
 }
 _ONE_HOST = {"CCL_KVS_IFACE": "lo", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
