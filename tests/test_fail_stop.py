@@ -286,7 +286,17 @@ def test_a_peer_that_aborts_an_idle_group_spoils_nothing():
 
 def _disagrees(rank):
     tensor = torch.ones(2, device="cuda", dtype=torch.int32)
-    dist.all_reduce(tensor, dist.ReduceOp.BOR if rank else dist.ReduceOp.BAND)  # NCCL has neither, so it is derived.
+    dist.all_reduce(tensor, dist.ReduceOp.BOR)  # NCCL has no bitwise reductions, so they are derived.
+    if rank == 0:
+        dist.all_reduce(tensor, dist.ReduceOp.BAND)
+        post("returned")
+    else:
+        await_post("returned")
+        try:
+            dist.all_reduce(tensor, dist.ReduceOp.BOR)
+        except dist.DistBackendError:  # The device may have compared before this rank's call has returned.
+            os._exit(1)
+    ctypes.PyDLL(None).sleep(1)  # It holds the GIL, so torch's watchdog sees the device's error first.
     time.sleep(30)
     print("the program went on", flush=True)
 

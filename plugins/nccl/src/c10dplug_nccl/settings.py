@@ -14,6 +14,8 @@ _VALUES = {
     # every call needs. Its monitor takes the dump for a hang, and ends the process some minutes later.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # A watchdog that meets a failed kernel would end the process before the cause is named and the peers are told.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
 # With it torch starts no watchdog, and a work's wait blocks the host.
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
