@@ -120,7 +120,7 @@ def test_missing_and_interrupted_parts_are_named(launcher, merge, monkeypatch):
         (lambda part: part.update(backend="other"), 'differ in the backend: "gloo" and "other"'),
         (lambda part: part["environment"].update(torch="1.0"), "differ in torch"),
         (lambda part: part["clauses"][0].update(rule="Another."), "differ in the suite's cases"),
-        (lambda part: part.update(world_size=3), "differ in the world size: 2 and 3"),
+        (lambda part: part.update(world_size=1), "differ in the world size: 2 and 1"),
         (lambda part: part["environment"].update(device_name="H100"), "differ in the device"),
         (lambda part: part["environment"].update(imports=["a_fault"]), "differ in the imports"),
         (lambda part: part.update(capabilities=["tags"]), "differ in the capabilities"),
