@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from c10dplug.cli.new_source import import_all, literal
 from c10dplug.cli.trust import ALIGNMENT, DTYPES, FORMS, MOST_IN_FLIGHT, Doubts, doubts_from
+from c10dplug.devices import accelerator_of, current_device
 from c10dplug.errors import PluginError
 from c10dplug.hookspec import ReduceOp
 from c10dplug.kits.registered import creator_of
@@ -73,7 +74,7 @@ def _has_streams(device: str) -> bool:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type != device:
         return True  # It is not here to ask, and nearly all have them.
-    return torch.Stream(device).stream_id != torch.Stream(device).stream_id
+    return accelerator_of(current_device(device)).has_streams
 
 
 def _members(doubts: Doubts, streams: bool, backend: str) -> list[str]:

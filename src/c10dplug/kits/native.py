@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from c10dplug.devices import likely_device
+from c10dplug.devices import likely_device, on_device
 from c10dplug.hookspec import FINISHED, GroupContext, Handle, ReduceOp, hookimpl
 from c10dplug.kits.registered import create_backend
 
@@ -52,7 +52,7 @@ class NativeCommunicator:
     def backend_for(cls, context: GroupContext, name: str) -> Any:
         """Construct the backend that is registered with torch under this name."""
         if context.device.type != "cpu":  # Its watchdog must not fire before the framework's timeout.
-            with torch.accelerator.device_index(cls.device_for(context).index):
+            with on_device(cls.device_for(context)):
                 return create_backend(name, context, cls.operation_timeout)
         backend = create_backend(name, context, context.timeout)
         with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend can change it.

@@ -44,17 +44,12 @@ class Fence:
             stream.wait_stream(self.stream)
 
     def order_current_stream(self) -> None:
-        accelerator = self.accelerator
-        current = accelerator.current_stream()
-        if current == self.stream:
-            return
-        if accelerator.current_index() == accelerator.index:
-            current.wait_event(self.event)
-        else:
-            with on_device(accelerator.device):  # Older releases open the current one.
+        current = self.accelerator.current_stream()
+        if current != self.stream:
+            with self.accelerator.selected():  # Older releases open the current device.
                 current.wait_event(self.event)
-        if current not in self.followers:
-            self.followers.append(current)
+            if current not in self.followers:
+                self.followers.append(current)
 
     def reached(self) -> bool:
         if not self.is_reached and not self.captured:
