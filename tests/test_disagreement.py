@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 import models
 from c10dplug import Disagreement, backend_of
 from c10dplug.derive.envelopes import Envelope
+from c10dplug.runtime.link import comparing
 from c10dplug.signatures import signature_of
 from demo import needs_demo, register_variant, run_on_demo
 from ranks import init_method, run_ranks
@@ -85,9 +86,10 @@ def test_the_error_names_both_calls(backend, size):
     run_ranks(_disagree, backend, size=size, backend=backend)
 
 
-def _on_streams(rank, hooks):
+def _on_streams(rank, hooks, asserts):
     from torch_demo.controls import host_waits
 
+    comparing.can_assert = lambda device: asserts
     lacking = {"all_reduce", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "barrier", "send", "recv"}
     register_variant("partial", dict.fromkeys((lacking | {"reduce", "reduce_scatter"}) - hooks))
     torch.accelerator.set_device_index(rank)
@@ -104,8 +106,9 @@ def _on_streams(rank, hooks):
 
 @needs_demo
 @pytest.mark.parametrize("hooks", [{"send", "recv"}, {"all_gather"}], ids=["messages", "all_gather"])
-def test_with_streams_the_group_fails_once_the_call_has_run(hooks):
-    run_on_demo(_on_streams, hooks, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+@pytest.mark.parametrize("asserts", [True, False])
+def test_with_streams_the_group_fails_once_the_call_has_run(hooks, asserts):
+    run_on_demo(_on_streams, hooks, asserts, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 def _unequal_splits(rank):

@@ -9,12 +9,12 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 from c10dplug import backend_of, create_group, hookimpl
-from c10dplug.runtime.lifecycle import aborting
 from c10dplug.runtime.process import exiting
 from demo import needs_demo, run_on_demo
 from ranks import await_post, init_method, post
@@ -202,26 +202,64 @@ def test_a_first_call_that_was_left_behind_writes_nothing():
     run_simulated(_connects_late, backend="nccl-library", env=HANDLED)
 
 
-def _peer_aborts(rank, folder):
+def _peer_aborts(rank, folder, trouble):
     total()
     if rank == 2:  # It stays away, so the others wait.
         eventually(backend_of()._group.queue.is_empty)  # Until a helper has seen it end, a call counts as in flight.
         post("idle")
         return hears_of("aborted")
+    if rank == 1 and trouble == "slow peer":
+        backend_of().register_abort_hook(0, lambda: time.sleep(1.5))
     dist.all_reduce(tensor := torch.ones(1, device="cuda"))
     if rank == 1:
         post("issued")
         return Path(folder, "checkpoint").write_text(str(tensor.item()))
     await_post("issued")
     await_post("idle")
-    aborting.NOTICE_SECONDS *= 5  # The machine may be busy.
     backend_of().abort()
 
 
 @needs_stand_in
-def test_the_abort_of_a_peer_releases_no_garbage_here(tmp_path):
-    run_simulated(_peer_aborts, tmp_path, backend="nccl-library", size=3, exit_codes={1: 1})
+@pytest.mark.parametrize("trouble", [None, "slow peer"])
+def test_the_abort_of_a_peer_releases_no_garbage_here(trouble, tmp_path):
+    run_simulated(_peer_aborts, tmp_path, trouble, backend="nccl-library", size=3, exit_codes={1: 1})
     assert not list(tmp_path.iterdir())
+
+
+def _aborts_in_flight(rank, dead):
+    torch.accelerator.set_device_index(rank)
+    meeting = dist.FileStore(init_method().removeprefix("file://"))
+    if rank == 0:
+        host = [dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)]
+        meeting.set("port", str(host[0].port))
+    store = dist.TCPStore("127.0.0.1", int(meeting.get("port")))
+    dist.init_process_group("dccl-wrapped", store=store, rank=rank, world_size=2)
+    total("demo")
+    eventually(backend_of()._group.queue.is_empty)
+    meeting.set(f"pid {rank}", str(os.getpid()))
+    peer = int(meeting.get(f"pid {1 - rank}"))
+    if rank == 1:
+        meeting.wait(["aborted"]) if dead == "peer" else eventually(lambda: not psutil.pid_exists(peer))
+        os._exit(0)
+    dist.all_reduce(torch.ones(1, device="demo"), async_op=True)
+    os.kill(peer, signal.SIGSTOP) if dead == "peer" else host.clear()
+    try:
+        backend_of().abort()
+        torch.accelerator.synchronize()
+    finally:
+        os.kill(peer, signal.SIGCONT)
+    meeting.set("aborted", "")
+
+
+@needs_demo
+def test_an_abort_that_the_peers_cannot_hear_of_ends_the_process(capsys):
+    run_on_demo(_aborts_in_flight, "store", backend=None, exit_codes={0: 1, 1: 0})
+    assert "the peers cannot be told before the abort" in capsys.readouterr().out
+
+
+@needs_demo
+def test_an_abort_does_not_wait_long_for_a_silent_peer():
+    run_on_demo(_aborts_in_flight, "peer", backend=None, exit_codes={1: 0})
 
 
 def _replays_alone(rank):
@@ -306,6 +344,20 @@ def test_a_disagreement_that_shows_after_the_wait_ends_the_process(capsys):
     run_simulated(_disagrees, exit_codes={0: 1, 1: 1})
     output = capsys.readouterr().out
     assert ENDING in output and "rank 0 called all_reduce(2 x int32, BAND)" in output and "went on" not in output
+
+
+def _reads_after_disagreeing(rank, folder):
+    tensor = torch.ones(2, device="demo", dtype=torch.int32)
+    with contextlib.suppress(RuntimeError):
+        dist.all_reduce(tensor, dist.ReduceOp.BOR if rank else dist.ReduceOp.BAND)
+        Path(folder, f"checkpoint {rank}").write_text(str(tensor.cpu()))
+    time.sleep(30)
+
+
+@needs_demo
+def test_no_result_of_a_disagreement_can_be_read(tmp_path, capsys):
+    run_on_demo(_reads_after_disagreeing, tmp_path, exit_codes={0: 1, 1: 1})
+    assert not list(tmp_path.iterdir()) and "rank 0 called all_reduce(2 x int32, BAND)" in capsys.readouterr().out
 
 
 def _compares_quietly(rank):

@@ -42,8 +42,9 @@ namespace {
 using Arguments = torch::jit::Stack;
 
 // With `out=`, these need one of the right shape, as torch gives them when it is left out.
-const std::set<std::string> kAlsoQueued = {"aten::addmm", "aten::amax", "aten::amin", "aten::bmm", "aten::cat",
-                                           "aten::fill_", "aten::mean", "aten::mm",   "aten::sum", "aten::zero_"};
+const std::set<std::string> kAlsoQueued = {"aten::addmm", "aten::all",  "aten::amax",  "aten::amin",
+                                           "aten::bmm",   "aten::cat",  "aten::fill_", "aten::mean",
+                                           "aten::mm",    "aten::sum",  "aten::zero_"};
 
 Arguments map_tensors(Arguments arguments, const std::function<at::Tensor(const at::Tensor&)>& change) {
   for (c10::IValue& argument : arguments) {
@@ -146,7 +147,14 @@ void any_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+void assert_async(const at::Tensor& condition, std::string_view message) {
+  launch_on_views(current_stream(condition.device().index()),
+                  [view = host_view(condition), text = std::string(message)] { TORCH_CHECK(view.is_nonzero(), text); });
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) { library.impl("_assert_async.msg", assert_async); }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&any_operator>());

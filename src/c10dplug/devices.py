@@ -159,6 +159,13 @@ def _is_open(device_type: str, index: int) -> bool:
     return index == 0 if has_context is None else has_context(index)
 
 
+@cache
+def can_assert(device_type: str) -> bool:
+    """Say whether the device has a kernel of its own for `_assert_async`. A fallback would wait for the stream."""
+    key = torch._C._dispatch_key_for_device(device_type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
+
+
 def lacking(device_type: str) -> list[str]:
     """Try what a plugin with streams needs of its device, on the current one, and describe what fails."""
     module = getattr(torch, device_type, None)

@@ -11,8 +11,9 @@ import sys
 import torch
 
 from c10dplug.cli.backends import describe_variant, known_names
-from c10dplug.devices import current_device, lacking
+from c10dplug.devices import can_assert, current_device, lacking
 from c10dplug.errors import PluginError
+from c10dplug.hookspec import BackendInfo
 from c10dplug.kits import LibraryCommunicator
 from c10dplug.kits.library_placement import native_stream
 from c10dplug.loading import catalog
@@ -85,10 +86,13 @@ def _lacking(variant: Variant) -> list[str]:
     return lacks
 
 
-def _against_fsdp(device: str) -> list[str]:
-    module, names = getattr(torch, device, None), ("Stream", "Event", "current_stream", "stream")
+def _warnings_of_device(info: BackendInfo) -> list[str]:
+    module, names = getattr(torch, info.device, None), ("Stream", "Event", "current_stream", "stream")
     missing = [name for name in names if module is not None and not hasattr(module, name)]
-    return [f"torch's FSDP2 needs {', '.join(missing)} in torch.{device}"] if missing else []
+    warnings = [f"torch's FSDP2 needs {', '.join(missing)} in torch.{info.device}"] if missing else []
+    if info.streams and not can_assert(info.device):
+        warnings.append("with no kernel for aten::_assert_async.msg, ranks that disagree are stopped about 50 ms late")
+    return warnings
 
 
 def _show(variant: Variant) -> None:
@@ -100,7 +104,7 @@ def _show(variant: Variant) -> None:
         print(f"    {'lacking:':14}{lack}")
     if variant.info.note:
         print(f"    {'note:':14}{variant.info.note}")
-    for warning in (*doubts(variant.info, variant.hooks), *([] if reason else _against_fsdp(description.device))):
+    for warning in (*doubts(variant.info, variant.hooks), *([] if reason else _warnings_of_device(variant.info))):
         print(f"    {'warning:':14}{warning}")
     rows = {
         "native": [op for op in OPERATIONS if op in variant.hooks],

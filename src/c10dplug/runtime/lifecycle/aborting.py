@@ -3,7 +3,8 @@
 With streams a wait returns before its operation has run. Raising at the next call is too late: the abort releases the
 kernels that are queued behind the operation, and they read what it left. Nor is it enough to watch what was waited for
 here, since an aborted kernel also lets those of the peers finish, with garbage. So the process ends without an abort,
-unless the program has said that it handles failures.
+unless the program has said that it handles failures. A call of `abort()` says so for one rank only, so that rank goes
+on once its peers have confirmed that they know.
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ class Aborter:
     def __init__(self, connection: Connection, queue: Queue, executor: Executor, cleanup: Cleanup, dump: Dump) -> None:
         self._connection, self._queue, self._cleanup, self._dump = connection, queue, cleanup, dump
         self._health, self._streams = connection.health, executor if isinstance(executor, StreamExecutor) else None
-        self.is_spared = self._streams is None or variables_spare_the_process(connection.info.device)
-        self.is_retired = self.has_aborted = False
+        self._all_handle_failures = self._streams is None or variables_spare_the_process(connection.info.device)
+        self.is_spared = self.is_retired = self.has_aborted = self._has_decided = False
         self._deciding = threading.RLock()
         self._health.before_telling(self._stop_unless_safe)
 
@@ -77,24 +78,44 @@ class Aborter:
         """Decide once whether the process lives. The abort and every error wait for that."""
         health = self._health
         with self._deciding:
-            is_handled = self.is_spared or health.is_handled
-            remedy = f"To get an error instead, set {HANDLE_FAILURES}=1"
-            if self._streams and self._streams.first_calls.has_programs_memory:
-                is_handled, remedy = False, "A call that is connecting may yet write, and had no room for copies"
-            if is_handled or health.failure is None or not self._has_unfinished_results():
-                self.is_spared = True
-                for link in self._connection.links:
-                    link.comparison.spare_the_device()
+            if self._has_decided or health.failure is None:
                 return
-            try:
-                self._tell_peers(health.failure)
-                exiting.say_last(
-                    f"{health.backend}: ending the process, so that no unfinished result is used. The group failed "
-                    f"{health.where}: {health.reason()}. {remedy}"
-                )
-                self._dump.let_peers_dump()
-            finally:  # This process may host the store, so it stays until the peers have read that.
-                exiting.freeze_and_exit(NOTICE_SECONDS)
+            if remedy := self._remedy_if_unsafe(health.failure):
+                self._end_the_process(health.failure, remedy)
+            self._has_decided = True
+            for link in self._connection.links:
+                link.comparison.spare_the_device()
+
+    def _remedy_if_unsafe(self, failure: Failure) -> str | None:
+        remedy = f"To get an error instead, set {HANDLE_FAILURES}=1"
+        if self._streams and self._streams.first_calls.has_programs_memory and self._has_unfinished_results():
+            return "A call that is connecting may yet write, and had no room for copies"
+        is_handled = self._all_handle_failures or self._health.is_handled or self.is_retired
+        if not (is_handled or self.is_spared) and self._has_unfinished_results():
+            return remedy
+        self._confirm(failure)
+        may_release_garbage = not is_handled and self._connection.context.size > 1 and self._may_have_kernels()
+        if self.is_spared and may_release_garbage and not self._connection.notices.await_confirmations():
+            return f"The store does not answer, so the peers cannot be told before the abort. {remedy} on all ranks"
+        return None
+
+    def _confirm(self, failure: Failure) -> None:
+        if self._streams:
+            self._tell_peers(failure)
+            self._connection.notices.confirm()
+
+    def _end_the_process(self, failure: Failure, remedy: str) -> None:
+        health = self._health
+        try:
+            self._tell_peers(failure)
+            exiting.say_last(
+                f"{health.backend}: ending the process, so that no unfinished result is used. The group failed "
+                f"{health.where}: {health.reason()}. {remedy}"
+            )
+            self._dump.let_peers_dump()
+            self._connection.notices.confirm()
+        finally:  # This process may host the store, so it stays until the peers have read that.
+            exiting.freeze_and_exit(NOTICE_SECONDS)
 
     def _has_unfinished_results(self) -> bool:
         if self._queue.has_graphs:  # Nothing tells us of a replay.

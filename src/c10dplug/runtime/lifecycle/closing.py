@@ -13,7 +13,7 @@ from typing import NamedTuple
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.executor import Executor
 from c10dplug.runtime.engine.queue import Queue
-from c10dplug.runtime.health import Phase
+from c10dplug.runtime.health import Phase, summary
 from c10dplug.runtime.lifecycle.aborting import Aborter
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.dump import Dump
@@ -77,8 +77,9 @@ class Closing:
         self._aborter.give_up_on_purpose("the group was aborted")
         if self._health.failure is not None:
             deadline = time.monotonic() + _ABORT_SECONDS
-            self._health.tell()
-            wait_until(lambda: self._aborter.has_aborted, deadline - time.monotonic())
+            self._health.tell()  # With streams the abort comes after this, which may wait for the peers.
+            seconds = _ABORT_SECONDS if self._info.streams else deadline - time.monotonic()
+            wait_until(lambda: self._aborter.has_aborted, seconds)
 
     @held
     def shutdown(self, since: float | None) -> BaseException | None:
@@ -157,7 +158,8 @@ class Closing:
 
         def abort_the_rest() -> None:
             if self._queue.pending:
-                self._health.give_up("the process exited with work pending", deliberate=not exiting.has_crashed())
+                ending = f"crashed ({summary(sys.last_value)})" if exiting.has_crashed() else "exited"
+                self._health.give_up(f"the process {ending} with work pending", deliberate=not exiting.has_crashed())
             if self._queue.has_graphs:  # NCCL neither closes nor aborts while a graph that captured it lives.
                 captures.reset_graphs()
 

@@ -114,7 +114,7 @@ def _end(root: Any, token: str, size: int) -> bool:
         return False
     if not root.delete_key(key_of(token)):
         return False
-    for name in "closed", "leavers":
+    for name in "closed", "leavers", "confirmed":
         root.delete_key(key_of(token, name))
     return True
 

@@ -29,6 +29,8 @@ NOTICE_SECONDS = 2 * POLL_SECONDS + 0.1  # By then a peer with an operation in f
 _LONGEST_RETRY_SECONDS = 60.0
 _REASON_LIMIT = 2000
 _SLICES = 10
+_POLLS_TO_HEAR = 3  # Once the store has answered so many of ours, it has answered one of each peer.
+_POLLS_TO_CONFIRM = 12  # These outlast a dump. A peer that is silent for longer counts as dead.
 _REVISION = "c10dplug/notices/revision"
 _LATEST = "c10dplug/notices/latest"  # The token of the last group to fail, unless its program wanted that.
 
@@ -109,6 +111,31 @@ class Notices:
         """This fails nobody, so a peer may finish its last collective. But it explains whatever fails from now on."""
         notice = _notice(Failure(Kind.COMM_ERROR, self._health.rank, reason, deliberate=True), is_final=False)
         self._send(lambda store: store.compare_set(key_of(self._token), HEALTHY, notice))
+
+    def confirm(self) -> None:
+        """Say that no unfinished result can do harm on this rank: it is ending, or its program will be told."""
+
+        def post(store: Any) -> None:
+            if store.check([key_of(self._token)]):  # Or the key would outlive the group's others.
+                store.add(key_of(self._token, "confirmed"), 1)
+
+        self._send(post)
+
+    def await_confirmations(self) -> bool:
+        """Wait for those of the living peers. Return False if the store was lost before they could hear.
+
+        Time is counted in polls that the store has answered, so a slow store makes it longer.
+        """
+        key, counts = key_of(self._token, "confirmed"), list[str]()
+        for _ in range(_POLLS_TO_CONFIRM):
+            has_answered = partial(lambda before: len(counts) > before or self._poller.error, len(counts))
+            self._send(lambda store: counts.append(peek(store, key)))
+            if not wait_until(has_answered, _POLLS_TO_CONFIRM * POLL_SECONDS):
+                break
+            if str(self._size) in counts:
+                return True
+            time.sleep(POLL_SECONDS)
+        return len(counts) >= _POLLS_TO_HEAR
 
     def _send(self, message: Callable[[Any], object]) -> None:
         """Have `message` called with the store. If that hangs, it stays in the outbox."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from c10dplug.devices import accelerator_of
+from c10dplug.devices import accelerator_of, can_assert
 from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.operation import Operation
@@ -52,7 +52,7 @@ class Comparison:
         mine = self._signature(operation)
         if not self._streams:
             self._check(rows, peers, mine)
-        elif not _can_assert(rows.device.type):  # It may lack pinned memory too, without which a copy waits.
+        elif not can_assert(rows.device.type):  # It may lack pinned memory too, without which a copy waits.
             kept = rows.new_empty(rows.shape).copy_(rows)
             operation.checks += (functools.partial(self._fetch_and_check, kept, peers, mine),)
         else:
@@ -84,12 +84,6 @@ class Comparison:
 
 def _as_tensor(signature: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(signature), dtype=torch.uint8)
-
-
-@functools.cache
-def _can_assert(device_type: str) -> bool:
-    key = torch._C._dispatch_key_for_device(device_type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
 
 
 @functools.cache
