@@ -165,6 +165,54 @@ def test_failed_groups_are_freed_and_leave_no_messages(library, tmp_path):
     run(ISOLATED, *launcher, *program, **variables, timeout=60)
 
 
+EXHAUSTED = """
+import contextlib, pytest, torch, torch.distributed as dist
+from datetime import timedelta
+from c10dplug import GroupContext
+from c10dplug_mpi import MpiCommunicator, world
+from mpi4py import MPI
+
+
+def connect(size=1):
+    (store := dist.HashStore()).set_timeout(timeout := timedelta(seconds=0.01))
+    place = {"rank": 0, "size": size, "global_ranks": range(size), "name": "g", "device": torch.device("cpu")}
+    return MpiCommunicator(GroupContext(store=store, timeout=timeout, **place))
+
+
+def spare():
+    taken = []
+    with contextlib.suppress(MPI.Exception):
+        while True:
+            taken.append(MPI.COMM_WORLD.Dup())
+    return taken
+
+
+taken = spare()
+for left in 0, 1:  # A group needs two.
+    for _ in range(left):
+        taken.pop().Free()
+    with pytest.raises(MPI.Exception, match="Too many communicators"):
+        connect()
+    taken += (found := spare())
+    assert len(found) == left
+
+taken.pop().Free(), taken.pop().Free()
+with pytest.raises(dist.DistError):
+    connect(size=2)
+world.begin(None if step < 2 else 1 / 0 for step in range(3))  # An earlier group's ending fails after connecting.
+with pytest.raises(ZeroDivisionError):
+    connect()
+connect().shutdown()
+assert world.unsettled == {"a failure"}
+"""
+
+
+@needs_mpich
+def test_a_constructor_that_fails_leaves_nothing():
+    program = sys.executable, "-m", "mpi4py", "-c", EXHAUSTED
+    run(ISOLATED, MPIEXEC, "-localhost", "127.0.0.1", "-n", "1", *program, timeout=60)
+
+
 def test_it_is_short_and_has_no_threads_of_its_own():
     sources = {path.name: path.read_text() for path in (ROOT / "plugins/mpi/src").rglob("*.py")}
     assert sources["communicator.py"].count("\n") < 150

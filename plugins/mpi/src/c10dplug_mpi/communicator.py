@@ -1,6 +1,6 @@
 """Each data hook starts one non-blocking call of MPI. all_to_all is derived, as MPICH's is very slow when polled."""
 
-import zlib
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import Tensor, float32, float64, int8, int32, int64, uint8
@@ -29,15 +29,17 @@ class Transfer(NamedTuple):
 
 class MpiCommunicator:
     def __init__(self, context: GroupContext) -> None:
-        world.unsettled.add(id(self))
-        self.mpi, self.rank = world.started(), context.rank
-        context.store.set(str(context.rank), str((everyone := self.mpi.COMM_WORLD).rank))
-        members = everyone.group.Incl([int(context.store.get(str(rank))) for rank in range(context.size)])
-        world.go_on_freeing()  # First too, in case MPI has no communicator left.
-        self.comm = everyone.Create_group(members, zlib.crc32(context.name.encode()) % 2**15)
-        members.Free()
-        self.ledger, self.cancelled = Ledger(self.mpi, self.comm), set[int]()
-        world.go_on_freeing()
+        self.rank, self.cancelled = context.rank, set[int]()
+        with ExitStack() as undo:
+            world.unsettled.add(id(self))
+            undo.callback(world.unsettled.discard, id(self))
+            undo.callback(world.unsettled.add, "a failure")  # The peers may be waiting for this rank.
+            self.mpi, self.comm = world.started(), world.communicator_for(context)
+            self.ledger = Ledger(self.mpi, self.comm)
+            undo.callback(self.shutdown)
+            undo.callback(self.abort)  # The peers may have begun to use it.
+            world.go_on_freeing()
+            undo.pop_all()
 
     def _start(self, name: str, *arguments: Any, receiver: Ledger | None = None) -> Transfer:
         try:

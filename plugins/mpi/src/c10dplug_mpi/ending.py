@@ -21,10 +21,14 @@ Steps = Iterator[Any]  # Each is a request that has to complete before the next,
 
 
 class Ledger:
-    """What a rank has started on a communicator."""
+    """What a rank has started on a communicator, which it owns."""
 
     def __init__(self, mpi: Any, comm: Any) -> None:
-        self.mpi, self.comm, self._control = mpi, comm, comm.Dup()
+        try:
+            self.mpi, self.comm, self._control = mpi, comm, comm.Dup()
+        except BaseException:
+            comm.Free()
+            raise
         #: The number, MPI's function, the count or counts, the type, the op and the root.
         self.collectives: deque[tuple[Any, ...]] = deque([(0,)], maxlen=_REMEMBERED)
         self.sent, self.received = [0] * comm.size, 0

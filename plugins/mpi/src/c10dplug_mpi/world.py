@@ -5,10 +5,13 @@ import contextlib
 import functools
 import os
 import sys
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
+
+from c10dplug import GroupContext
 
 MAX_TAG = 2**19 - 1
 unsettled: set[object] = set()  # The communicators that are being made or are open, a failure, and a crash.
@@ -62,12 +65,28 @@ def _end_the_job_after_a_crash() -> None:
 
 
 @functools.cache
-def started() -> Any:
+def _start_once() -> Any:
     atexit.register(_end_the_job_after_a_crash)
     if is_ours := not (mpi := library()).Is_initialized():
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
     _endings.append(_Ending(mpi, is_ours))
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_complete_requests), None)  # For the program's Finalize.
+    return mpi
+
+
+def started() -> Any:
+    mpi = _start_once()
     if mpi.Query_thread() != mpi.THREAD_MULTIPLE or mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) < MAX_TAG:
         raise RuntimeError(f"plug-mpi needs MPI_THREAD_MULTIPLE, and tags up to {MAX_TAG}")
     return mpi
+
+
+def communicator_for(context: GroupContext) -> Any:
+    everyone = started().COMM_WORLD
+    context.store.set(str(context.rank), str(everyone.rank))
+    ranks = [int(context.store.get(str(rank))) for rank in range(context.size)]
+    go_on_freeing()  # In case MPI has no communicator left.
+    with contextlib.ExitStack() as groups:
+        groups.callback((whole := everyone.Get_group()).Free)
+        groups.callback((members := whole.Incl(ranks)).Free)
+        return everyone.Create_group(members, zlib.crc32(context.name.encode()) % 2**15)
