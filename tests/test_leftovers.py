@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from ranks import init_method, run_ranks
 from recording import eventually
 
 TIMEOUT, SHORT = timedelta(seconds=60), timedelta(seconds=0.3)
-needs_listing = pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="this torch cannot list a store's keys")
+with_and_without_listing = pytest.mark.parametrize("lists", [True, False])
 from_2_14 = pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
 
 
@@ -51,9 +52,13 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
-def _lives(rank, port, backend, kind, lists):
+def allow_listing(lists):
     if not lists:  # As on torch 2.8.
         leftovers._can_list = lambda root: False
+
+
+def _lives(rank, port, backend, kind, lists):
+    allow_listing(lists)
     store, side = dist.TCPStore("127.0.0.1", port), side_store()
     gc.disable()
     if kind in ("new_group", "reconfigure"):
@@ -64,6 +69,9 @@ def _lives(rank, port, backend, kind, lists):
         group = None
         if kind == "init":
             dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=TIMEOUT)
+        elif kind == "prefixed":
+            prefixed = dist.PrefixStore(f"life {life}", store)
+            dist.init_process_group(backend, store=prefixed, rank=rank, world_size=2, timeout=TIMEOUT)
         elif kind == "new_group":
             group = dist.new_group()
         elif kind == "create_group":
@@ -93,6 +101,7 @@ def _lives(rank, port, backend, kind, lists):
     [
         ("plug-gloo", "init", True),
         ("plug-gloo", "init", False),
+        ("plug-gloo", "prefixed", False),
         ("plug-gloo", "new_group", True),
         ("plug-gloo", "new_group", False),
         ("plug-shm", "create_group", True),
@@ -118,23 +127,45 @@ def test_the_list_of_keys_has_those_of_clones_and_not_those_that_are_gone():
     assert (root.num_keys(), root.check(["another's"])) == (1, True)
 
 
-def _restarts(rank, port):
-    store, counts = dist.TCPStore("127.0.0.1", port), []
-    for _ in range(4):
+def _restarts(rank, port, lists):
+    allow_listing(lists)
+    store, side, counts = dist.TCPStore("127.0.0.1", port), side_store(), []
+    for life in range(4):
         if (child := os.fork()) == 0:
-            dist.init_process_group("plug-gloo", store=store.clone(), rank=0, world_size=1)
-            eventually(lambda: sum(key.endswith("/state") for key in store.list_keys()) == 1)
-            eventually(lambda: not any("/ended/" in key for key in store.list_keys()))
+            leftovers.STORE_SECONDS = 60  # So the sweep is over when the group is made.
+            dist.init_process_group("plug-gloo", store=store.clone(), rank=rank, world_size=2, timeout=TIMEOUT)
+            meet(side, f"made {life}", rank)
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
         counts.append(store.num_keys())
+        meet(side, f"counted {life}", rank)
     assert counts[-1] == counts[1]
 
 
-@needs_listing
+@with_and_without_listing
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_a_restart_deletes_the_keys_of_processes_that_died(server):
-    run_ranks(_restarts, server.port, size=1, backend=None)
+def test_a_restart_deletes_the_keys_of_processes_that_died(server, lists):
+    run_ranks(_restarts, server.port, lists, backend=None)
+
+
+def _hosting(rank):
+    allow_listing(False)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = store.port
+    dist.init_process_group("plug-gloo", store=store, rank=0, world_size=1)
+    dist.destroy_process_group()
+    del store
+
+    def is_closed():
+        gc.collect()
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port))
+
+    eventually(is_closed)
+
+
+def test_keys_that_are_yet_to_go_keep_no_store_alive():
+    run_ranks(_hosting, size=1, backend=None)
 
 
 def _late_reader(rank):
@@ -272,7 +303,8 @@ class Refusing(recording.Sockets):
         raise OSError("no route")
 
 
-def _never_connected(rank, port):
+def _never_connected(rank, port, lists):
+    allow_listing(lists)
     recording.register("refusing", Refusing)
     store = dist.TCPStore("127.0.0.1", port)
     gc.disable()
@@ -292,6 +324,6 @@ def _never_connected(rank, port):
     eventually(lambda: store.num_keys() <= keys and descriptors() <= open_files)
 
 
-@needs_listing
-def test_groups_that_never_connect_leave_nothing(server):
-    run_ranks(_never_connected, server.port, size=1, backend=None)
+@with_and_without_listing
+def test_groups_that_never_connect_leave_nothing(server, lists):
+    run_ranks(_never_connected, server.port, lists, size=1, backend=None)

@@ -12,6 +12,7 @@ import inspect
 import os
 import re
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Hashable
 from typing import Any
@@ -32,7 +33,11 @@ _LISTED_PER_MEMBER = 1000  # Only the whole store can be listed, so in a large o
 _TORCHS = dist.TCPStore, dist.FileStore, dist.HashStore
 _TOKEN = re.compile("[0-9a-f]{32}")
 
-_closed: deque[tuple[Hashable, str, int]] = deque(maxlen=4096)  # The store's address, the token and the size.
+# The store's address, the token, the size, and how many members have to close the group.
+_closed: deque[tuple[Hashable, str, int, int]] = deque(maxlen=4096)
+# By root store and token. Without a listing, only a group's own store reaches its holder, since no prefix can be read
+# back. An entry goes with the root's Python object, so it keeps no port or file open.
+_prefixes = weakref.WeakKeyDictionary[Any, dict[str, Any]]()
 os.register_at_fork(after_in_child=_closed.clear)
 
 
@@ -47,10 +52,15 @@ def key_of(token: str, name: str = "state") -> str:
 
 def base_for(store: Any, token: str, rank: int) -> Any:
     """Return the store in which a group puts its keys, under its token. The caller keeps it while a plugin uses it."""
+    if _needs_lists(root := root_of(store)):
+        _prefixes.setdefault(root, {})[token] = dist.PrefixStore("c10dplug", store)
+    return findable(store, token, rank)
+
+
+def findable(store: Any, token: str, rank: int) -> Any:
+    """Return a store in which a sweep finds the keys with `token` in their names."""
     root = root_of(store)
-    if _can_list(root) or not isinstance(root, _TORCHS):
-        return store
-    return ListingStore(root, token, key_of(token, f"keys/{rank}"))  # No prefix can be read back to delete a key.
+    return ListingStore(root, token, key_of(token, f"keys/{rank}")) if _needs_lists(root) else store
 
 
 def archived(root: Any, token: str) -> str:
@@ -64,17 +74,23 @@ def address_of(store: Any) -> Hashable:
     return root.path if isinstance(root, dist.FileStore) else id(root)
 
 
-def note_closed(address: Hashable, token: str, size: int = 1) -> None:
+def note_closed(address: Hashable, token: str, size: int) -> None:
     """Note that one of `size` members has done with a group."""
-    _closed.append((address, token, size))
+    _closed.append((address, token, size, size))
 
 
-def succeed(store: Any, token: str) -> None:
+def note_abandoned(store: Any, token: str, size: int) -> None:
+    """Note a group that no member will close."""
+    _closed.append((address_of(store), token, size, 1))
+
+
+def succeed(store: Any, token: str, size: int) -> None:
     """Take over a prefix that serves one group at a time. The last one's processes may have ended with no word."""
-    if _can_list(root_of(store)):
+    if (can_list := _can_list(root := root_of(store))) or _needs_lists(root):
         if earlier := peek(store, "holder"):
-            note_closed(address_of(store), earlier)
-        store.multi_set([f"{token}/holder", "holder"], ["", token])
+            note_abandoned(store, earlier, size)
+        keys = [f"{token}/holder", "holder"] if can_list else ["holder"]  # The first shows a listing the prefix.
+        store.multi_set(keys, [token] * len(keys))
 
 
 def sweep(store: Any) -> None:
@@ -90,10 +106,13 @@ def sweep(store: Any) -> None:
             call_bounded(lambda: _sweep(root_of(store), groups), STORE_SECONDS)
 
 
-def _sweep(root: Any, groups: list[tuple[str, int]]) -> None:
-    ended = [(token, size) for token, size in groups if _end(root, token, size)]
+def _sweep(root: Any, groups: list[tuple[str, int, int]]) -> None:
+    prefixes = {token: _take_prefix(token) for token, _, _ in groups}
+    ended = [(token, size) for token, size, closers in groups if _end(root, token, closers)]
     if not _can_list(root):
         for token, size in ended:
+            if (prefix := prefixes[token]) is not None and peek(prefix, holder := f"{size}/holder") == token:
+                prefix.delete_key(holder)
             for rank in range(size):
                 delete_listed(root, token, key_of(token, f"keys/{rank}"))
     elif ended:
@@ -104,13 +123,20 @@ def _sweep(root: Any, groups: list[tuple[str, int]]) -> None:
             _delete_ended(root)
 
 
-def _end(root: Any, token: str, size: int) -> bool:
+def _take_prefix(token: str) -> Any:
+    for reference in _prefixes.keyrefs():
+        if (root := reference()) is not None and (prefix := _prefixes[root].pop(token, None)) is not None:
+            return prefix
+    return None
+
+
+def _end(root: Any, token: str, closers: int) -> bool:
     """Say whether it falls to this process to delete the group's keys."""
     if not (state := peek(root, key_of(token))):
         return False
     if state != HEALTHY:
         set_default(root, _ARCHIVE, token, state, _ARCHIVED)
-    elif size > 1 and root.add(key_of(token, "closed"), 1) < size:
+    elif closers > 1 and root.add(key_of(token, "closed"), 1) < closers:
         return False
     if not root.delete_key(key_of(token)):
         return False
@@ -127,6 +153,10 @@ def _delete_ended(root: Any) -> None:
             if key.endswith("/holder") and peek(root, holder := key.replace(f"{token}/", "")) == token:
                 root.delete_key(holder)
             root.delete_key(key)
+
+
+def _needs_lists(root: Any) -> bool:
+    return isinstance(root, _TORCHS) and not _can_list(root)
 
 
 def _can_list(root: Any) -> bool:

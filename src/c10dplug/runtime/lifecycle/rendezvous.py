@@ -48,79 +48,81 @@ class _Meeting:
         try:
             highest = self._gather(token, offer) if self._size > 1 else offer
         except RuntimeError:
-            leftovers.note_closed(leftovers.address_of(store), token)
+            leftovers.note_abandoned(store, token, self._size)
             raise
         if is_exclusive:
-            leftovers.succeed(store, token)
+            leftovers.succeed(store, token, self._size)
         return Agreement(token, highest)
 
     def _gather(self, token: str, offer: int) -> int:
-        store, verdict = self._store, f"{token}/verdict"
+        store, verdict = leftovers.findable(self._store, token, 0), f"{token}/verdict"
         self._open(token)
         present: dict[int | None, str] = {peer: f"{token}/here/{peer}" for peer in range(1, self._size)}
         try:
-            self._await(present)
+            self._await(store, present)
             while not store.check(list(present.values())):  # One has given up meanwhile.
-                self._await(present)
+                self._await(store, present)
         except dist.DistStoreError:
-            self._delete("open")
+            _delete(self._store, "open")
             store.set(verdict, _VOID)
             raise
-        self._delete("open")
+        _delete(self._store, "open")
         if store.check([f"{token}/highest"]):
             offer = max(offer, int(store.get(f"{token}/highest")))
-            self._delete(f"{token}/highest")
+            _delete(store, f"{token}/highest")
         store.set(verdict, str(offer))
-        self._await({None: f"{token}/all-informed"})  # This rank may host the store, so it leaves last.
-        self._delete(verdict, f"{token}/informed", f"{token}/all-informed")
+        self._await(store, {None: f"{token}/all-informed"})  # This rank may host the store, so it leaves last.
+        _delete(store, verdict, f"{token}/informed", f"{token}/all-informed")
         return offer
 
     def _open(self, token: str) -> None:
         """Replace the meeting of a rank 0 that has died in it, or one that the store could not delete."""
-        store = self._store
-        earlier = store.get("open").decode() if store.check(["open"]) else None
-        store.set("open", token)
+        earlier = self._store.get("open").decode() if self._store.check(["open"]) else None
+        self._store.set("open", token)
         if earlier is not None:
+            store = leftovers.findable(self._store, earlier, 0)
             if store.compare_set(f"{earlier}/verdict", "", _VOID) == _VOID:
-                leftovers.note_closed(leftovers.address_of(store), earlier)
+                leftovers.note_abandoned(self._store, earlier, self._size)
             store.set(f"{earlier}/replaced", "")
 
     def attend(self, rank: int, offer: int) -> Agreement:
-        store, past = self._store, None
+        past = None
         while True:
-            self._await({None if past else 0: "open"})
-            if (token := store.get("open").decode()) == past:
-                self._await({0: f"{token}/replaced"})
-            elif not store.check([f"{token}/verdict"]) and (verdict := self._join(token, rank, offer)) != _VOID:
+            self._await(self._store, {None if past else 0: "open"})
+            store = leftovers.findable(self._store, token := self._store.get("open").decode(), rank)
+            if token == past:
+                self._await(store, {0: f"{token}/replaced"})
+            elif not store.check([f"{token}/verdict"]) and (verdict := self._join(store, token, rank, offer)) != _VOID:
                 break
             past = token
         if store.add(f"{token}/informed", 1) == self._size - 1:
             store.set(f"{token}/all-informed", "")
         return Agreement(token, int(verdict))
 
-    def _join(self, token: str, rank: int, offer: int) -> bytes:
-        store, here, highest = self._store, f"{token}/here/{rank}", ""
+    def _join(self, store: Any, token: str, rank: int, offer: int) -> bytes:
+        here, highest = f"{token}/here/{rank}", ""
         while int(highest or 0) < offer:
             highest = store.compare_set(f"{token}/highest", highest, str(offer)).decode()
         store.set(here, "")
         try:
-            self._await({None: f"{token}/verdict"})
+            self._await(store, {None: f"{token}/verdict"})
         finally:
-            self._delete(here)
+            _delete(store, here)
         return store.get(f"{token}/verdict")
 
-    def _delete(self, *keys: str) -> None:
-        with contextlib.suppress(RuntimeError):  # Not every store can.
-            for key in keys:
-                self._store.delete_key(key)
-
-    def _await(self, keys: dict[int | None, str]) -> None:
+    def _await(self, store: Any, keys: dict[int | None, str]) -> None:
         """Wait for keys, given by the rank that sets each."""
         try:
-            self._store.wait(list(keys.values()), timedelta(seconds=max(0.001, self._deadline - time.monotonic())))
+            store.wait(list(keys.values()), timedelta(seconds=max(0.001, self._deadline - time.monotonic())))
         except RuntimeError as error:
             if time.monotonic() < self._deadline - 0.01:
                 raise
-            absent = [rank for rank, key in keys.items() if rank is not None and not self._store.check([key])]
+            absent = [rank for rank, key in keys.items() if rank is not None and not store.check([key])]
             who = f"ranks {absent}" if absent else "the other ranks"
             raise dist.DistStoreError(f"timed out after {self._timeout} while waiting for {who} to join") from error
+
+
+def _delete(store: Any, *keys: str) -> None:
+    with contextlib.suppress(RuntimeError):  # Not every store can.
+        for key in keys:
+            store.delete_key(key)
