@@ -2,15 +2,17 @@
 
 import dataclasses
 import gc
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from c10dplug import backend_of, register_plugin
-from c10dplug.kits import LibraryCommunicator
+from c10dplug.kits import LibraryCommunicator, library_memory
 from c10dplug.loading import catalog
 from demo import needs_demo, run_on_demo
+from recording import eventually
 
 pytestmark = needs_demo
 CALLS = []
@@ -50,34 +52,77 @@ def test_all_to_all_gather_and_scatter_need_no_second_communicator(backend, comm
     assert run_on_demo(_exchanges, backend=backend, size=3) == [expected] * 3
 
 
-def _memory(rank):
-    from torch_demo.controls import held, host_waits
+def allocate(count):
+    return backend_of().allocate_tensor(count, dtype=torch.int32, device=torch.device("demo"))
 
-    backend, side = backend_of(), torch.Stream("demo")
-    allocate = lambda count: backend.allocate_tensor(count, dtype=torch.int32, device=torch.device("demo"))  # noqa: E731
-    copy, waits = torch.empty(1000, dtype=torch.int32, device="demo"), host_waits()
-    with held():
-        copy.copy_(first := allocate(1000).fill_(1))
-        address = first.data_ptr()
-        del first
-        backend.mem_allocator.empty_cache()  # The stream is busy, so the block stays.
-        with side:
-            assert allocate(1000).data_ptr() != address
-        assert allocate(990).fill_(2).data_ptr() == address
-        assert (host_waits(), backend.mem_allocator.live_bytes()) == (waits, 0)
-    assert copy.tolist() == [1] * 1000
 
-    freed, blocks = [], backend.mem_allocator._blocks
+def watch_frees():
+    freed, blocks = [], backend_of().mem_allocator._blocks
     call = blocks._call
     blocks._call = lambda name, *args: (name == "MemFree" and freed.append(*args), call(name, *args))
-    with pytest.raises(dist.DistBackendError, match="dcclMemAlloc failed"):
-        allocate(2**58)
-    assert len(freed) == 2
-    address = allocate(1).data_ptr()
+    return freed
+
+
+def _on_another_stream(rank):
+    from torch_demo.controls import held
+
+    side, freed = torch.Stream("demo"), watch_frees()
+    for count, records in (1000, False), (2000, True):
+        copy, first = torch.empty(count, dtype=torch.int32, device="demo"), allocate(count).fill_(1)
+        address = first.data_ptr()
+        torch.accelerator.synchronize()
+        with held(side):
+            with side:
+                copy.copy_(first)
+            if records:
+                first.record_stream(side)
+            del first
+            assert allocate(count).fill_(2).data_ptr() != address
+            backend_of().mem_allocator.empty_cache()
+            assert address not in freed and not side.query()  # So nothing has waited for it.
+        side.synchronize()
+        assert copy.tolist() == [1] * count
+        kept = []
+        eventually(lambda: kept.append(allocate(count - 5)) or kept[-1].data_ptr() == address)  # noqa: B023
+
+
+def test_freed_memory_is_left_alone_until_every_stream_has_passed():
+    run_on_demo(_on_another_stream, backend="dccl-library", size=1)
+
+
+def _in_a_loop(rank):
+    from torch_demo.controls import held
+
+    library_memory._PATIENCE_SECONDS, library_memory._SPARE_BYTES = 60, 16 << 20
+    with held(seconds=1):  # The host is far ahead.
+        assert len({allocate(2**20).data_ptr() for _ in range(200)}) <= 5
+
+    library_memory._PATIENCE_SECONDS, start = 0.5, time.monotonic()
+    with held(stuck := torch.Stream("demo")):
+        for _ in range(100):
+            allocate(2**20)
+        assert not stuck.query() and time.monotonic() - start < 25
+
+
+def test_a_loop_takes_bounded_memory_and_passes_a_stuck_stream():
+    run_on_demo(_in_a_loop, backend="dccl-library", size=1)
+
+
+def _giving_back(rank):
+    from torch_demo.controls import held
+
+    side, freed = torch.Stream("demo"), watch_frees()
+    with held(side, seconds=1.5):
+        addresses = [allocate(1000).data_ptr()]
+        with pytest.raises(dist.DistBackendError, match="dcclMemAlloc failed"):
+            allocate(2**58)
+        assert side.query() and freed == addresses
+    addresses.append(allocate(1).data_ptr())
+    assert backend_of().mem_allocator.live_bytes() == 0
     dist.destroy_process_group()
     gc.collect()
-    assert freed[2:] == [address]
+    assert freed == addresses
 
 
-def test_freed_memory_is_reused_in_stream_order_without_a_wait():
-    run_on_demo(_memory, backend="dccl-library", size=1)
+def test_memory_goes_back_when_the_library_has_none_and_when_the_group_ends():
+    run_on_demo(_giving_back, backend="dccl-library", size=1)

@@ -244,6 +244,27 @@ def test_memory_pools_get_the_librarys_memory(tmp_path):
     run_simulated(_pools, str(tmp_path / "pool.so"), size=1, backend=None)
 
 
+def _freed_around_a_capture(rank):
+    nccl = start(rank, 1)
+    device = torch.device("cuda", 0)
+    allocate = lambda: backend_of().allocate_tensor(4, dtype=torch.float32, device=device)  # noqa: E731
+    tensors = [allocate() for _ in range(3)]
+    allocator = backend_of()._group._connection.links[0].communicator._allocator_on(device)
+    counter = torch.zeros(1, device=device)
+    tensors.pop(), allocate()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tensors.pop()
+        with ThreadPoolExecutor(1) as other:  # Its stream is not capturing.
+            other.submit(allocator.empty_cache).result()
+        counter += 1
+    graph.replay()
+    assert (counter.item(), nccl.violations()) == (1, [])
+
+
+def test_freed_memory_does_not_break_a_capture():
+    run_simulated(_freed_around_a_capture, size=1, backend=None)
+
+
 def _without_native_handle(rank):
     accelerator_of(torch.device("cuda", 0)).current_stream = object  # As on torch 2.8.
     nccl = start(rank, 1)

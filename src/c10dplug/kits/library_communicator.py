@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_size_t, c_void_p
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -18,12 +18,14 @@ from c10dplug.devices import accelerator_of, current_device, on_device
 from c10dplug.hookspec import GroupContext, ReduceOp, hookimpl
 from c10dplug.kits.binding import Binding
 from c10dplug.kits.library_handle import ABORT, BATCH, DESTROY, GuardedHandle
-from c10dplug.kits.library_memory import LibraryAllocator
 from c10dplug.kits.library_placement import (
     connected_devices,
     native_stream,
     ranks_trust_current_devices,
 )
+
+if TYPE_CHECKING:
+    from c10dplug.kits.library_memory import LibraryAllocator
 
 _NO_COLOR = -1
 STEPS = "transfer", "stream", "call"
@@ -309,6 +311,8 @@ class LibraryCommunicator:
                 return torch.empty(numel, dtype=dtype, device=device)
 
     def _allocator_on(self, device: torch.device) -> LibraryAllocator:
+        from c10dplug.kits.library_memory import LibraryAllocator  # Describing a plugin does not load the runtime.
+
         if device not in self._allocators:
             self._allocators[device] = LibraryAllocator(self._binding, device, self._streams)
         return self._allocators[device]

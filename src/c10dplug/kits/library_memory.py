@@ -6,7 +6,10 @@ import collections
 import contextlib
 import ctypes
 import functools
+import math
+import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,28 +17,34 @@ import torch.distributed as dist
 
 from c10dplug.devices import accelerator_of, on_device
 from c10dplug.kits.binding import Binding
+from c10dplug.runtime.process import captures
+from c10dplug.runtime.process.threads import Recurring, wait_until
 
 _LEAST_BYTES = 512
+_PAGE_BYTES = 2 << 20  # What the smallest block may cost, as with ncclMemAlloc.
+# How far the host may run ahead of the device: so many bytes in all or, beyond those, so many blocks of each size.
+_SPARE_BYTES, _SPARE_BLOCKS = 1 << 30, 4
+_PATIENCE_SECONDS = 1.0  # After which a stream may be stuck in an operation that needs this thread to go on.
 
 
 class LibraryAllocator:
     """An ``Allocator``. It holds no communicator, so its tensors can outlive their group."""
 
     def __init__(self, binding: Binding, device: torch.device, streams: bool) -> None:
-        self._blocks, self._device, self._streams = _blocks_of(binding, device), device, streams
+        self._blocks, self._device, self._streams = _blocks_of(binding, device, streams), device, streams
         self._sizes: dict[int, int] = {}
 
     def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if not 0 <= (size := numel * dtype.itemsize) < 2**62:  # ctypes would wrap it around.
             raise ValueError(f"cannot allocate {numel} elements of {dtype}")
         with on_device(self._device):  # Asking opens the current device, which may be another rank's.
-            stream = accelerator_of(self._device).current_stream() if self._streams else None
-            is_in_graph = stream is not None and accelerator_of(self._device).is_capturing(stream)
-        address = self._blocks.take(stream, size)
+            accelerator = accelerator_of(self._device) if self._streams else None
+            is_in_graph = accelerator is not None and accelerator.is_capturing(accelerator.current_stream())
+        address = self._blocks.take(size, is_in_graph)
         self._sizes[address] = size
         storage = torch._C._construct_storage_from_data_pointer(address, self._device, size)
         # torch keeps a storage's Python object for as long as any tensor uses the storage.
-        weakref.finalize(storage, self._free, address, stream, is_in_graph).atexit = False
+        weakref.finalize(storage, self._free, address, is_in_graph).atexit = False
         return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,), (1,))
 
     def owns(self, tensor: torch.Tensor) -> bool:
@@ -46,54 +55,84 @@ class LibraryAllocator:
         return sum(list(self._sizes.values()))
 
     def empty_cache(self) -> None:
-        """Give the library back the freed blocks whose streams are idle."""
-        self._blocks.release(waits=False)
+        """Give the library back the freed blocks that the device has done with."""
+        self._blocks.release(_PATIENCE_SECONDS)
 
-    def _free(self, address: int, stream: torch.Stream | None, is_in_graph: bool) -> None:
+    def _free(self, address: int, is_in_graph: bool) -> None:
         size = self._sizes.pop(address)
         if not is_in_graph:  # Nothing tells us of the last replay.
-            self._blocks.give_back(stream, size, address)
+            self._blocks.give_back(size, address)
 
 
 class _Blocks:
-    """Kernels may still use a block that the host has freed. As in torch's caching allocators, only the stream that it
-    was allocated on gets it again, so nothing has to wait.
+    """Kernels may still use a block that the host has freed, so it rests until a helper has synchronised the device.
 
-    It has no lock, since the garbage collector can give a block back at any point.
+    Events would not do: nothing tells us which streams have used a block, as `record_stream` reaches only torch's own
+    allocators. And a free takes no lock and wakes no helper, since the garbage collector can make one at any point.
     """
 
-    def __init__(self, binding: Binding, device: torch.device) -> None:
-        self._binding, self._device = binding, device
-        self._free: dict[tuple[torch.Stream, int], list[int]] = collections.defaultdict(list)
+    def __init__(self, binding: Binding, device: torch.device, streams: bool) -> None:
+        self._binding, self._device, self._streams = binding, device, streams
+        # Both by size. Only the helper takes from the first.
+        self._resting: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
+        self._ready: dict[int, list[int]] = collections.defaultdict(list)
+        self._reclaiming, self._synchronising_since = Recurring(self._reclaim), math.inf
 
-    def take(self, stream: torch.Stream | None, size: int) -> int:
-        if stream is None:
+    def take(self, size: int, is_in_graph: bool) -> int:
+        if not self._streams:
             return self._allocate(max(size, 1))
+        ready = self._ready[size := _rounded(size)]
+        if not is_in_graph:
+            self._catch_up(_PATIENCE_SECONDS, lambda: ready or not self._has_too_many(size))
         with contextlib.suppress(IndexError):
-            return self._free[stream, _rounded(size)].pop()
-        try:
-            return self._allocate(_rounded(size))
-        except dist.DistBackendError:
-            self.release(waits=True)
-            return self._allocate(_rounded(size))
+            return ready.pop()
+        if not is_in_graph:
+            for patience in 0, math.inf:
+                with contextlib.suppress(dist.DistBackendError):
+                    return self._allocate(size)
+                self.release(patience)
+        return self._allocate(size)
 
-    def give_back(self, stream: torch.Stream | None, size: int, address: int) -> None:
-        if stream is None:
-            self._call("MemFree", address)
+    def give_back(self, size: int, address: int) -> None:
+        if self._streams:
+            self._resting[_rounded(size)].append(address)
         else:
-            self._free[stream, _rounded(size)].append(address)
+            self._call("MemFree", address)
 
-    def release(self, waits: bool) -> None:
-        for (stream, _), addresses in self._free.copy().items():
-            with contextlib.suppress(IndexError), on_device(self._device):
-                while True:
-                    address = addresses.pop()  # First, so that the stream is asked about all its uses.
-                    if waits:
-                        stream.synchronize()
-                    elif not stream.query():
-                        addresses.append(address)
-                        break
-                    self._call("MemFree", address)
+    def release(self, patience: float) -> None:
+        if patience:
+            self._catch_up(patience)
+        with _outside_captures() as is_outside:
+            for addresses in self._ready.copy().values():
+                with contextlib.suppress(IndexError):
+                    while is_outside:
+                        self._call("MemFree", addresses.pop())
+
+    def _has_too_many(self, size: int) -> bool:
+        if len(self._resting[size]) < _SPARE_BLOCKS:
+            return False
+        kept = [*self._resting.copy().items(), *self._ready.copy().items()]
+        return sum(max(each, _PAGE_BYTES) * len(addresses) for each, addresses in kept) >= _SPARE_BYTES
+
+    def _catch_up(self, patience: float, suffices: Callable[[], object] = bool) -> None:
+        """Have the resting blocks made ready, and wait for that, unless a synchronisation outlasts `patience`."""
+        if any(self._resting.copy().values()):
+            has_run = self._reclaiming.wake()
+            wait_until(lambda: suffices() or has_run() or time.monotonic() - self._synchronising_since > patience)
+
+    def _reclaim(self) -> None:
+        counts = {size: len(addresses) for size, addresses in self._resting.copy().items() if addresses}
+        with _outside_captures() as is_outside:
+            if not counts or not is_outside:
+                return
+            self._synchronising_since = time.monotonic()
+            try:
+                with on_device(self._device):
+                    getattr(torch.get_device_module(self._device), "synchronize", torch.accelerator.synchronize)()
+            finally:
+                self._synchronising_since = math.inf
+        for size, count in counts.items():
+            self._ready[size].extend([self._resting[size].popleft() for _ in range(count)])
 
     def _allocate(self, size: int) -> int:
         self._call("MemAlloc", ctypes.byref(pointer := ctypes.c_void_p()), size)
@@ -105,6 +144,11 @@ class _Blocks:
 
 
 _blocks_of = functools.cache(_Blocks)
+
+
+def _outside_captures() -> contextlib.AbstractContextManager[bool]:
+    """It names no device, since even a thread that may query events must not synchronise during a capture."""
+    return captures.kept_still("")
 
 
 def _rounded(size: int) -> int:
