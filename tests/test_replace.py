@@ -56,6 +56,15 @@ def test_a_program_runs_on_the_plugin_and_sees_the_name_that_it_gave(backend):
     assert run_ranks(_names, backend, True, backend=None, env=typed) == stock
 
 
+def _alone_with_the_variable(rank):
+    with pytest.raises(dist.DistStoreError, match="This rank has C10DPLUG_REPLACE=gloo=plug-gloo, and every rank"):
+        dist.init_process_group("gloo", None, timedelta(seconds=0.2), 2, 0, dist.HashStore())
+
+
+def test_a_rank_whose_peers_do_not_come_names_the_variable():
+    run_ranks(_alone_with_the_variable, size=1, backend=None, env={"C10DPLUG_REPLACE": "gloo=plug-gloo"})
+
+
 def _mistakes(rank):
     for value, message in [
         ("plug-shm", "not of the form BACKEND=PLUGIN"),

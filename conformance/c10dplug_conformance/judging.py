@@ -51,6 +51,7 @@ class Judge:
                 "time_scale": request.time_scale,
             },
             command=request.command,
+            starts=request.starts,
             invocation=request.invocation,
             large=request.large,
         )

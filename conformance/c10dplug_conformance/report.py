@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 
 from . import uses
 from .bases import all_bases
+from .commands import Start, spell
 from .model import MUST, Case, Clause
 from .status import ExitStatus
 
@@ -150,6 +150,7 @@ class Report:
     world_size: int = 0
     environment: dict[str, Any] = field(default_factory=dict)
     command: tuple[str, ...] = ()
+    starts: tuple[Start, ...] = ()
     invocation: tuple[str, ...] = ()
     large: bool = False
     #: Why this run cannot end as conformant, whatever its cases show.
@@ -225,8 +226,8 @@ class Report:
             **{key: value for key, value in optional.items() if value},
             "capabilities": sorted(self.capabilities),
             "environment": self.environment,
-            "command": shlex.join(self.command),
-            "invocation": shlex.join(self.invocation or self.command),
+            "command": spell(self.command, self.starts),
+            "invocation": spell(self.invocation or self.command),
             "large": self.large,
             "seconds": round(self.seconds, 1),
             "counts": {outcome.value: counts[outcome] for outcome in Outcome},
@@ -236,7 +237,7 @@ class Report:
             "without_inductor": [each.case.id for each in self.results if each.notes.get("compiler") == "aot_eager"],
             "stale_deviations": self.stale_deviations,
             "clauses": [clause_to_json(clause) for clause in clauses.values()],
-            "cases": [case_to_json(result, self.command) for result in self.results],
+            "cases": [case_to_json(result, self.command, self.starts) for result in self.results],
         }
         return document | {"uses": uses.states(document)}
 
@@ -249,14 +250,15 @@ def clause_to_json(clause: Clause) -> dict[str, Any]:
     return texts | {"needs": sorted(clause.needs), "basis": all_bases()[clause.id]}
 
 
-def case_to_json(result: Result, command: Sequence[str]) -> dict[str, Any]:
+def case_to_json(result: Result, command: Sequence[str], starts: Sequence[Start] = ()) -> dict[str, Any]:
     case = result.case
+    alone = [*command, *(["--large"] if case.large else []), "-k", case.id]
     optional = {
         "reason": result.reason,
         "notes": result.notes,
         "failures": [asdict(failure) for failure in result.failures],
         "output": {str(rank): text for rank, text in result.output.items()},
-        "rerun": shlex.join([*command, *(["--large"] if case.large else []), "-k", case.id]) if result.failures else "",
+        "rerun": spell(alone, starts) if result.failures else "",
     }
     return {
         "id": case.id,

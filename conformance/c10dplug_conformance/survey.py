@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from .revision import revision
+from .variables import shown_variables
 
 OF_TORCH_AND_THE_SUITE = "TORCH_DISTRIBUTED_", "C10DPLUG_"
 _BUILT_IN = "gloo", "nccl", "mpi", "ucc", "xccl"
@@ -106,7 +107,3 @@ def host_environment() -> dict[str, Any]:
         "cpus": os.cpu_count(),
         "variables": shown_variables((*_OF_LIBRARIES, *OF_TORCH_AND_THE_SUITE)),
     }
-
-
-def shown_variables(prefixes: tuple[str, ...]) -> dict[str, str]:
-    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)}

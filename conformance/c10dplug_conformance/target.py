@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .commands import Start
+
 DEFAULT_WORLD_SIZE = 4
 
 
@@ -43,6 +45,8 @@ class Request:
     time_scale: float = 1.0
     #: The words of a command that repeats this run, without its filters and report files.
     command: tuple[str, ...] = ()
+    #: How each host starts that command, if several have to.
+    starts: tuple[Start, ...] = ()
     #: The words that the user typed.
     invocation: tuple[str, ...] = ()
 

@@ -79,6 +79,10 @@ class Terminal:
             f"torch {environment['torch']}, Python {environment['python']}",
             "bold",
         )
+        if hosts := document.hosts_of(environment, document.HOSTS_NAMED):
+            self._line(f"hosts: {hosts}")
+        for difference in document.differences(environment):
+            self._line(difference, "yellow")
         if environment.get("library"):
             self._line(f"library: {environment['library']}")
         self._line(f"claims: {', '.join(['core', *sorted(report.capabilities)])}")
@@ -109,7 +113,7 @@ class Terminal:
 
     def _show_failure(self, result: Result) -> None:
         assert self._report is not None
-        cause = self._causes.add(case_to_json(result, self._report.command))
+        cause = self._causes.add(case_to_json(result, self._report.command, self._report.starts))
         if len(cause.cases) == 1:
             self._console.print()
             for style, line in describe_cause(cause, clause_to_json(result.case.clause)):
@@ -192,6 +196,8 @@ class Terminal:
         for meaning, ids in document.breaches(report).items():
             self._line(f"{meaning}: {', '.join(ids)}")
         size = f" at world size {report['world_size']}" if report["world_size"] else ""
+        if len(report["environment"].get("hosts", ())) > 1:
+            size += f" on {document.hosts_of(report['environment'], document.HOSTS_NAMED)}"
         colour = _VERDICT_COLOURS[Verdict(report["verdict"])]
         self._line(f"{report['backend']}{size}: {report['verdict']}", f"bold {colour}")
 
@@ -217,7 +223,7 @@ def describe_cause(cause: Cause, clause: Document) -> list[tuple[str | None, str
         lines += [
             ("dim", f"  rank {rank} wrote: {line[:200]}") for line in output[rank].splitlines()[-_LINES_OF_OUTPUT:]
         ]
-    return [*lines, ("dim", f"  rerun: {case['rerun']}")]
+    return [*lines, *(("dim", f"  rerun: {line}") for line in case["rerun"].splitlines())]
 
 
 def _is_chosen(report: Document) -> bool:

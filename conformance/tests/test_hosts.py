@@ -1,4 +1,4 @@
-"""The suite under torchrun, across two network namespaces."""
+"""The suite under torchrun, across two hosts."""
 
 import json
 
@@ -30,7 +30,7 @@ def test_one_merged_report_that_survives_a_crash(hosts, tmp_path):
 def test_two_hosts_are_conformant(hosts):
     results = torchrun_on(hosts, [*CONFORM, "plug-gloo"], ranks_per_host=2)
     assert [status for status, _ in results] == [0, 0], results
-    assert "plug-gloo at world size 4: conformant" in results[0][1]
+    assert "plug-gloo at world size 4 on node1 (2 ranks), node2 (2 ranks): conformant" in results[0][1]
 
 
 def test_world_size_must_match_the_launcher():

@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import sys
+import time
 
 import pytest
 
@@ -30,6 +31,14 @@ SLURM, OPEN_MPI, MPICH = (
     "PMI_RANK PMI_SIZE",
 )
 KILLED = "ERR-6[killed-all_reduce]"
+#: As Open MPI 5 does, the survivor leaves before the launcher can end it.
+LEAVING = """
+import os, time
+from c10dplug_conformance.kit import internals
+internals.set_timeout = lambda *_: (time.sleep(0.1), os._exit(14))
+kill = os.kill
+os.kill = lambda *arguments: (time.sleep(5), kill(*arguments))
+"""
 
 
 @pytest.fixture
@@ -60,6 +69,41 @@ def test_a_launcher_that_ends_the_job(command):
     assert (failed.failures[0].rank, failed.failures[0].observed) == (1, "killed by SIGSEGV")
     assert "in broadcast" in failed.failures[0].detail
     assert report.out_of_reach() == [KILLED]
+
+
+@pytest.mark.parametrize(("variables", "outcome"), [(OPEN_MPI, "not-run"), (SLURM, "failed")])
+def test_a_survivor_that_ends_itself_fails_only_if_the_launcher_would_have_spared_it(
+    variables, outcome, command, tmp_path
+):
+    (tmp_path / "leaving.py").write_text(LEAVING)
+    path = {"PYTHONPATH": str(tmp_path)}
+    with contextlib.closing(CommandLauncher(command(variables), 2, 2, variables=path)) as launcher:
+        report = judge(launcher, "plug-gloo", KILLED, imports=("leaving",))
+    (result,) = [result for result in report.results if result.case.id == KILLED]
+    assert result.outcome.value == outcome
+    assert report.out_of_reach() == [KILLED] * (outcome == "not-run")
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_a_rank_that_cannot_start_is_reported_while_the_launcher_goes_on(live, command, capfd):
+    without_the_address = "sh -c '[ $SLURM_PROCID = 0 ] || unset C10DPLUG_DRIVER; exec \"$@\"' sh"
+    began = time.monotonic()
+    with (
+        contextlib.closing(CommandLauncher(f"{command(SLURM)} {without_the_address}", 2, 2, live)) as launcher,
+        pytest.raises(CannotRunError, match="could not start all its ranks") as error,
+    ):
+        launcher.launch(2)
+    assert time.monotonic() - began < 20
+    assert "did not pass on the variable C10DPLUG_DRIVER" in (capfd.readouterr().err if live else str(error.value))
+
+
+def test_a_launcher_that_waits_is_heard(capfd):
+    with (
+        contextlib.closing(CommandLauncher("sh -c 'echo queued; sleep 60'", 2, 2, time_scale=0.01)) as launcher,
+        pytest.raises(CannotRunError, match="had started 0 ranks after 3 s"),
+    ):
+        launcher.launch(2)
+    assert "has started 0 ranks, and has 3 s for all\nqueued" in capfd.readouterr().err
 
 
 def test_bench(command):

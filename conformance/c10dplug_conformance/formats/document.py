@@ -24,6 +24,7 @@ OUTCOMES = tuple(outcome.value for outcome in Outcome)
 #: The outcomes that count against the backend.
 BROKEN = tuple(outcome.value for outcome in Outcome if outcome.counts_against)
 
+HOSTS_NAMED = 4
 _CASES_NAMED = 4
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -175,6 +176,25 @@ def device_of(report: Document) -> str:
     return f"simulated {device}".strip() if "simulation" in report else device
 
 
+def hosts_of(environment: Document, most: int | None = None) -> str:
+    """Empty if the ranks were the command's own children."""
+    hosts = environment.get("hosts", ())
+    return _listed([f"{host['name']} ({host['ranks']} rank{'s' * (host['ranks'] > 1)})" for host in hosts], most)
+
+
+def differences(environment: Document) -> list[str]:
+    return [
+        f"hosts differ in {fact}: "
+        + _listed([f"{value} on {_listed(names, HOSTS_NAMED)}" for value, names in holders.items()], HOSTS_NAMED, "; ")
+        for fact, holders in environment.get("differences", {}).items()
+    ]
+
+
+def _listed(items: Sequence[str], most: int | None, separator: str = ", ") -> str:
+    shown = items[:most]
+    return separator.join(shown) + (f" and {len(items) - len(shown)} more" if len(shown) < len(items) else "")
+
+
 def left_out(report: Document) -> list[str]:
     """What another choice of flags would have run."""
     said = []
@@ -200,7 +220,7 @@ def caveats(report: Document) -> list[str]:
     if eager := report["without_inductor"]:
         clauses = ", ".join(clauses_of(report, eager))
         said.append(f"torch.compile ran without Inductor, which cannot serve this device: {clauses} used aot_eager")
-    said += left_out(report)
+    said += differences(report["environment"]) + left_out(report)
     out_of_reach = set(report["out_of_reach"])
     by_reason: dict[str, list[str]] = {}
     for case in report["cases"]:

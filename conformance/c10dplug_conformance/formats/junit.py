@@ -5,13 +5,16 @@ from __future__ import annotations
 from xml.etree import ElementTree
 
 from .. import bases
-from .document import Document, by_clause, caveats, describe_failure, left_out, printable
+from .document import HOSTS_NAMED, Document, by_clause, caveats, describe_failure, hosts_of, left_out, printable
 
 
 def to_junit(report: Document) -> str:
     root = ElementTree.Element("testsuites", name=printable(report["backend"]), time=str(report["seconds"]))
+    hosts = {"hostname": named} if (named := hosts_of(report["environment"], HOSTS_NAMED)) else {}
     for clause, cases in by_clause(report):
-        suite = _add(root, "testsuite", name=clause["id"], time=f"{sum(case['seconds'] for case in cases):.3f}")
+        suite = _add(
+            root, "testsuite", name=clause["id"], time=f"{sum(case['seconds'] for case in cases):.3f}", **hosts
+        )
         for case in cases:
             _add_case(suite, report, clause, case)
     _add_verdict(root, report)

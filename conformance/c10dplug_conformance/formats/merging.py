@@ -101,13 +101,25 @@ def _checksum(value: object) -> str:
 
 
 def _environment(base: Document, parts: Sequence[Document]) -> Document:
-    """A variable, such as the name of an interface, may differ between machines. All its values are shown."""
+    """Hosts, and variables such as the name of an interface, may differ between parts. All their values are shown."""
     each = [part["environment"].get("variables", {}) for part in parts]
     variables = {
         name: " or ".join(dict.fromkeys(variables.get(name, "(unset)") for variables in each))
         for name in sorted(set().union(*each))
     }
-    return base["environment"] | {"variables": variables, "parts": base["part"]["count"]}
+    merged = base["environment"] | {"variables": variables, "parts": base["part"]["count"]}
+    if "hosts" in merged:
+        merged["hosts"] = [
+            alike[0] | {"name": " or ".join(dict.fromkeys(host["name"] for host in alike))}
+            for alike in zip(*(part["environment"]["hosts"] for part in parts), strict=True)
+        ]
+    differences: dict[str, dict[str, list[str]]] = {}
+    for part in parts:
+        for fact, holders in part["environment"].get("differences", {}).items():
+            for value, names in holders.items():
+                known = differences.setdefault(fact, {}).setdefault(value, [])
+                known += [name for name in names if name not in known]
+    return merged | {"differences": differences} if differences else merged
 
 
 def _shortfalls(reports: Sequence[Document]) -> list[str]:

@@ -70,7 +70,7 @@ def _facts(report: Document) -> dict[str, str]:
         "Device": f"{device} ({device_name})" if device_name else device,
         "Platform": environment.get("platform"),
         "CPUs": environment.get("cpus"),
-        "Hosts": ", ".join(f"{host['name']} ({host['ranks']} ranks)" for host in environment.get("hosts", [])),
+        "Hosts": document.hosts_of(environment),
         "Started": environment.get("started"),
         "Claims": ", ".join(["core", *report["capabilities"]]),
         "Tried in vain": "\n".join(f"{name}: {why}" for name, why in environment.get("unanswered", {}).items()),

@@ -207,7 +207,7 @@ class Rank:
 
     def become_victim(self, number: signal.Signals) -> NoReturn:
         """Kill or stop this process. The driver expects nothing more from it."""
-        self._channel.send("victim")
+        self._channel.send("victim", dies=number != signal.SIGSTOP)
         os.kill(os.getpid(), number)
         os._exit(1)
 

@@ -9,15 +9,18 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
+import sys
 from collections.abc import Callable, Sequence
 
+from ..commands import Start
 from ..errors import CannotRunError, UsageError
 from ..status import ExitStatus
 from .agent import RemoteProcess, RemoteStarter, serve_driver
 from .channel import Channel, Door, Message, connect
-from .launcher import Host, Process
+from .launcher import QUIET_SECONDS, Host, Process
 from .local import LocalLauncher
 from .placement import Placement
+from .processes import allow_descriptors_for
 
 _MEETING_SECONDS = 300
 
@@ -27,7 +30,7 @@ class Cluster:
 
     def __init__(self, placement: Placement, local: LocalLauncher, seconds: float) -> None:
         self._local, self._address, self._seconds = local, placement.own_address(), seconds
-        self._door = Door(self._address)
+        self._placement, self._door = placement, Door(self._address)
         self._starters: list[RemoteStarter] = []
         self.hosts: Sequence[Host] = [Host(name=socket.gethostname(), ranks=placement.local_size)]
 
@@ -53,6 +56,7 @@ class Cluster:
     def _lead(self, size: int, drive: Callable[[Cluster], int]) -> int:
         status: int = ExitStatus.INCOMPLETE
         try:
+            allow_descriptors_for(size)
             self._gather_hosts(size)
             status = drive(self)
         except UsageError:
@@ -63,6 +67,19 @@ class Cluster:
                 starter.dismiss(status)
             self.close()
         return status
+
+    def starts(self) -> tuple[Start, ...]:
+        """The torchrun commands that put ranks where they are now. One host needs none."""
+        meeting = "--master-addr", self._placement.address, "--master-port", self._placement.port
+
+        def start(index: int, host: Host) -> Start:
+            place = "--nnodes", len(self.hosts), "--node-rank", index, "--nproc-per-node", host["ranks"]
+            return Start(host["name"], ("torchrun", *map(str, place + meeting), "-m"))
+
+        return tuple(start(index, host) for index, host in enumerate(self.hosts)) if self._starters else ()
+
+    def ends_job_with_a_rank(self) -> bool:
+        return False
 
     def close(self) -> None:
         self._door.close()
@@ -76,7 +93,10 @@ class Cluster:
         self.hosts = [*self.hosts, *(starter.host for starter in self._starters)]
 
     def _accept(self, awaited: str) -> tuple[Channel, str, Message]:
-        if arrival := self._door.admit(self._seconds):
+        if arrival := self._door.admit(min(QUIET_SECONDS, self._seconds)):
+            return arrival
+        print(f"c10dplug: still waiting for {awaited}; see what torchrun says there", file=sys.stderr, flush=True)
+        if arrival := self._door.admit(self._seconds - QUIET_SECONDS):
             return arrival
         raise CannotRunError(f"{awaited} did not connect within {self._seconds:g} s")
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -16,18 +17,23 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..commands import spell
 from ..errors import CannotRunError, UsageError
 from . import supervisor
-from .channel import Channel, Door, Message
+from .channel import Channel, Door, Message, readable
 from .console import Relay, appending_file, tail
-from .launcher import Host
+from .launcher import QUIET_SECONDS, Host
 from .placement import environment_without_a_place
-from .processes import ONE_THREAD, default_variables, die_with
+from .processes import ONE_THREAD, allow_descriptors_for, default_variables, die_with
 
 #: A scheduler may keep a job step waiting.
 _START_SECONDS = 300
 _ANSWER_SECONDS = 30
 _LEAVE_SECONDS = 5
+#: Open MPI takes two to end a job.
+_ENDING_SECONDS = 5
+#: srun goes on when a task has failed, and only says so.
+_FAILED_START = re.compile(rf"{supervisor.CANNOT_START}|srun: error: \S+ tasks? [\d,-]+: ")
 
 
 class CommandLauncher:
@@ -51,6 +57,7 @@ class CommandLauncher:
         self._live, self._variables, self._time_scale = live, dict(variables), time_scale
         self._run: _Run | None = None
         self._unused: list[SupervisedProcess] = []
+        self._ends_job: bool | None = None
 
     @functools.cached_property
     def hosts(self) -> Sequence[Host]:
@@ -62,13 +69,25 @@ class CommandLauncher:
         """It always starts the whole world."""
         processes, self._unused = self._unused, []
         if not processes:
-            self.close()
-            self._run = _Run(self._words, self._live, self._time_scale)
-            processes = self._run.gather(self._size)
+            processes = self._gather()
             defaults = default_variables(one_host=len({process.host for process in processes}) == 1)
             for process in processes:
                 process.tell("start", live=self._live, defaults=defaults, variables=self._variables)
         return processes
+
+    def ends_job_with_a_rank(self) -> bool:
+        """It is tried once, on processes that have nothing of the backend."""
+        if self._ends_job is None:
+            *others, last = self._gather()
+            last.tell("die")
+            self._ends_job = bool(readable([each.channel for each in others], _ENDING_SECONDS * self._time_scale))
+            self.close()
+        return self._ends_job
+
+    def _gather(self) -> list[SupervisedProcess]:
+        self.close()
+        self._run = _Run(self._words, self._live, self._time_scale)
+        return self._run.gather(self._size)
 
     def close(self) -> None:
         run, self._run, self._unused = self._run, None, []
@@ -80,11 +99,11 @@ class _Run:
     """The launcher's process, and the connections of the supervisors that it has started."""
 
     def __init__(self, words: Sequence[str], live: bool, time_scale: float) -> None:
-        self._name, self._time_scale = shlex.join(words), time_scale
+        self._name, self._time_scale = spell(words), time_scale
         self._door = Door(os.environ.get("MASTER_ADDR") or "127.0.0.1")
         self._arrived: dict[tuple[int, str], tuple[Channel, str, Message]] = {}
         self._log = appending_file()
-        self._relays = [Relay(1), Relay(2)] if live else []
+        self._relays = [Relay(1, self._log), Relay(2, self._log)] if live else []
         stdout, stderr = [relay.fileno() for relay in self._relays] or [self._log.fileno()] * 2
         self._process = subprocess.Popen(
             [*words, sys.executable, "-m", supervisor.__name__],
@@ -98,14 +117,19 @@ class _Run:
 
     def gather(self, size: int | None) -> list[SupervisedProcess]:
         seconds = _START_SECONDS * self._time_scale
-        deadline = time.monotonic() + seconds
+        began, is_quiet = time.monotonic(), True
         while size is None or len(self._arrived) < 2 * size:
             if arrival := self._door.admit(0.05):
                 size = self._note(arrival, size)
             elif (status := self._process.poll()) is not None:
                 raise self._error(f"ended with status {status} before its ranks had started")
-            elif time.monotonic() > deadline:
+            elif _FAILED_START.search(tail(self._log)):
+                raise self._error("could not start all its ranks")
+            elif (waited := time.monotonic() - began) > seconds:
                 raise self._error(f"had started {len(self._arrived) // 2} ranks after {seconds:g} s")
+            elif is_quiet and waited > QUIET_SECONDS * self._time_scale:
+                is_quiet, so_far = False, f"has started {len(self._arrived) // 2} ranks, and has {seconds:g} s for all"
+                print(f"c10dplug: {self._error(so_far)}", file=sys.stderr, flush=True)
         self._door.close()
         processes: list[SupervisedProcess] = []
         for rank in range(size):
@@ -125,10 +149,11 @@ class _Run:
             raise UsageError(f"`{self._name}` does not tell its ranks how many they are; give --world-size")
         if size not in (None, started) or rank >= started:
             raise UsageError(f"`{self._name}` started {max(started, rank + 1)} ranks, not {size}; {{n}} is that number")
+        allow_descriptors_for(started)
         return started
 
     def _error(self, what: str) -> CannotRunError:
-        return CannotRunError(f"`{self._name}` {what}\n{tail(self._log)}".strip())
+        return CannotRunError(f"`{self._name}` {what}\n{'' if self._relays else tail(self._log)}".strip())
 
     def close(self) -> None:
         """A supervisor kills its rank and leaves when its connection closes, and the launcher then ends by itself."""

@@ -58,20 +58,24 @@ class Console:
 class Relay:
     """A pipe to one of this process's descriptors. Its writers get no error once nobody reads that any more."""
 
-    def __init__(self, destination: int) -> None:
+    def __init__(self, destination: int, log: IO[bytes] | None = None) -> None:
+        """``log`` gets a copy."""
         source, self._end = os.pipe()
-        self._thread = threading.Thread(target=self._copy, args=(source, destination), daemon=True)
+        self._thread = threading.Thread(target=self._copy, args=(source, destination, log), daemon=True)
         self._thread.start()
 
     def fileno(self) -> int:
         return self._end
 
     @staticmethod
-    def _copy(source: int, destination: int) -> None:
+    def _copy(source: int, destination: int, log: IO[bytes] | None) -> None:
         with open(source, "rb", buffering=0) as pipe:
             while text := pipe.read(_MOST_BYTES):
                 with contextlib.suppress(OSError), open(destination, "wb", closefd=False) as screen:
                     screen.write(text)
+                if log:
+                    with contextlib.suppress(OSError, ValueError):  # The pipe may outlast it.
+                        os.write(log.fileno(), text)
 
     def close(self) -> None:
         os.close(self._end)

@@ -14,6 +14,7 @@ from ..report import Failure
 from .channel import Message, readable
 from .launcher import Process
 
+ENDED_BY_THE_LAUNCHER = "ended by the launcher"
 #: How long the others may go on once a rank has raised or died. The case has failed already, so this can be short.
 _GRACE_SECONDS = 0.3
 _JOINING_GRACE_SECONDS = 3.0  # The rank with the cause may be the last to raise, having told its peers first.
@@ -27,6 +28,8 @@ class Job:
         self.finished = True
         #: Ranks that the check itself killed or stopped.
         self.victims: set[int] = set()
+        #: A rank has died, as the check meant or allowed it to.
+        self.has_lost_a_rank = False
         #: Which group the check has seen working and goes on to break: the "world", or its "own".
         self.will_break: str | None = None
         #: What each rank wrote, if the job has failed.
@@ -72,6 +75,7 @@ class Job:
             self._retire(rank)
             status = process.exit_status(5)
             if rank in self._last_words:
+                self.has_lost_a_rank = True
                 self._tell_running("post", sender=rank, key=self._last_words[rank], value=None)
             elif rank not in self._dying:
                 self.failures.append(death(rank, process, "stays alive", status))
@@ -93,6 +97,7 @@ class Job:
                 self._last_words[rank] = message["key"]
             case "victim":
                 self.victims.add(rank)
+                self.has_lost_a_rank |= message["dies"]
                 self._retire(rank)
             case "breakpoint":  # The first rank to reach one has the terminal, and the others pass theirs by.
                 if self._debugged is None:
@@ -146,7 +151,7 @@ class Job:
 
 def death(rank: int, process: Process, expected: str, status: int | None) -> Failure:
     if process.was_ended_by_launcher():
-        return Failure(rank, "blocked", "the process", expected, "ended by the launcher")
+        return Failure(rank, "blocked", "the process", expected, ENDED_BY_THE_LAUNCHER)
     return Failure(rank, "crash", "the process", expected, describe_exit(status), process.stacks() or process.output())
 
 

@@ -7,6 +7,9 @@ from typing import Protocol, TypedDict
 
 from .channel import Channel
 
+#: After this long, a launcher says which ranks it is still waiting for.
+QUIET_SECONDS = 10
+
 
 class Process(Protocol):
     """One rank, as the driver sees it."""
@@ -51,5 +54,8 @@ class Launcher(Protocol):
 
         Raises CannotRunError. No process may outlive the driver, however the driver ends.
         """
+
+    def ends_job_with_a_rank(self) -> bool:
+        """Whether the death of one process costs the others their lives. Finding out may end the present ones."""
 
     def close(self) -> None: ...

@@ -15,7 +15,7 @@ from .channel import Channel, Message, Requester, channel_pair
 from .console import STACKS_SIGNAL, Console, appending_file, tail
 from .launcher import Host
 from .placement import environment_without_a_place
-from .processes import ONE_THREAD, default_variables
+from .processes import ONE_THREAD, allow_descriptors_for, default_variables
 
 _IMPORT_SECONDS = 300
 
@@ -43,8 +43,12 @@ class LocalLauncher:
             )
 
     def launch(self, count: int, preload: Sequence[str] = ()) -> list[LocalProcess]:
+        allow_descriptors_for(count)
         self.preload(preload)
         return [self.fork(index, *channel_pair()) for index in range(count)]
+
+    def ends_job_with_a_rank(self) -> bool:
+        return False
 
     def preload(self, modules: Sequence[str]) -> None:
         if modules:

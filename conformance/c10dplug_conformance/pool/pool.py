@@ -11,7 +11,7 @@ from ..errors import CannotRunError
 from ..model import Case, Clause, Params
 from ..report import INITIALISING, Failure
 from ..target import Target
-from .job import Job, death, describe_exit
+from .job import ENDED_BY_THE_LAUNCHER, Job, death, describe_exit
 from .launcher import Launcher, Process
 from .placement import torchrun_variables
 
@@ -74,15 +74,27 @@ class Pool:
             raise RuntimeError(f"{case.id} stopped early and reported no failure")
         if case.clause.exits and job.finished:
             self._exit(job, excused=job.victims)
-        if job.victims and job.failures and all(failure.kind == "blocked" for failure in job.failures):
-            job.failures, job.notes["not_run"] = [], "the launcher ends the whole job when one rank dies"
         if job.failures:
             job.output = self.output()
+            if self._is_the_launchers_doing(job):
+                job.failures, job.output = [], {}
+                job.notes["not_run"] = "the launcher ends the whole job when one rank dies"
+                self.close()
         if job.victims or job.failures or not self._can_go_on_after(case, job):  # A failure leaves things half done.
             self.close()
         elif job.will_break:
             self._broken_by.append(case.clause)
         return job
+
+    def _is_the_launchers_doing(self, job: Job) -> bool:
+        """On some hosts a library may hear that the job is ending, and leave before the launcher kills it."""
+        kinds = {failure.kind for failure in job.failures}
+        if not job.has_lost_a_rank or "mismatch" in kinds:
+            return bool(job.victims) and kinds == {"blocked"}
+        if any(failure.observed == ENDED_BY_THE_LAUNCHER for failure in job.failures):
+            return True
+        self.close()
+        return self._launcher.ends_job_with_a_rank()
 
     def _can_go_on_after(self, case: Case, job: Job) -> bool:
         if job.will_break == "own" and self._outlives_groups:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 
@@ -24,6 +26,15 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_
 def default_variables(one_host: bool) -> dict[str, str]:
     """For the variables that the user has not set."""
     return (_ONE_HOST if one_host else {}) | _DEFAULTS
+
+
+def allow_descriptors_for(ranks: int) -> None:
+    """The driver keeps several for each rank, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 512 + 8 * ranks
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def die_with(parent: int, number: signal.Signals = signal.SIGKILL) -> None:

@@ -21,6 +21,8 @@ from .processes import die_with
 
 #: Holds the driver's address, port and secret. On a command line, other users of the host could read them.
 DRIVER = "C10DPLUG_DRIVER"
+#: Opens the message of one that cannot reach the driver, which looks for it in what the launcher prints.
+CANNOT_START = "c10dplug: a rank cannot start"
 _LOOK_SECONDS = 0.02
 
 
@@ -101,6 +103,8 @@ def main() -> int | str:
     except OSError as error:
         return f"cannot reach the command at {address}: {error}. On several hosts, set MASTER_ADDR to its address"
     assert start is not None
+    if start["type"] == "die":
+        signal.raise_signal(signal.SIGKILL)
     with contextlib.closing(Supervisor(control, connection, start)) as supervisor:
         status = supervisor.serve()
     if status < 0:
@@ -112,4 +116,5 @@ def main() -> int | str:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    ending = main()
+    sys.exit(f"{CANNOT_START} on {socket.gethostname()}: {ending}" if isinstance(ending, str) else ending)

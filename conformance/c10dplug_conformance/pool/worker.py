@@ -23,7 +23,7 @@ from ..kit.call import call_behind
 from ..kit.rank import AbandonedError, Rank, Seat
 from ..model import Case, Params
 from ..report import Failure
-from ..survey import survey
+from ..survey import host_environment, survey
 from ..target import Target
 from .channel import Channel, Message
 from .console import STACKS_SIGNAL
@@ -76,7 +76,7 @@ class Worker:
             facts["sharing_variables"] = sharer(backend, facts["device"], message["one_host"])
         imported = [getattr(sys.modules[name], "__file__", None) for name in message["imports"] if name in sys.modules]
         sources = [path.removesuffix("__init__.py") for path in imported if path]
-        self._channel.send("survey", described=described, sources=sources, **facts)
+        self._channel.send("survey", described=described, sources=sources, host=host_environment(), **facts)
 
     def _run(self, job: Message) -> None:
         rank = Rank(self._seat, self._channel, job.get("id") or job["type"])

@@ -1,15 +1,14 @@
-"""One rank of ``c10dplug bench``. Rank 0 prints, and makes the content of the files."""
+"""One rank of ``c10dplug bench``. Rank 0 prints, and hands over the results."""
 
 from __future__ import annotations
 
 import dataclasses
 import importlib
-import json
 import os
 import pkgutil
+import socket
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,16 +17,17 @@ import torch.distributed as dist
 from c10dplug.bench import table
 from c10dplug.bench.calls import measure_calls
 from c10dplug.bench.contestant import TorchContestant
-from c10dplug.bench.devices import Sharer, Sharing, select_device, share
+from c10dplug.bench.devices import Sharer, select_device, share
 from c10dplug.bench.job import Job
 from c10dplug.bench.measure import Peers, measure
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, BenchError
-from c10dplug.bench.plot import panels_of, plot
-from c10dplug.bench.results import SCHEMA, CallRow, Comparison, Row, environment
+from c10dplug.bench.results import SCHEMA, CallRow, Comparison, Document, Row, caveats, environment, hosts_of
+from c10dplug.discovery import parse_backend
+from c10dplug.loading import catalog
 
 
 def run_rank(
-    job: Job, meeting: Any, rank: int, size: int, local_rank: int, write: Callable[[Path, bytes], None], sharer: Sharer
+    job: Job, meeting: Any, rank: int, size: int, local_rank: int, deliver: Callable[[Document], None], sharer: Sharer
 ) -> list[Comparison]:
     """`meeting` is a store, or the URL of one."""
     for module in job.imports:
@@ -66,6 +66,8 @@ def run_rank(
             print(*lines, sep="\n", flush=True)
 
     show([f"# {size} ranks on {device.type}, torch {torch.__version__}; median of {job.plan.rounds} rounds"])
+    hosts = hosts_of(peers.exchange([socket.gethostname(), own := environment() | _libraries(backends, device)]))
+    show(table.hosts(hosts))
     rows: list[Row] = []
     for row in measure(job.plan, contestants, peers):
         if not rows or rows[-1].collective != row.collective:
@@ -78,12 +80,19 @@ def run_rank(
             show(table.call_heading(call))
         show(table.call_lines(call))
         calls.append(call)
-    caveats = _caveats(job, sharing)
-    show(table.summary([*rows, *calls], caveats))
-    if rank == 0 and job.json:
-        write(job.json, _to_json(job, rows, calls, size, device, sharing).encode())
-    if rank == 0 and job.plot:
-        write(job.plot, plot(panels_of(rows), job.plot.suffix, caveats))
+    document = {
+        "schema": SCHEMA,
+        "backends": job.backends,
+        "environment": own | {"device": device.type, "world_size": size, "hosts": hosts},
+        **({"simulation": {"description": job.simulation}} if job.simulation else {}),
+        **({"sharing": dataclasses.asdict(sharing)} if sharing else {}),
+        "plan": dataclasses.asdict(job.plan),
+        "rows": [row.as_json() for row in rows],
+        **({"calls": [call.as_json() for call in calls]} if calls else {}),
+    }
+    show(table.summary([*rows, *calls], caveats(document)))
+    if rank == 0:
+        deliver(document)
     contestants[0].barrier()  # The store's host must outlast its readers, and no rank may fail before the files exist.
     dist.destroy_process_group()
     return [*rows, *calls]
@@ -96,24 +105,9 @@ def _options(function: str | None, backend: str) -> object:
         raise BenchError(f"--pg-options {function}: {type(error).__name__}: {error}") from None
 
 
-def _caveats(job: Job, sharing: Sharing | None) -> list[str]:
-    caveats = [f"the device was simulated: {job.simulation}"] if job.simulation else []
-    if sharing:
-        caveats.append(f"ranks shared a device: up to {sharing.ranks_per_device} on one")
-    return caveats
-
-
-def _to_json(
-    job: Job, rows: Sequence[Row], calls: Sequence[CallRow], size: int, device: torch.device, sharing: Sharing | None
-) -> str:
-    document = {
-        "schema": SCHEMA,
-        "backends": job.backends,
-        "environment": environment() | {"device": device.type, "world_size": size},
-        **({"simulation": {"description": job.simulation}} if job.simulation else {}),
-        **({"sharing": dataclasses.asdict(sharing)} if sharing else {}),
-        "plan": dataclasses.asdict(job.plan),
-        "rows": [row.as_json() for row in rows],
-        **({"calls": [call.as_json() for call in calls]} if calls else {}),
-    }
-    return json.dumps(document, indent=1) + "\n"
+def _libraries(backends: Sequence[str], device: torch.device) -> Document:
+    """The version of each plugin's library, if it gives one."""
+    named = (pair for backend in backends for pair in parse_backend(backend))
+    plugins = [name for kind, name in named if name in catalog.names() and kind in (None, device.type)]
+    versions = {name: catalog.load(name).variant(device.type).library_version() for name in plugins}
+    return {"libraries": {name: version for name, version in versions.items() if version}}

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from c10dplug.bench.plan import bus_factor
 
 SCHEMA = 1
+#: The JSON form of a run, or a part of it.
+Document = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -137,3 +139,26 @@ def environment() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
     }
+
+
+def hosts_of(ranks: Sequence[tuple[str, Document]]) -> list[Document]:
+    """From each rank's host and environment. A host has the environment of its first rank."""
+    hosts: dict[str, Document] = {}
+    for name, found in ranks:
+        hosts.setdefault(name, {"name": name, "ranks": 0} | found)["ranks"] += 1
+    return list(hosts.values())
+
+
+def caveats(document: Document) -> list[str]:
+    """What a reader of the figures has to know."""
+    said = []
+    if simulation := document.get("simulation"):
+        said.append(f"the device was simulated: {simulation['description']}")
+    if sharing := document.get("sharing"):
+        said.append(f"ranks shared a device: up to {sharing['ranks_per_device']} on one")
+    first, *others = document["environment"]["hosts"]
+    for fact, value in first.items():
+        other = next((host for host in others if host.get(fact) != value), None)
+        if other and fact not in ("name", "ranks"):
+            said.append(f"hosts differ in {fact}: {value} on {first['name']}; {other.get(fact)} on {other['name']}")
+    return said

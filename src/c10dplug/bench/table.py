@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from c10dplug.bench.results import CallRow, Comparison, Row, mean_ratio, worst_row
+from c10dplug.bench.results import CallRow, Comparison, Document, Row, mean_ratio, worst_row
 
 _WIDTHS = 12, 11, 9, 5, 11, 8, 8, 7
 _CALL_WIDTHS = 16, 9, 8, 11, 7
+_HOSTS_NAMED = 8
+
+
+def hosts(found: Sequence[Document]) -> Iterator[str]:
+    named = ", ".join(f"{host['ranks']} on {host['name']}" for host in found[:_HOSTS_NAMED])
+    more = f", and others on {len(found) - _HOSTS_NAMED} more hosts" if len(found) > _HOSTS_NAMED else ""
+    yield f"# ranks: {named}{more}"
 
 
 def heading(row: Row) -> Iterator[str]:

@@ -76,7 +76,8 @@ def create_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
         if stock_names := {plugins[name]: name for _, name in meant if name in plugins}:
             requested = substitution.substitute(meant, plugins)
             call.arguments["backend"] = substitution.spell(requested)
-            result = _create_with_plugins(requested, stock_names, bound, lambda: stock(*call.args, **call.kwargs))
+            with substitution.advising(text):
+                result = _create_with_plugins(requested, stock_names, bound, lambda: stock(*call.args, **call.kwargs))
             substitution.keep_name(result[0], backend, stock_names)
             return result
     if not _plugins_among(requested):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -38,6 +39,17 @@ def parse(text: str, builtin: Collection[str]) -> dict[str, str]:
 
 def _bad(text: str, problem: str) -> PluginError:
     return PluginError(f"{REPLACE}={text}: {problem}")
+
+
+@contextlib.contextmanager
+def advising(text: str) -> Iterator[None]:
+    """A rank without the variable waits for its peers in another place, so they never meet."""
+    try:
+        yield
+    except dist.DistError as error:
+        advice = f"This rank has {REPLACE}={text}, and every rank needs the same. Open MPI passes it on only with -x"
+        error.args = (f"{str(error).rstrip('. ')}. {advice}",)
+        raise
 
 
 def substitute(pairs: Sequence[tuple[str | None, str]], table: dict[str, str]) -> list[tuple[str | None, str]]:

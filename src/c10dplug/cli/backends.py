@@ -16,7 +16,7 @@ from c10dplug.loading.checks import doubts
 from c10dplug.loading.plugin import Variant
 from c10dplug.operations import COLLECTIVES
 from c10dplug.runtime.link.tracing import is_tracing
-from c10dplug_conformance.survey import shown_variables
+from c10dplug_conformance.variables import shown_variables
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,20 @@ import argparse
 import contextlib
 import dataclasses
 import importlib.util
+import json
 import os
 import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from c10dplug.bench.job import Job
 from c10dplug.bench.plan import ALLOCATOR_SUFFIX, CALLS, COLLECTIVES, DTYPES, OPS, BenchError, Plan
+from c10dplug.bench.plot import panels_of, plot
+from c10dplug.bench.results import Document, Row, caveats
 from c10dplug.cli import launching
 from c10dplug.errors import PluginError
 from c10dplug_conformance.errors import CannotRunError, UsageError
@@ -89,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
         job = _job(options, place[1])
         if place[0] == 0:
             _check_outputs(job)
-        return _measure(job, "env://", *place, int(os.environ.get("LOCAL_RANK", place[0])))
+        return _measure(job, "env://", *place, int(os.environ.get("LOCAL_RANK", place[0])), partial(_write_files, job))
     except (BenchError, PluginError, UsageError) as error:
         _complain(error)
         return ExitStatus.USAGE_ERROR
@@ -105,10 +109,12 @@ def _launch(options: argparse.Namespace) -> ExitStatus:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.closing(launching.open_launcher(options, _DEFAULT_SIZE, live=True, variables={})) as launcher:
         size = sum(host["ranks"] for host in launcher.hosts) or options.world_size or _DEFAULT_SIZE
-        _check_outputs(_job(options, size))
+        _check_outputs(wanted := _job(options, size))
         job = call_on_ranks(launcher, size, f"{__name__}:be_rank", [options.invocation[2:]])
+    for document in (job.results.get(0) or {}).get("documents", ()):  # Rank 0 may be on another host.
+        _write_files(wanted, document)
     if not job.failures:
-        return ExitStatus(max(job.results.values()))
+        return ExitStatus(max(result["status"] for result in job.results.values()))
     first = job.failures[0]
     kind, _, message = first.observed.partition(": ")
     if kind in ("BenchError", "PluginError", "UsageError"):
@@ -116,20 +122,37 @@ def _launch(options: argparse.Namespace) -> ExitStatus:
     raise CannotRunError(f"rank {first.rank}: {first.observed}\n{first.detail}".strip())
 
 
-def be_rank(rank: Rank, arguments: Sequence[str]) -> int:
+def be_rank(rank: Rank, arguments: Sequence[str]) -> Document:
     """One of the ranks that the command has started, with the command's own arguments."""
     add_arguments(parser := argparse.ArgumentParser())
     job = _job(parser.parse_args(arguments), rank.size)
     rank.keep(store := rank.new_store())
-    return _measure(job, store, rank.index, rank.size, rank.local_index)
+    documents: list[Document] = []
+    status = _measure(job, store, rank.index, rank.size, rank.local_index, documents.append)
+    return {"status": status, "documents": documents}
 
 
-def _measure(job: Job, meeting: Any, rank: int, size: int, local_rank: int) -> ExitStatus:
+def _measure(
+    job: Job, meeting: Any, rank: int, size: int, local_rank: int, deliver: Callable[[Document], None]
+) -> ExitStatus:
     from c10dplug.bench.rank import run_rank  # They import torch, which the command itself does not need.
     from c10dplug.cli.sharing import sharing_variables
 
-    rows = run_rank(job, meeting, rank, size, local_rank, files.write, sharing_variables)
+    largest, memory = max(job.plan.sizes, default=0), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if largest > memory:
+        raise UsageError(
+            f"a size of {largest / 2**30:.0f} GiB is more than this host's {memory / 2**30:.0f} GiB of memory"
+        )
+    rows = run_rank(job, meeting, rank, size, local_rank, deliver, sharing_variables)
     return ExitStatus.FAILED if any(timing.wrong for row in rows for timing in row.timings) else ExitStatus.OK
+
+
+def _write_files(job: Job, document: Document) -> None:
+    if job.json:
+        files.write(job.json, (json.dumps(document, indent=1) + "\n").encode())
+    if job.plot:
+        panels = panels_of([Row.from_json(row) for row in document["rows"]])
+        files.write(job.plot, plot(panels, job.plot.suffix, caveats(document)))
 
 
 def _complain(error: object) -> None:
@@ -144,11 +167,6 @@ def _job(options: argparse.Namespace, size: int) -> Job:
         raise UsageError(f"-e ({last} bytes) is below -b ({options.minbytes} bytes)")
     while sizes[-1] * options.stepfactor <= last:
         sizes.append(sizes[-1] * options.stepfactor)
-    largest, memory = max(options.sizes or sizes), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if largest > memory:
-        raise UsageError(
-            f"a size of {largest / 2**30:.0f} GiB is more than this host's {memory / 2**30:.0f} GiB of memory"
-        )
     plan = Plan(
         sizes=options.sizes or tuple(sizes),
         collectives=options.collective,

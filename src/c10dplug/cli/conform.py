@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from c10dplug.cli import launching
 from c10dplug.cli.requests import OF_PLUGINS, repeating_command
 from c10dplug_conformance import last_failed
+from c10dplug_conformance.commands import Start
 from c10dplug_conformance.errors import CannotRunError, UsageError
 from c10dplug_conformance.formats import document, files
 from c10dplug_conformance.pool.cluster import Cluster
@@ -75,7 +77,9 @@ def run(options: argparse.Namespace) -> int:
         if options.launcher is not None:
             raise UsageError("--launcher starts the ranks itself, so run this command without torchrun")
         options.world_size = placement.size  # For the commands that repeat a case.
-        return Cluster.run(placement, options.time_scale, options.live, lambda cluster: _drive(options, cluster))
+        return Cluster.run(
+            placement, options.time_scale, options.live, lambda cluster: _drive(options, cluster, cluster.starts())
+        )
     except UsageError as error:
         print(f"c10dplug conform: error: {error}", file=sys.stderr)
         return ExitStatus.USAGE_ERROR
@@ -84,14 +88,14 @@ def run(options: argparse.Namespace) -> int:
         return ExitStatus.INCOMPLETE
 
 
-def _drive(options: argparse.Namespace, launcher: Launcher) -> int:
+def _drive(options: argparse.Namespace, launcher: Launcher, starts: tuple[Start, ...] = ()) -> int:
     profile, simulation = _profile(options), current_simulation()
     outputs = {f"--{name}": path for name, path in _report_paths(options).items()}
     if options.draft_profile:
         outputs["--draft-profile"] = options.draft_profile
     files.check_destinations(outputs, {"--profile": options.profile} if options.profile else {})
     try:
-        report = _judge(options, profile, launcher)
+        report = _judge(options, profile, launcher, starts)
     except KeyboardInterrupt:
         report = Report(options.backend, [], part=Part(*options.part) if options.part else None)
         report.simulation = simulation.description if simulation else None
@@ -107,7 +111,7 @@ def _report_paths(options: argparse.Namespace) -> dict[str, Path]:
     return {name: path for name in _FORMATS if (path := getattr(options, name))}
 
 
-def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) -> Report:
+def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher, starts: tuple[Start, ...]) -> Report:
     # These import torch, which the launcher's server is doing at the same time.
     from c10dplug_conformance.drafting import draft_profile
     from c10dplug_conformance.session import Session
@@ -118,7 +122,7 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
 
     with contextlib.closing(Terminal(shares_screen=options.live)) as terminal:
         try:
-            report = Session(_request(options), profile, launcher, terminal).run()
+            report = Session(_request(options, starts), profile, launcher, terminal).run()
         except UnknownBackendError as error:
             known = ", ".join(sorted({*error.known, *backends.known_names()}))
             raise UsageError(f"{error}; known backends: {known}. --import MODULE can register another") from None
@@ -135,7 +139,7 @@ def _judge(options: argparse.Namespace, profile: Profile, launcher: Launcher) ->
     return report
 
 
-def _request(options: argparse.Namespace) -> Request:
+def _request(options: argparse.Namespace, starts: tuple[Start, ...]) -> Request:
     only = frozenset(last_failed.failed_last(options.backend)) if options.last_failed else None
     if options.last_failed and not only:
         raise UsageError(f"--last-failed: no failure of {options.backend} is on record")
@@ -149,6 +153,7 @@ def _request(options: argparse.Namespace) -> Request:
         ("--time-scale", options.time_scale if options.time_scale != 1 else None),
         ("--share-device", options.share_device),
     ]
+    address = options.launcher and os.environ.get("MASTER_ADDR")  # Ranks on other hosts cannot start without it.
     of_plugins = dict(OF_PLUGINS)
     if not options.imports:  # An import may change the framework, as a seeded fault does.
         of_plugins["preload"] += (f"{__package__}.preload_bridge",)
@@ -168,7 +173,8 @@ def _request(options: argparse.Namespace) -> Request:
         keep_going=options.keep_going or options.draft_profile is not None,
         part=options.part,
         time_scale=options.time_scale,
-        command=repeating_command(options.backend, flags),
+        command=(*([f"MASTER_ADDR={address}"] if address else []), *repeating_command(options.backend, flags)),
+        starts=starts,
         invocation=options.invocation,
         **of_plugins,
     )

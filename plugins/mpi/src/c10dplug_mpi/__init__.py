@@ -30,7 +30,8 @@ def describe_backend() -> BackendInfo:
 @hookimpl
 def unavailable_reason() -> str | None:
     if not {"PMI_RANK", "PMI_PORT", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys():
-        return "no MPI launcher started this process: use mpiexec, or --launcher 'mpiexec -n {n}' of conform and bench"
+        use = "srun --mpi=pmix" if "SLURM_JOB_ID" in os.environ else "mpiexec"
+        return f"no MPI launcher started this process: use {use}, or --launcher '{use} -n {{n}}' of conform and bench"
     try:
         world.library()
     except (ImportError, RuntimeError) as error:
