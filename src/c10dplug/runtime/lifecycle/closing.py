@@ -158,7 +158,7 @@ class Closing:
 
         def abort_the_rest() -> None:
             if self._queue.pending:
-                ending = f"crashed ({summary(sys.last_value)})" if exiting.has_crashed() else "exited"
+                ending = f"crashed ({summary(crash)})" if (crash := getattr(sys, "last_value", None)) else "exited"
                 self._health.give_up(f"the process {ending} with work pending", deliberate=not exiting.has_crashed())
             if self._queue.has_graphs:  # NCCL neither closes nor aborts while a graph that captured it lives.
                 captures.reset_graphs()
