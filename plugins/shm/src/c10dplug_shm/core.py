@@ -17,6 +17,7 @@ from c10dplug_shm.peers import Peers
 from c10dplug_shm.segments import Segment
 
 _SLICE_SECONDS = 0.05  # The core looks for dead peers when a wait ends without a result.
+_LOCAL_SIZES = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE"
 
 
 class Core:
@@ -76,8 +77,8 @@ def _close(group: ctypes.c_void_p, peers: Peers, segments: object) -> None:
 
 
 def _ranks_on_this_host(context: GroupContext) -> int:
-    launched = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(context.size, int(launched) if launched.isdecimal() else max(context.global_ranks) + 1)
+    launched = next((int(value) for name in _LOCAL_SIZES if (value := os.environ.get(name, "")).isdecimal()), None)
+    return max(context.size, launched or max(context.global_ranks) - min(context.global_ranks) + 1)
 
 
 class Transfer:
