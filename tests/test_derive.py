@@ -1,9 +1,7 @@
 """The derived collectives, on up to 64 ranks in one process, with their steps and bytes counted."""
 
 import math
-import queue
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,30 +12,11 @@ from c10dplug import ReduceOp
 from c10dplug.derive.over_all_gather import OverAllGather
 from c10dplug.derive.over_p2p import OverP2P
 from c10dplug.derive.wire import Message, deadlock_free_key
+from network import COLLECTIVES, is_right, on_network
 
 seeded = settings(max_examples=12, deadline=None, derandomize=True, database=None)
 sizes = st.integers(2, 9) | st.integers(2, 64)
 ROUTES = {"small": {"small_bytes": 2**30}, "large": {"small_bytes": 0, "segment_bytes": 256}}
-COLLECTIVES = "all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"
-
-
-class CountingWire:
-    def __init__(self, rank, size, queues):
-        self.rank, self.size, self._queues = rank, size, queues
-        self.steps = self.bytes_sent = self.largest = 0
-
-    def exchange(self, sends, receives):
-        self.steps += 1
-        for tensor, peer in sends:
-            if tensor.numel():
-                self.bytes_sent += tensor.nbytes
-                self._queues[self.rank, peer].put(tensor.clone())
-        for tensor, peer in receives:
-            if tensor.numel():
-                self.largest = max(self.largest, tensor.nbytes)
-                message = self._queues[peer, self.rank].get(timeout=60)
-                assert message.shape == tensor.shape
-                tensor.copy_(message)
 
 
 class AllGatherOnly:
@@ -52,36 +31,11 @@ class AllGatherOnly:
 
 def on_ranks(size, route, body):
     """Return each rank's result of `body(derived, rank)`, and its wire."""
-    queues = {(a, b): queue.SimpleQueue() for a in range(size) for b in range(size)}
-    wires = [CountingWire(rank, size, queues) for rank in range(size)]
 
     def run(wire):
         return body(OverP2P(wire, **ROUTES[route]) if route in ROUTES else AllGatherOnly(wire).derived, wire.rank)
 
-    with ThreadPoolExecutor(size) as threads:
-        results = list(threads.map(run, wires))
-    assert all(each.empty() for each in queues.values())
-    return results, wires
-
-
-def call(derived, name, data, rank, root):
-    """Return what the collective gives this rank, and what it should. `data[r, s]` is rank r's block for rank s."""
-    size, _, count = data.shape
-    mine, everything = data[rank, 0].clone(), data[rank].flatten().clone()
-    one, many, is_root = torch.full((count,), -1), torch.full((size * count,), -1), rank == root
-    arguments, result, expected = {
-        "all_reduce": ((mine, ReduceOp.SUM), mine, data[:, 0].sum(0)),
-        "broadcast": ((mine, root), mine, data[root, 0]),
-        "reduce": ((mine, ReduceOp.MAX, root), mine, data[:, 0].amax(0) if is_root else data[rank, 0]),
-        "all_gather": ((many, mine), many, data[:, 0].flatten()),
-        "reduce_scatter": ((one, everything, ReduceOp.SUM), one, data[:, rank].sum(0)),
-        "all_to_all": ((many, everything, [count] * size, [count] * size), many, data[:, rank].flatten()),
-        "gather": ((many if is_root else None, mine, root), many, data[:, 0].flatten() if is_root else many.clone()),
-        "scatter": ((one, everything if is_root else None, root), one, data[root, rank]),
-    }[name]
-    getattr(derived, name)(*arguments)
-    assert torch.equal(everything, data[rank].flatten())
-    return result, expected
+    return on_network(range(size), run)
 
 
 def random_blocks(size, count, seed=0):
@@ -99,9 +53,7 @@ def test_values(name, route, size, count, root):
     count = count if size < 16 else count % 8 + 1
     if route == "all_gather":
         count = min(count, 200 // size**2 + 1)  # Each piece is a whole all-gather.
-    data = random_blocks(size, count, root)
-    results, _ = on_ranks(size, route, lambda derived, rank: call(derived, name, data, rank, root % size))
-    assert all(torch.equal(result, expected) for result, expected in results)
+    assert all(on_ranks(size, route, lambda derived, rank: is_right(derived, name, rank, size, count, root % size))[0])
 
 
 @pytest.mark.parametrize("route", [*ROUTES, "all_gather"])
@@ -133,8 +85,7 @@ def test_all_ranks_get_the_same_bits(route, size, dtype):
 @given(size=sizes)
 @example(size=63)
 def test_small_messages_take_logarithmic_steps(name, size):
-    data = random_blocks(size, 1)
-    _, wires = on_ranks(size, "small", lambda derived, rank: call(derived, name, data, rank, 1))
+    _, wires = on_ranks(size, "small", lambda derived, rank: is_right(derived, name, rank, size, 1, 1))
     assert max(wire.steps for wire in wires) <= math.ceil(math.log2(size)) + 1
 
 

@@ -8,7 +8,7 @@ import torch
 
 from c10dplug.derive.arithmetic import PIECE_ELEMENTS, Recoding, pieces, recode
 from c10dplug.derive.over_all_gather import OverAllGather
-from c10dplug.derive.over_p2p import OverP2P
+from c10dplug.derive.over_hosts import derived_for
 from c10dplug.derive.wire import Library, Wire, as_bytes
 from c10dplug.hookspec import BackendInfo, GroupContext, ReduceOp, hookimpl
 
@@ -27,7 +27,7 @@ class Collectives:
         self._native = {(dtype, op) for dtype in info.dtypes for op in info.reduce_ops}
         self._native -= {(dtype, ReduceOp.AVG) for dtype in info.dtypes if not dtype.is_floating_point}
         self._try_hook, self._then, self._then_call = library.try_hook, library.then, library.then_call
-        self._has_hook, self._over_p2p = library.has, None if wire is None else OverP2P(wire)
+        self._has_hook, self._over_p2p = library.has, None if wire is None else derived_for(wire, context.hosts)
         self._derived = self._over_p2p or OverAllGather(self, library=library)
         self._streams, self._takes_signature = info.streams, library.takes_signature
 

@@ -7,6 +7,7 @@ order everywhere, so all ranks get the same bits.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import torch
 
@@ -15,21 +16,39 @@ from c10dplug.derive.wire import Wire
 from c10dplug.hookspec import ReduceOp
 
 SMALL_BYTES = 256 * 1024  # Up to here the number of steps matters more than the bytes.
+SMALL_BLOCK_BYTES = 32 * 1024  # And in a large group, up to so much for each rank.
+PACKET_BYTES = 1024  # Between hosts, more than this is not worth sending twice.
 SEGMENT_BYTES = 2 * 1024 * 1024  # Scratch memory is a few segments, whatever the tensor.
 FAN_OUT = 4  # The number of peers that a rank deals with in one step.
 
 
 class OverP2P:
-    def __init__(self, wire: Wire, small_bytes: int = SMALL_BYTES, segment_bytes: int = SEGMENT_BYTES) -> None:
-        self._exchange = wire.exchange
+    def __init__(
+        self,
+        wire: Wire,
+        small_bytes: int | None = None,
+        segment_bytes: int = SEGMENT_BYTES,
+        crosses_hosts: bool = False,
+    ) -> None:
+        """With `crosses_hosts`, it takes more steps where that spares bytes."""
+        self._exchange, self._crosses_hosts = wire.exchange, crosses_hosts
         self._rank, self._size = wire.rank, wire.size
         self._left, self._right = (wire.rank - 1) % wire.size, (wire.rank + 1) % wire.size
-        self._small_bytes, self._segment_bytes = small_bytes, segment_bytes
-        self._few = wire.size <= FAN_OUT
+        self._small_bytes = max(SMALL_BYTES, wire.size * SMALL_BLOCK_BYTES) if small_bytes is None else small_bytes
+        self._segment_bytes, self._few = segment_bytes, wire.size <= FAN_OUT
+        # Recursive doubling sends the whole tensor in every step. Between two ranks, that is the least possible.
+        repeats_cheaply = not crosses_hosts or wire.size == 2
+        self._doubling_bytes = min(self._small_bytes, SMALL_BYTES if repeats_cheaply else PACKET_BYTES)
+        self._fans_out = self._few and repeats_cheaply
 
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
-        if tensor.nbytes <= self._small_bytes:
+        if tensor.nbytes <= self._doubling_bytes:
             self._recursive_doubling(tensor, COMBINE_ALIKE[op])
+            return
+        if tensor.nbytes <= self._small_bytes:
+            counts = list(map(len, blocks := tensor.tensor_split(self._size)))
+            self._bruck_reduce(blocks[self._rank], tensor, counts, COMBINE[op])
+            self.all_gather_uneven(tensor, counts)
             return
         for segment in self._segments(tensor, self._size):
             blocks = segment.tensor_split(self._size)
@@ -37,11 +56,11 @@ class OverP2P:
             self.spread(blocks)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        if tensor.nbytes > self._small_bytes and not self._few:
+        if tensor.nbytes > self._small_bytes and not self._fans_out:
             blocks = tensor.tensor_split(self._size)
             self._fan_out(blocks, blocks[self._rank], root)
             self.spread(blocks, skip=root)
-        elif self._few:
+        elif self._fans_out:
             self._fan_out([tensor] * self._size, tensor, root)
         else:
             parent, children = self._tree(root)
@@ -61,29 +80,44 @@ class OverP2P:
             self._fan_in(blocks, mine, root)
 
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
-        if output.nbytes <= self._small_bytes and not self._few:
-            self._bruck(output, input)
-            return
-        blocks = output.chunk(self._size)
-        if blocks[self._rank].data_ptr() != input.data_ptr():
-            blocks[self._rank].copy_(input)
-        self.spread(blocks)
+        count = input.numel()
+        if (mine := output[self._rank * count :][:count]).data_ptr() != input.data_ptr():
+            mine.copy_(input)
+        self.all_gather_uneven(output, [count] * self._size)
+
+    def all_gather_uneven(self, tensor: torch.Tensor, counts: Sequence[int]) -> None:
+        """This rank's block is filled already."""
+        if tensor.nbytes <= self._small_bytes and not self._few:
+            self._bruck_gather(tensor, counts)
+        else:
+            self.spread(tensor.split_with_sizes(counts))
 
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: ReduceOp) -> None:
-        if input.nbytes <= self._small_bytes and self._size > 2:
+        if input.nbytes <= self._doubling_bytes and self._size > 2 and not self._crosses_hosts:
             total = input.clone()
             self._recursive_doubling(total, COMBINE[op])
             output.copy_(total.view(self._size, -1)[self._rank])
-            return
-        self.reduce_scatter_blocks(output, input.chunk(self._size), op)
+        else:
+            self.reduce_scatter_uneven(output, input, [output.numel()] * self._size, op)
+
+    def reduce_scatter_uneven(
+        self, output: torch.Tensor, input: torch.Tensor, counts: Sequence[int], op: ReduceOp
+    ) -> None:
+        if self._size == 1 or (input.nbytes <= self._small_bytes and self._size > 2):
+            self._bruck_reduce(output, input, counts, COMBINE[op])
+        else:
+            self.reduce_scatter_blocks(output, input.split_with_sizes(counts), op)
 
     def goes_by_blocks(self, block: torch.Tensor) -> bool:
         """Say whether all-gather and reduce-scatter send such blocks one by one, as they do when they are large."""
         return block.nbytes * self._size > self._small_bytes
 
     def reduce_scatter_blocks(self, output: torch.Tensor, blocks: Sequence[torch.Tensor], op: ReduceOp) -> None:
-        for result, *segments in zip(self._segments(output), *map(self._segments, blocks), strict=True):
-            self._ring_reduce(segments, result, COMBINE[op])
+        length = max(1, self._segment_bytes // output.itemsize)
+        if (longest := max(map(len, blocks))) <= length:
+            return self._ring_reduce(blocks, output, COMBINE[op])
+        for piece in (slice(start, start + length) for start in range(0, longest, length)):
+            self._ring_reduce([block[piece] for block in blocks], output[piece], COMBINE[op])
 
     def all_to_all(
         self, output: torch.Tensor, input: torch.Tensor, output_splits: Sequence[int], input_splits: Sequence[int]
@@ -95,7 +129,7 @@ class OverP2P:
         self._exchange([(outgoing[r], r) for r in targets], [(incoming[r], r) for r in reversed(targets)])
 
     def gather(self, output: torch.Tensor | None, input: torch.Tensor, root: int) -> None:
-        if input.nbytes * self._size > self._small_bytes or self._few:
+        if not self._goes_by_tree(input):
             blocks = () if output is None else output.chunk(self._size)
             if blocks:
                 blocks[root].copy_(input)
@@ -112,7 +146,7 @@ class OverP2P:
             self._exchange([(rows.view(-1), parent)], ())
 
     def scatter(self, output: torch.Tensor, input: torch.Tensor | None, root: int) -> None:
-        if output.nbytes * self._size > self._small_bytes or self._few:
+        if not self._goes_by_tree(output):
             blocks = () if input is None else input.chunk(self._size)
             if blocks:
                 output.copy_(blocks[root])
@@ -127,6 +161,10 @@ class OverP2P:
         for child, start, stop in reversed(children):
             self._exchange([(rows[start:stop].view(-1), child)], ())
         output.copy_(rows[0])
+
+    def _goes_by_tree(self, block: torch.Tensor) -> bool:
+        """A tree sends a block several times on its way."""
+        return block.nbytes * self._size <= self._small_bytes and not self._few and not self._crosses_hosts
 
     def barrier(self, token: torch.Tensor) -> None:
         received = torch.empty_like(token)
@@ -157,7 +195,7 @@ class OverP2P:
 
     def _ring_reduce(self, blocks: Sequence[torch.Tensor], result: torch.Tensor, combine: Combine) -> None:
         """Reduce this rank's block into `result`, which may be that block. The other blocks stay unchanged."""
-        scratch = [torch.empty_like(blocks[0]) for _ in range(min(2, self._size - 1))]  # The first is the longest.
+        scratch = [torch.empty_like(max(blocks, key=len)) for _ in range(min(2, self._size - 1))]
         partial = blocks[self._left]
         for step in range(self._size - 1):
             block = blocks[(self._rank - 2 - step) % self._size]
@@ -177,17 +215,35 @@ class OverP2P:
             receives = [] if self._rank == skip else [(blocks[(self._left - step) % self._size], self._left)]
             self._exchange(sends, receives)
 
-    def _bruck(self, output: torch.Tensor, input: torch.Tensor) -> None:
-        count = input.numel()
-        rotated = torch.empty_like(output)
-        rotated[:count].copy_(input)
-        for have in self._powers_of_two():
-            length = min(have, self._size - have) * count
+    def _bruck_gather(self, tensor: torch.Tensor, counts: Sequence[int]) -> None:
+        start, ends = sum(counts[: self._rank]), self._rotated_ends(counts)
+        rotated = torch.empty_like(tensor)
+        rotated[: ends[1]].copy_(tensor[start : start + ends[1]])
+        for distance in self._powers_of_two():
+            blocks = min(distance, self._size - distance)
             self._exchange(
-                [(rotated[:length], (self._rank - have) % self._size)],
-                [(rotated[have * count : have * count + length], (self._rank + have) % self._size)],
+                [(rotated[: ends[blocks]], (self._rank - distance) % self._size)],
+                [(rotated[ends[distance] : ends[distance + blocks]], (self._rank + distance) % self._size)],
             )
-        _rotate(output, rotated, self._rank * count)
+        _rotate(tensor, rotated, start)
+
+    def _bruck_reduce(self, output: torch.Tensor, input: torch.Tensor, counts: Sequence[int], combine: Combine) -> None:
+        """The steps of `_bruck_gather`, backwards."""
+        rotated, ends = torch.empty_like(input), self._rotated_ends(counts)
+        _rotate(rotated, input, sum(counts[self._rank :]))
+        for distance in reversed(list(self._powers_of_two())):
+            blocks = min(distance, self._size - distance)
+            theirs = torch.empty_like(kept := rotated[: ends[blocks]])
+            self._exchange(
+                [(rotated[ends[distance] : ends[distance + blocks]], (self._rank + distance) % self._size)],
+                [(theirs, (self._rank - distance) % self._size)],
+            )
+            combine(kept, theirs, out=kept)
+        output.copy_(rotated[: ends[1]])
+
+    def _rotated_ends(self, counts: Sequence[int]) -> list[int]:
+        """Say where the first 0, 1, 2... blocks end, if this rank's comes first."""
+        return [0, *accumulate([*counts[self._rank :], *counts[: self._rank]])]
 
     def _tree_reduce(self, tensor: torch.Tensor, combine: Combine, root: int) -> None:
         parent, children = self._tree(root)
@@ -229,9 +285,10 @@ class OverP2P:
         return (1 << bit for bit in range((self._size - 1).bit_length()))
 
     def _shifts(self) -> Iterator[range]:
-        return (range(first, min(first + FAN_OUT, self._size)) for first in range(1, self._size, FAN_OUT))
+        step = self._size if self._crosses_hosts else FAN_OUT  # There each step waits for the link.
+        return (range(first, min(first + step, self._size)) for first in range(1, self._size, step))
 
-    def _segments(self, tensor: torch.Tensor, blocks: int = 1) -> Sequence[torch.Tensor]:
+    def _segments(self, tensor: torch.Tensor, blocks: int) -> Sequence[torch.Tensor]:
         length = max(1, self._segment_bytes // tensor.element_size()) * blocks
         return (tensor,) if tensor.numel() <= length else tensor.split(length)
 
