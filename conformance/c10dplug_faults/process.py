@@ -86,7 +86,7 @@ def rank_kept_from_the_first_life() -> None:
 @fault("STORE-2", "PROC-5[same]")
 def second_life_finds_the_first_ones_keys() -> None:
     """A group's keys in the store are the same in each of its lives."""
-    disable(connection, "meet", result=Agreement("always", 0))
+    disable(connection, "meet", result=Agreement("always", 0, ()))
 
 
 @fault("PROC-6[many_files]")

@@ -197,6 +197,10 @@ class GroupContext:
     global_ranks: Sequence[int]
     """The rank in the default group of each member."""
 
+    hosts: Sequence[str] = ()
+    """The name of each member's host. Ranks have the same if they share a machine, its name and its network, or if
+    ``C10DPLUG_HOST`` gives them the same. The framework always fills it in."""
+
     name: str
     """The group's name in torch."""
 
@@ -265,6 +269,14 @@ class ProcessHooks:
     @hookspec(firstresult=True)
     def library_version(self, device: str) -> str:
         """Name the library and its version, for reports. Called only if the backend can run."""
+
+    @hookspec(firstresult=True)
+    def delegate(self, context: GroupContext) -> object:
+        """Return another plugin, or its name, to serve this group and its subgroups instead, or else ``None``.
+
+        Every member must decide alike. The group keeps this plugin's name, and has the other's ``BackendInfo`` and
+        communicator for the same device type, but no symmetric memory. ``context`` has no store.
+        """
 
     @hookspec(firstresult=True)
     def create_communicator(self, context: GroupContext) -> object:

@@ -24,6 +24,7 @@ _OP_CODES = {op: code for code, op in enumerate(_OPS)}
 _DTYPE_CODES: dict[torch.dtype | None, int] = {None: 0} | {
     each: zlib.crc32(str(each).encode()) for each in vars(torch).values() if isinstance(each, torch.dtype)
 }
+_DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 _LAYOUT = struct.Struct("<QQIiIBB2x")
 
 SIGNATURE_BYTES = _LAYOUT.size
@@ -33,6 +34,12 @@ def signature_of(call: Call, sequence: int = 0) -> bytes:
     kind, count, dtype, op, root, digest = call
     root = -1 if root is None else root
     return _LAYOUT.pack(sequence, count, _DTYPE_CODES[dtype], root, digest, _KIND_CODES[kind], _OP_CODES[op])
+
+
+def call_of(signature: bytes) -> tuple[Call, int]:
+    """The reverse of `signature_of`."""
+    sequence, count, dtype, root, digest, kind, op = _LAYOUT.unpack(signature)
+    return (_KINDS[kind], count, _DTYPES[dtype], _OPS[op], None if root < 0 else root, digest), sequence
 
 
 def sequence_of(signature: bytes) -> int:
@@ -74,9 +81,7 @@ class Disagreement(ValueError):
 
 def _describe(signature: bytes) -> str:
     try:
-        sequence, count, dtype_code, root, digest, kind_code, op_code = _LAYOUT.unpack(signature)
-        kind, op = _KINDS[kind_code], _OPS[op_code]
-        dtype = {code: each for each, code in _DTYPE_CODES.items()}[dtype_code]
+        (kind, count, dtype, op, root, digest), sequence = call_of(signature)
     except (struct.error, LookupError):
         return "called something else"
     elements = f"{count} x {str(dtype or 'mixed').removeprefix('torch.')}"
@@ -85,7 +90,7 @@ def _describe(signature: bytes) -> str:
     details = (
         {"barrier": None, "all_to_all": elements.removeprefix("0 x ")}.get(kind, elements),
         op,
-        root >= 0 and f"root {root}",
+        root is not None and f"root {root}",
         digest and f"in parts with the checksum {digest:08x}",
     )
     text = f"called {kind}({', '.join(each for each in details if isinstance(each, str))})"

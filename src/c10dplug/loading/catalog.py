@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import re
 from importlib import metadata
 
 from c10dplug.errors import PluginError
-from c10dplug.hookspec import ObserverHooks
+from c10dplug.hookspec import GroupContext, ObserverHooks
 from c10dplug.loading.checks import check_hooks
-from c10dplug.loading.plugin import Manager, Plugin
+from c10dplug.loading.plugin import Manager, Plugin, Variant
 
 BACKENDS = "c10dplug"
 DEFAULTS = "c10dplug.defaults"
 OBSERVERS = "c10dplug.observers"
 
 _loaded: dict[str, Plugin] = {}
+_unnamed: dict[int, tuple[object, Plugin]] = {}  # By id, with the object that keeps it.
 
 
 @functools.cache
@@ -68,6 +70,26 @@ def load(name: str) -> Plugin:
         except (Exception, SystemExit) as error:
             raise PluginError(f"plugin {name!r} (from {_origin(entry)}) failed to load: {error!r}") from error
     return _loaded[name]
+
+
+def resolve(plugin: object) -> Plugin:
+    """Load a plugin that another one names, or gives as it would to `register_plugin`."""
+    if isinstance(plugin, str):
+        if plugin.lower() not in names():
+            raise PluginError(f"{plugin!r} is no installed plugin; they are {', '.join(names())}")
+        return load(plugin.lower())
+    if id(plugin) not in _unnamed:
+        _unnamed[id(plugin)] = plugin, Plugin(getattr(plugin, "__name__", type(plugin).__name__), plugin)
+    return _unnamed[id(plugin)][1]
+
+
+def serving(variant: Variant, context: GroupContext) -> Variant:
+    """Return the backend as it is for this group."""
+    if variant.delegate or (other := variant.plugin.hook.delegate(context=context)) is None:
+        return variant
+    delegate = resolve(other).variant(variant.info.device)
+    info = dataclasses.replace(delegate.info, symmetric_memory=None)  # Its memory is tied to the plugin that was named.
+    return Variant(variant.plugin, info, delegate.hooks, delegate)
 
 
 def default_for(device: str) -> str | None:

@@ -76,6 +76,7 @@ class Variant:
     plugin: Plugin
     info: BackendInfo
     hooks: frozenset[str]
+    delegate: Variant | None = None  # The one that makes the communicators, if that is another.
 
     def unavailable(self) -> str | None:
         try:
@@ -91,7 +92,7 @@ class Variant:
         return None if version is None else str(version)
 
     def create_communicator(self, context: GroupContext) -> object:
-        create = self.plugin.hook.create_communicator
+        create = (self.delegate or self).plugin.hook.create_communicator
         return self.checked(create(context=context) if create.get_hookimpls() else self.info.communicator(context))
 
     def checked(self, communicator: object) -> object:

@@ -58,7 +58,7 @@ class Group:
         token: str | None = None,
     ) -> None:
         """With a `token`, the ranks have met already."""
-        self.variant, self.info, self.name, self.observers = variant, variant.info, variant.plugin.name, observers
+        self.name, self.observers = variant.plugin.name, observers
         self._connection: Connection = Connection(variant, context, parent._connection if parent else None, token)
         self.context = self._connection.context
         self.health: Health = self._connection.health
@@ -66,7 +66,9 @@ class Group:
         self.health.is_handled = parent is not None and parent.health.is_handled
         try:
             dump = Dump(self.health)
-            self._wire(self._connection.open(create or variant.create_communicator, observers), dump)
+            collectives = self._connection.open(create, observers)
+            self.variant, self.info = self._connection.variant, self._connection.info
+            self._wire(collectives, dump)
         except BaseException as error:
             raise self._connection.give_up(error)  # noqa: B904
 

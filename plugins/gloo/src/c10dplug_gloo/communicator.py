@@ -17,6 +17,7 @@ from c10dplug_gloo.scheduling import threads_that_do_not_preempt
 from c10dplug_gloo.waiting import Waits
 
 _SERIAL_ELEMENTS = 32768  # More would go to torch's worker threads, which may flush denormals on one rank only.
+_MOST_HOSTS_IN_RING = 8
 
 
 class GlooCommunicator(NativeCommunicator):
@@ -38,6 +39,9 @@ class GlooCommunicator(NativeCommunicator):
         super().__init__(context, backend)
         self._waits = Waits(self.operation_timeout)
         self._spares = Spares()
+        # It knows nothing of hosts, and the signatures that go with it are a message to every peer.
+        hosts = len(set(context.hosts))
+        self._has_good_ring = hosts <= 1 or hosts == context.size <= _MOST_HOSTS_IN_RING
 
     def _handle(self, work: Any) -> Handle:
         self._waits.collectives.add(work)
@@ -50,7 +54,7 @@ class GlooCommunicator(NativeCommunicator):
 
     @hookimpl
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, async_op: bool, signature: bytes) -> Any:  # type: ignore[override]
-        if tensor.nbytes > SMALL_BYTES:  # Gloo's ring adds one segment while the next is in flight.
+        if tensor.nbytes > SMALL_BYTES and self._has_good_ring:  # It adds one segment while the next is in flight.
             return _Compared(_Exchange(self, signature), super().all_reduce(tensor, op, async_op))
         if self.context.size != 2:
             return NotImplemented

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from c10dplug.derive.collectives import Collectives
 from c10dplug.derive.piecewise import Piecewise
 from c10dplug.devices import chosen_device, on_device
-from c10dplug.hookspec import GroupContext
+from c10dplug.hookspec import BackendInfo, GroupContext
+from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Manager, Variant
 from c10dplug.operations import COLLECTIVES
 from c10dplug.runtime.health import Failure, Health, Kind, summary
@@ -24,13 +25,13 @@ from c10dplug.runtime.lifecycle import leftovers
 from c10dplug.runtime.lifecycle.notices import POLL_SECONDS, Notices
 from c10dplug.runtime.lifecycle.rendezvous import meet
 from c10dplug.runtime.lifecycle.stores import for_connecting
-from c10dplug.runtime.link.link import Link
+from c10dplug.runtime.link.link import Link, abort_all
 from c10dplug.runtime.link.observers import Observed
 from c10dplug.runtime.link.owner import Owner
 from c10dplug.runtime.link.tracing import is_tracing, trace
-from c10dplug.runtime.link.wire import DerivedWire, derived_tag
+from c10dplug.runtime.link.wire import derived_tag, wire_beside
 from c10dplug.runtime.process.signals import lending_main_thread, user_insists
-from c10dplug.runtime.process.threads import Late, call_bounded, pool, run_bounded, wait_until
+from c10dplug.runtime.process.threads import Late, call_bounded, run_bounded
 
 T = TypeVar("T")
 Create = Callable[[GroupContext], object]
@@ -42,10 +43,10 @@ class Connection:
     """Owns what a group has outside the process: its links, its part of the store, and its failure notices."""
 
     def __init__(self, variant: Variant, context: GroupContext, parent: Connection | None, token: str | None) -> None:
-        self._variant, self.info = variant, variant.info
-        self.context = dataclasses.replace(context, store=None)
         if token is None:  # torch gives no two open groups one name, except when it splits.
-            token = meet(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent).token
+            token, _, hosts = meet(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent)
+            context = dataclasses.replace(context, hosts=hosts)
+        self.variant, self.context = variant, dataclasses.replace(context, store=None)
         self._base = leftovers.base_for(context.store, token, context.rank)
         self.store: Any = dist.PrefixStore(token, self._base)
         self.notices = Notices(context, token)
@@ -57,14 +58,18 @@ class Connection:
         self.links: list[Link] = []
         self._parent_owner = parent.links[0].owner if parent else None
 
-    def open(self, create: Create, observers: Mapping[str, Manager]) -> Any:
-        """Connect, and return the group's collectives."""
-        info, hooks = self._variant.info, self._variant.hooks
+    @property
+    def info(self) -> BackendInfo:
+        return self.variant.info
+
+    def open(self, create: Create | None, observers: Mapping[str, Manager]) -> Any:
+        """Connect, and return the group's collectives. `create` replaces the plugin's way to make the communicator."""
+        if create is None:
+            self.variant = catalog.serving(self.variant, self.context)
+        info, hooks = self.variant.info, self.variant.hooks
         link, wire = self._add_link("main", create), None
-        if (tag := derived_tag(info)) is not None:
-            wire = DerivedWire(link, tag, info.dtypes)
-        elif "send" in hooks and not hooks.issuperset(COLLECTIVES):
-            wire = DerivedWire(self._add_link("derived", self._variant.create_communicator), 0, info.dtypes)
+        if derived_tag(info) is not None or ("send" in hooks and not hooks.issuperset(COLLECTIVES)):
+            wire = wire_beside(link, partial(self._add_link, "derived", None))
         collectives = (Piecewise if info.max_count else Collectives)(info, self.context, link, wire)
         return Observed(collectives, link, self._context_for("observers"), observers) if observers else collectives
 
@@ -72,16 +77,16 @@ class Connection:
         store, timeout = dist.PrefixStore(prefix, self.store), for_connecting(self.context.timeout)
         return dataclasses.replace(self.context, store=store, timeout=timeout)
 
-    def _add_link(self, prefix: str, create: Create) -> Link:
-        context, variant = self._context_for(prefix), self._variant
-
-        scope, construct = variant.info.single_thread, partial(create, context)
+    def _add_link(self, prefix: str, create: Create | None) -> Link:
+        context, variant = self._context_for(prefix), self.variant
+        scope, construct = variant.info.single_thread, partial(create or variant.create_communicator, context)
         if is_tracing():
             who = f"{self.health.backend} {self.health.where}"
             construct = partial(trace, who, "create_communicator", {"context": context}, construct)
         # A communicator that its parent's hook has split off stays with the parent's thread.
-        inherited = self._parent_owner if create != variant.create_communicator else None
-        owner = scope and (inherited.share() if inherited else Owner.for_communicator(variant.plugin.name, scope))
+        inherited = self._parent_owner if create else None
+        library = (variant.delegate or variant).plugin.name
+        owner = scope and (inherited.share() if inherited else Owner.for_communicator(library, scope))
 
         def connect() -> Link:
             return Link(variant.info, self.context, variant.checked(construct()), self.health, owner)
@@ -102,7 +107,7 @@ class Connection:
                 health.fail(Failure(Kind.COMM_ERROR, health.rank, "the user pressed Ctrl-C again", True), None)
             return health.failure is not None and health.failure.while_connecting
 
-        connect = _as_on_this_thread(connect, self.context.device)
+        connect = as_on_this_thread(connect, self.context.device)
         call = partial(owner.construct, connect) if owner else connect
         with contextlib.suppress(Late):
             return call_bounded(call, limit + _MARGIN_SECONDS, gives_up=gives_up, on_late=undo)
@@ -126,18 +131,8 @@ class Connection:
         return health.error_for("connecting")
 
     def abort(self) -> None:
-        """Abort the links side by side: a device's library may wait for the kernels that the other has stuck."""
         self._leave_store()
-        aborting = self.links.copy()
-
-        def abort(link: Link) -> None:
-            link.abort()
-            aborting.remove(link)
-
-        for link in self.links[1:]:
-            pool.run_surely(partial(abort, link))
-        abort(self.links[0])
-        wait_until(lambda: not aborting)
+        abort_all(self.links)
 
     def shut_down(self) -> None:
         self._leave_store()
@@ -152,7 +147,7 @@ class Connection:
         self.store = None
 
 
-def _as_on_this_thread(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
+def as_on_this_thread(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
     """Libraries bind to the current device, which is a property of the thread."""
     chosen = chosen_device(device.type)
     variables = contextvars.copy_context()

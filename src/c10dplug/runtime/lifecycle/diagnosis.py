@@ -21,18 +21,18 @@ _COUNTING_SECONDS = 2.0
 
 
 class MismatchCheck:
-    """For derived collectives in which no message meets another, as when each rank takes itself for the root.
+    """For signatures that never meet, as when each rank takes itself for the root.
 
     The first rank that is kept waiting leaves its signature in the store, and the others compare.
     """
 
     def __init__(self, connection: Connection, queue: Queue) -> None:
         self._connection, self._queue, self._health = connection, queue, connection.health
-        self._sequence, self._due = 0, math.inf
+        self._link, self._sequence, self._due = connection.links[0], 0, math.inf
         self._comparing = Recurring(self._compare)
 
     def check(self, now: float) -> None:
-        if (operation := self._oldest_derived()) is None:
+        if (operation := self._oldest_compared()) is None:
             return
         if operation.sequence != self._sequence:
             self._sequence, self._due = operation.sequence, now + _WAITING_SECONDS
@@ -40,13 +40,14 @@ class MismatchCheck:
             self._due = math.inf
             self._comparing.wake()
 
-    def _oldest_derived(self) -> Operation | None:
+    def _oldest_compared(self) -> Operation | None:
         with self._queue.lock:
             oldest = next(iter(self._queue.timed), None)
-        return None if oldest is None or oldest.compared is None else oldest
+        is_compared = oldest and (oldest.compared is not None or self._link.takes_signature(oldest.call[0]))
+        return oldest if is_compared else None
 
     def _compare(self) -> None:
-        operation, store, rank = self._oldest_derived(), self._connection.store, self._health.rank
+        operation, store, rank = self._oldest_compared(), self._connection.store, self._health.rank
         if operation is None or store is None or (call := operation.call)[0] == OBSERVER:
             return
         mine, posted = signature_of(call, operation.sequence), ""

@@ -80,10 +80,9 @@ class Membership:
         rank, size, prefix = identities.index(self._identity), len(members), f"reconfigure/{uuid}"
         store = dist.PrefixStore(prefix, self._claim(uuid, _digest(identities), timeout))
         old.closing.retire(f"it was closed for reconfigure {uuid}")
-        context = dataclasses.replace(
-            self._context, store=store, rank=rank, size=size, global_ranks=tuple(range(size)), timeout=timeout
-        )
-        token, most_named = meet(store, rank, size, timeout, named)
+        token, most_named, hosts = meet(store, rank, size, timeout, named)
+        context = dataclasses.replace(self._context, store=store, rank=rank, size=size, timeout=timeout)
+        context = dataclasses.replace(context, global_ranks=tuple(range(size)), hosts=hosts)
         group = _connect(self._variant, context, self._observers, token)
         group.inherit_settings(old)
         return Life(group, dist.PrefixStore(prefix, self._context.store), most_named)
@@ -130,9 +129,9 @@ def shrink(parent: Group, store: Any, excluded: Collection[int], is_default: boo
 def found(variant: Variant, context: GroupContext, observers: Mapping[str, Manager]) -> Group:
     """Make a group that torch has not named. Its members give it a name that no other group has."""
     client = own_client(context.store, context.timeout)
-    token = meet(client, context.rank, context.size, context.timeout).token
+    token, _, hosts = meet(client, context.rank, context.size, context.timeout)
     name = f"{variant.plugin.name}-{token[:12]}"
-    return _connect(variant, dataclasses.replace(context, store=client, name=name), observers, token)
+    return _connect(variant, dataclasses.replace(context, store=client, name=name, hosts=hosts), observers, token)
 
 
 def _connect(variant: Variant, context: GroupContext, observers: Mapping[str, Manager], token: str) -> Group:

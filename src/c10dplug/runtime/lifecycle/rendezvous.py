@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import time
 from datetime import timedelta
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from c10dplug.runtime.lifecycle import leftovers
+from c10dplug.runtime.lifecycle import hosts, leftovers
 from c10dplug.runtime.lifecycle.stores import for_connecting, in_time, root_of
 
 _VOID = b"void"
@@ -23,6 +24,7 @@ class Agreement(NamedTuple):
     token: str
     #: The highest number that a rank has offered.
     highest: int
+    hosts: tuple[str, ...]
 
 
 def meet(store: Any, rank: int, size: int, timeout: timedelta, offer: int = 0, is_exclusive: bool = False) -> Agreement:
@@ -46,15 +48,15 @@ class _Meeting:
         store, token = self._store, leftovers.new_token()
         root_of(store).set(leftovers.key_of(token), leftovers.HEALTHY)
         try:
-            highest = self._gather(token, offer) if self._size > 1 else offer
+            verdict = self._gather(token, offer) if self._size > 1 else _verdict([_card(0, offer)])
         except RuntimeError:
             leftovers.note_abandoned(store, token, self._size)
             raise
         if is_exclusive:
             leftovers.succeed(store, token, self._size)
-        return Agreement(token, highest)
+        return _agreement(token, verdict)
 
-    def _gather(self, token: str, offer: int) -> int:
+    def _gather(self, token: str, offer: int) -> str:
         store, verdict = leftovers.findable(self._store, token, 0), f"{token}/verdict"
         self._open(token)
         present: dict[int | None, str] = {peer: f"{token}/here/{peer}" for peer in range(1, self._size)}
@@ -67,13 +69,10 @@ class _Meeting:
             store.set(verdict, _VOID)
             raise
         _delete(self._store, "open")
-        if store.check([f"{token}/highest"]):
-            offer = max(offer, int(store.get(f"{token}/highest")))
-            _delete(store, f"{token}/highest")
-        store.set(verdict, str(offer))
+        store.set(verdict, outcome := _verdict([_card(0, offer), *store.get(f"{token}/cards").decode().splitlines()]))
         self._await(store, {None: f"{token}/all-informed"})  # This rank may host the store, so it leaves last.
-        _delete(store, verdict, f"{token}/informed", f"{token}/all-informed")
-        return offer
+        _delete(store, verdict, f"{token}/cards", f"{token}/informed", f"{token}/all-informed")
+        return outcome
 
     def _open(self, token: str) -> None:
         """Replace the meeting of a rank 0 that has died in it, or one that the store could not delete."""
@@ -97,12 +96,11 @@ class _Meeting:
             past = token
         if store.add(f"{token}/informed", 1) == self._size - 1:
             store.set(f"{token}/all-informed", "")
-        return Agreement(token, int(verdict))
+        return _agreement(token, verdict)
 
     def _join(self, store: Any, token: str, rank: int, offer: int) -> bytes:
-        here, highest = f"{token}/here/{rank}", ""
-        while int(highest or 0) < offer:
-            highest = store.compare_set(f"{token}/highest", highest, str(offer)).decode()
+        here = f"{token}/here/{rank}"
+        store.append(f"{token}/cards", _card(rank, offer) + "\n")
         store.set(here, "")
         try:
             self._await(store, {None: f"{token}/verdict"})
@@ -120,6 +118,22 @@ class _Meeting:
             absent = [rank for rank, key in keys.items() if rank is not None and not store.check([key])]
             who = f"ranks {absent}" if absent else "the other ranks"
             raise dist.DistStoreError(f"timed out after {self._timeout} while waiting for {who} to join") from error
+
+
+def _card(rank: int, offer: int) -> str:
+    return json.dumps([rank, offer, *hosts.own_identity()])
+
+
+def _verdict(cards: list[str]) -> str:
+    """A rank that has given up and come again has two cards."""
+    latest = {rank: (offer, (name, place)) for rank, offer, name, place in map(json.loads, cards)}
+    offers, identities = zip(*(latest[rank] for rank in sorted(latest)), strict=True)
+    return json.dumps([max(offers), hosts.runs_of(identities)], separators=(",", ":"))
+
+
+def _agreement(token: str, verdict: str | bytes) -> Agreement:
+    highest, runs = json.loads(verdict)
+    return Agreement(token, highest, hosts.names_in(runs))
 
 
 def _delete(store: Any, *keys: str) -> None:

@@ -26,6 +26,7 @@ from c10dplug.runtime.link.owner import Owner
 from c10dplug.runtime.link.synchronizing import Synchronizing
 from c10dplug.runtime.link.tracing import is_tracing, trace
 from c10dplug.runtime.operation import FRAMEWORK, LIBRARY, Operation, Step, current
+from c10dplug.runtime.process.threads import pool, wait_until
 from c10dplug.signatures import signature_of
 
 SLICE_SECONDS = 0.05  # The longest that a poll is asked to wait.
@@ -316,6 +317,20 @@ class Link:
         self.data_hooks.clear()
         self._mailbox.close()
         self.communicator = self.poll = None
+
+
+def abort_all(links: Sequence[Link]) -> None:
+    """Abort them side by side: a device's library may wait for the kernels that another communicator has stuck."""
+    aborting = list(links)
+
+    def abort(link: Link) -> None:
+        link.abort()
+        aborting.remove(link)
+
+    for link in links[1:]:
+        pool.run_surely(partial(abort, link))
+    abort(links[0])
+    wait_until(lambda: not aborting)
 
 
 def _source_of(receive: Staged, result: object) -> int:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
-
-import torch
+from collections.abc import Callable, Sequence
 
 from c10dplug.derive.collectives import movable
 from c10dplug.derive.envelopes import Envelope
@@ -28,21 +26,24 @@ def derived_tag(info: BackendInfo) -> int | None:
     return highest if info.tags and highest >= _TAGS_OF_USERS else None
 
 
+def wire_beside(link: Link, another_link: Callable[[], Link]) -> DerivedWire:
+    """Keep derived operations apart from the user's messages: on a reserved tag, or on a link of their own."""
+    tag = derived_tag(link.info)
+    return DerivedWire(another_link() if tag is None else link, tag or 0)
+
+
 class DerivedWire:
-    """Carries derived operations apart from the user's messages: on a reserved tag, or on a link of their own.
+    """In each collective, the first message to or from a peer has the call's signature."""
 
-    In each collective, the first message to or from a peer has the call's signature.
-    """
-
-    def __init__(self, link: Link, tag: int, dtypes: Collection[torch.dtype]) -> None:
+    def __init__(self, link: Link, tag: int) -> None:
         self.rank, self.size = link.rank, link.size
-        self._link, self._tag, self._dtypes = link, tag, frozenset(dtypes)
+        self.link, self._tag, self._dtypes = link, tag, frozenset(link.info.dtypes)
         eager_bytes = link.info.eager_bytes
         # Derived collectives take turns, and each uses one envelope at most for a direction and a peer.
         self._envelope = functools.lru_cache(_KEPT_ENVELOPES)(lambda outgoing, peer: Envelope(eager_bytes))
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        link, operation = self._link, current.operation
+        link, operation = self.link, current.operation
         signature, source = signature_of(operation.call, operation.sequence), operation.source
         if operation.compared is None:
             operation.compared = set()
@@ -62,7 +63,7 @@ class DerivedWire:
 
     def _exchange_on_stream(self, operation: Operation, compared: _Routes, messages: Sequence[Staged]) -> None:
         """The host could not read an envelope in time, so signatures travel beside the payloads."""
-        comparison, signed = self._link.comparison, []
+        comparison, signed = self.link.comparison, []
         if firsts := [message for message in messages if (message.outgoing, message.peer) not in compared]:
             compared.update((message.outgoing, message.peer) for message in firsts)
             mine = comparison.own(operation, firsts[0].tensor.device)
@@ -75,7 +76,7 @@ class DerivedWire:
 
     def _exchange_on_host(self, operation: Operation, compared: _Routes, messages: Sequence[Staged]) -> None:
         """Only the receive of a payload waits for its envelope. No send waits for an answer."""
-        link, arriving = self._link, []
+        link, arriving = self.link, []
         rooms: list[Staged] = []
         now: list[Staged] = []
         later: list[Staged] = []
@@ -111,7 +112,7 @@ class DerivedWire:
         """Return the steps that follow the messages."""
         if not messages:
             return []
-        link = self._link
+        link = self.link
         messages, copies_back = link.fitter.messages(operation, messages)
         if link.coalesces and len(messages) > 1:
             with link.batch(operation):
@@ -121,6 +122,6 @@ class DerivedWire:
         return copies_back
 
     def _finish(self, operation: Operation, copies_back: Sequence[Step], first: int | None = None) -> None:
-        self._link.complete(operation, first)
+        self.link.complete(operation, first)
         for step in copies_back:
             step()
