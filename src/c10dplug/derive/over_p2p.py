@@ -39,6 +39,7 @@ class OverP2P:
         # Recursive doubling sends the whole tensor in every step. Between two ranks, that is the least possible.
         repeats_cheaply = not crosses_hosts or wire.size == 2
         self._doubling_bytes = min(self._small_bytes, SMALL_BYTES if repeats_cheaply else PACKET_BYTES)
+        self._tree_bytes = min(self._small_bytes, SMALL_BYTES)  # A tree's root has the whole tensor in every step.
         self._fans_out = self._few and repeats_cheaply
 
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp) -> None:
@@ -56,7 +57,7 @@ class OverP2P:
             self.spread(blocks)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        if tensor.nbytes > self._small_bytes and not self._fans_out:
+        if tensor.nbytes > self._tree_bytes and not self._fans_out:
             blocks = tensor.tensor_split(self._size)
             self._fan_out(blocks, blocks[self._rank], root)
             self.spread(blocks, skip=root)
@@ -70,7 +71,7 @@ class OverP2P:
                 self._exchange([(tensor, child)], ())
 
     def reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
-        if tensor.nbytes <= self._small_bytes:
+        if tensor.nbytes <= self._tree_bytes:
             self._tree_reduce(tensor, COMBINE[op], root)
             return
         for segment in self._segments(tensor, self._size):
