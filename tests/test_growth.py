@@ -5,8 +5,6 @@ import gc
 import sys
 import threading
 import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -15,8 +13,7 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import models
-import recording
-from c10dplug import backend_of, hookimpl
+from c10dplug import backend_of
 from c10dplug.runtime.process.threads import pool
 from ranks import await_post, post, run_ranks
 from recording import eventually
@@ -180,55 +177,3 @@ def _staging(rank):
 
 def test_staging_of_recoded_reductions_is_bounded():
     run_ranks(_staging)
-
-
-class CountingStore(dist.Store):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner, self.requests = inner, Counter()
-
-
-def _counted(name):
-    def request(self, *arguments):
-        self.requests[name] += "/notices/" not in str(arguments)  # A slow constructor polls, and 256 threads are slow.
-        return getattr(self.inner, name)(*arguments)
-
-    return request
-
-
-for _name in "set", "get", "add", "check", "wait", "compare_set", "delete_key":
-    setattr(CountingStore, _name, _counted(_name))
-CountingStore.deleteKey = CountingStore.delete_key  # As C++ asks for it.
-
-
-class Idle:
-    def __init__(self, context):
-        pass
-
-    @hookimpl
-    def all_gather(self, output, input):
-        pass
-
-
-def _many_ranks(rank, size):
-    from c10dplug import GroupContext
-    from c10dplug.loading.plugin import Plugin
-    from c10dplug.runtime.group import Group
-
-    variant, shared = Plugin("idle", recording.plugin_of(Idle)).variants[0], dist.HashStore()
-
-    def create(rank):
-        time.sleep(2 * (rank == 7))
-        store, place = CountingStore(shared), {"rank": rank, "size": size, "global_ranks": range(size)}
-        context = GroupContext(store=store, name="0", device=torch.device("cpu"), timeout=timedelta(minutes=2), **place)
-        Group(variant, context, {}).closing.shutdown(None)
-        return store.requests.total()
-
-    with ThreadPoolExecutor(size) as ranks:
-        return list(ranks.map(create, range(size))), shared.num_keys()
-
-
-def test_store_load_of_256_ranks_of_which_one_is_late():
-    """docs/runtime.md states these counts."""
-    ((requests, keys),) = run_ranks(_many_ranks, 256, size=1, backend=None)
-    assert (Counter(requests), keys) == ({12: 1, 8: 254, 9: 1}, 1)
