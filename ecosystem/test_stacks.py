@@ -1,4 +1,4 @@
-"""Real training stacks at two ranks. Each program's losses on a plugin have to be those on stock Gloo."""
+"""Real training stacks, at two ranks or on two hosts of two. Their losses on a plugin have to be those on Gloo."""
 
 import functools
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from cluster import Cluster
 from commands import ROOT, torchrun
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -22,21 +23,28 @@ JOBS = {
 
 
 @functools.cache
-def outcome(job, backend):
+def outcome(job, backend, on_two_hosts):
     program, *arguments = JOBS[job]
     replace = "" if backend == "gloo" or "BACKEND" in arguments else f"gloo={backend}"
-    arguments = [backend if each == "BACKEND" else each for each in arguments]
-    output = torchrun(PROGRAMS / program, *arguments, C10DPLUG_REPLACE=replace, ACCELERATE_USE_CPU="1")
+    arguments = [PROGRAMS / program, *(backend if each == "BACKEND" else each for each in arguments)]
+    variables = {"C10DPLUG_REPLACE": replace, "ACCELERATE_USE_CPU": "1"}
+    if on_two_hosts:
+        with Cluster(2) as cluster:
+            statuses, outputs = zip(*cluster.torchrun([2, 2], *arguments, variables=variables), strict=True)
+        output = "".join(outputs)
+        assert statuses == (0, 0), output[-6000:]
+    else:
+        output = torchrun(*arguments, **variables)
     return sorted(
         (json.loads(each) for each in re.findall(r"OUTCOME (\{.*?\})", output)), key=lambda each: each["rank"]
     )
 
 
-@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm"])
+@pytest.mark.parametrize(("backend", "ranks"), [("plug-gloo", 2), ("plug-shm", 2), ("plug-hybrid", 4)])
 @pytest.mark.parametrize("job", JOBS)
-def test_losses_are_those_of_stock_gloo(job, backend):
-    ours, stock = outcome(job, backend), outcome(job, "gloo")
-    assert [each["served_by"] for each in (*ours, *stock)] == [[backend]] * 2 + [[]] * 2
+def test_losses_are_those_of_stock_gloo(job, backend, ranks):
+    ours, stock = (outcome(job, each, on_two_hosts=ranks == 4) for each in (backend, "gloo"))
+    assert [each["served_by"] for each in (*ours, *stock)] == [[backend]] * ranks + [[]] * ranks
     for mine, theirs in zip(ours, stock, strict=True):
         assert len(mine["losses"]) >= 4 and mine["operations"] >= len(mine["losses"])
         assert mine["losses"] == pytest.approx(theirs["losses"], rel=1e-5)

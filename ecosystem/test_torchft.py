@@ -1,6 +1,7 @@
 """torchft's own Manager and lighthouse train through a killed replica."""
 
 import contextlib
+import itertools
 import json
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from commands import ROOT, environment
 
 PROGRAMS = Path(__file__).with_name("programs")
 DEADLINE_SECONDS = 180
+_STARTED = itertools.count()
 
 
 class Replica:
@@ -23,6 +25,8 @@ class Replica:
         self._steps, self._log = folder / f"{name}.steps", folder / f"{name}.log"
         command = [sys.executable, PROGRAMS / "with_torchft.py", backend, lighthouse, name]
         variables = environment(XDG_CACHE_HOME=str(folder))
+        if backend == "plug-hybrid":
+            variables["C10DPLUG_HOST"] = str(next(_STARTED) % 2)
         with self._steps.open("w") as steps, self._log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=steps, stderr=log, env=variables)
 
@@ -54,7 +58,7 @@ def single_process(steps):
         yield torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
-@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm"])
+@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm", "plug-hybrid"])
 def test_training_goes_on_through_a_killed_replica(backend, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PROGRAMS)
     with contextlib.ExitStack() as stack:

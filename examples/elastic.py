@@ -56,10 +56,10 @@ class Training:
         self.step = int(steps.max())
 
 
-def work(backend: str, port: int, name: str, first_life: int) -> None:
+def work(backend: str, address: tuple[str, int], name: str, first_life: int) -> None:
     """One worker. A life of the group lasts until a member dies, or the supervisor ends it."""
     torch.set_num_threads(1)
-    store, training = dist.TCPStore("127.0.0.1", port, timeout=DEADLINE), Training()
+    store, training = dist.TCPStore(*address, timeout=DEADLINE), Training()
     dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=TIMEOUT, enable_reconfigure=True)
     for life in itertools.count(first_life):
         store.set(f"{life}/handle/{name}", dist._get_reconfigure_handle())
@@ -83,12 +83,10 @@ def any_rank(condition: bool) -> bool:
 class Supervisor:
     """Starts workers and says who the members are. It holds the store, which has to outlive any of them."""
 
-    def __init__(self, backend: str) -> None:
-        listener = socket.create_server(("127.0.0.1", 0))
-        self.backend, self.port = backend, listener.getsockname()[1]
-        self.store = dist.TCPStore(
-            "127.0.0.1", self.port, is_master=True, timeout=DEADLINE, master_listen_fd=listener.detach()
-        )
+    def __init__(self, backend: str, host: str = "127.0.0.1") -> None:
+        listener = socket.create_server((host, 0))
+        self.backend, self.address = backend, listener.getsockname()
+        self.store = dist.TCPStore(*self.address, is_master=True, timeout=DEADLINE, master_listen_fd=listener.detach())
         self.processes = multiprocessing.get_context("forkserver")
         self.processes.set_forkserver_preload(["torch", "torch._dynamo"])
         self.workers: list[multiprocessing.process.BaseProcess] = []
@@ -96,7 +94,7 @@ class Supervisor:
 
     def start_worker(self) -> None:
         name = next(self.names)
-        arguments = self.backend, self.port, name, self.life + 1
+        arguments = self.backend, self.address, name, self.life + 1
         self.workers.append(self.processes.Process(target=work, args=arguments, name=name, daemon=True))
         self.workers[-1].start()
 

@@ -15,7 +15,7 @@ def model():
 
 
 def dataset():
-    inputs = torch.randn(2 * STEPS * BATCH, 16, generator=torch.Generator().manual_seed(1))
+    inputs = torch.randn(4 * STEPS * BATCH, 16, generator=torch.Generator().manual_seed(1))
     return torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
 
 

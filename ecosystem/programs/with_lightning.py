@@ -1,3 +1,4 @@
+import os
 import sys
 
 import common
@@ -25,6 +26,7 @@ class Regression(lightning.LightningModule):
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=2,
+    num_nodes=int(os.environ["WORLD_SIZE"]) // 2,
     strategy=DDPStrategy(process_group_backend=sys.argv[1]) if sys.argv[1:] else "ddp",
     max_epochs=1,
     logger=False,
