@@ -42,6 +42,11 @@ def _reconfigure(rank: Rank, uuid: int, members: Sequence[int]) -> None:
             _dist._reconfigure(uuid, handles).wait()
 
 
+def marks_of(members: Sequence[int]) -> torch.Tensor:
+    """Their sum is exact for 4,000 members."""
+    return torch.tensor([float((member + 1) ** 2 % 4099) for member in members])
+
+
 def _check_members(rank: Rank, members: Sequence[int], group: Any = None) -> None:
     """The group has these processes in this order, by what it says and by the data that it moves."""
     group, me, size = group or rank.world, members.index(rank.index), len(members)
@@ -49,7 +54,7 @@ def _check_members(rank: Rank, members: Sequence[int], group: Any = None) -> Non
     rank.expect_equal("get_rank() and get_world_size()", (dist.get_rank(group), dist.get_world_size(group)), (me, size))
     if (group.rank(), group.size()) != (me, size):
         return
-    values = torch.tensor([float((member + 1) ** 2) for member in members])
+    values = marks_of(members)
     total, first, mine = (values[me : me + 1].to(rank.device, copy=True) for _ in range(3))
     with rank.promptly("collectives of the new group"):
         dist.all_reduce(total, group=group)
@@ -159,9 +164,9 @@ def refusals(rank: Rank) -> None:
 
     for what, uuid, given in (
         ("a used uuid", rank.index, [mine]),
-        ("handles that lack the caller's", 100 + rank.index, handles[:1]),
-        ("a handle twice", 200 + rank.index, [mine, mine]),
-        ("text that is no handle", 300 + rank.index, [mine, "nonsense"]),
+        ("handles that lack the caller's", rank.size + rank.index, handles[:1]),
+        ("a handle twice", 2 * rank.size + rank.index, [mine, mine]),
+        ("text that is no handle", 3 * rank.size + rank.index, [mine, "nonsense"]),
     ):
         with rank.promptly(f"_reconfigure with {what}"):
             error = rank.expect_error(f"_reconfigure with {what}", functools.partial(attempt, uuid, given))
@@ -272,10 +277,14 @@ def training(rank: Rank, by: str) -> None:
     rank.meet()
 
 
+def gradient_of(member: int) -> float:
+    return 12.0 * (member % 4 + 1)
+
+
 def _check_gradient(rank: Rank, members: Sequence[int]) -> None:
     layer = torch.nn.Linear(1, 1, bias=False).to(rank.device)
     model = torch.nn.parallel.DistributedDataParallel(layer)
-    model(torch.tensor([12.0 * (rank.index + 1)], device=rank.device)).backward()
+    model(torch.tensor([gradient_of(rank.index)], device=rank.device)).backward()
     assert layer.weight.grad is not None
-    mean = sum(12.0 * (member + 1) for member in members) / len(members)
+    mean = sum(map(gradient_of, members)) / len(members)
     rank.expect_tensor("the gradient", layer.weight.grad, torch.tensor([[mean]]), 1e-3)

@@ -247,3 +247,4 @@ def reordered(rank: Rank, op: str) -> None:
         return
     for root in range(rank.size) if op in ROOTED_OPS else [None]:
         Call(rank, op, group=group, root=root, seed=root or 0).verify()
+        rank.made_progress()

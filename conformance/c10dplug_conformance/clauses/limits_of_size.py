@@ -259,7 +259,7 @@ def _one_long_split(rank: Rank, rows: int) -> Call:
 
 def _premultiplied(rank: Rank, factor: float, dtype: str = "float64") -> Call:
     call = Call(rank, "barrier", dtype=dtype)
-    shares = [oracle.values((33,), torch.int8, rank.seed + member, "sum", call.size) for member in range(call.size)]
+    shares = [oracle.values((33,), torch.int8, rank.seed + each, "sum", call.size, each) for each in range(call.size)]
     expected = oracle.reduce(shares, "sum").double() * factor
     tensor = call.in_place(shares[call.me].to(call.dtype), expected.to(call.dtype))
     return call.instead("all_reduce", lambda: dist.all_reduce(tensor, internals.premul_sum(factor)))

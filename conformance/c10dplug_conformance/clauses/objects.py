@@ -12,7 +12,7 @@ from ..model import MUST, Choice, clause, grid
 
 def _object(member: int, slot: int = 0) -> dict[str, Any]:
     """Its pickle's length differs by rank."""
-    return {"from": member, "slot": slot, "text": "é" * (1 + 700 * member + slot), "nothing": None}
+    return {"from": member, "slot": slot, "text": "é" * (1 + 700 * (member % 16) + slot), "nothing": None}
 
 
 @clause(

@@ -44,6 +44,7 @@ def all_pairs(rank: Rank, group: str) -> None:
         elif rank.index == receiver:
             rank.expect_equal("what recv returns", dist.recv(tensor := blank(rank), sender, chosen), sender)
             rank.expect_tensor(f"the message from rank {sender}", tensor, message(rank, sender, receiver))
+            rank.made_progress()
 
 
 @clause(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..kit import internals
+from ..kit import internals, oracle
 from ..kit.failing import await_failure
 from ..kit.rank import Rank
 from ..model import MUST, Choice, clause, grid
@@ -26,8 +26,13 @@ def _api() -> Any:
 
 
 def _values(member: int, count: int, salt: int = 0) -> torch.Tensor:
-    """Small integers, whose sums every dtype holds exactly."""
+    """Integers up to 6."""
     return ((torch.arange(count) * (member + 1) + salt) % 7).float()
+
+
+def terms(member: int, ranks: int, count: int, salt: int) -> torch.Tensor:
+    """bfloat16 holds their sums exactly."""
+    return oracle.thinned(_values(member, count, salt), member, ranks, 256 // 6)
 
 
 def _shared(rank: Rank, count: int, group: Any = None, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, Any]:
@@ -176,7 +181,7 @@ def all_reduces(rank: Rank, op: str, dtype: str, size: int) -> None:
     part, name, results = tensor[8:-8], rank.world.group_name, []
     kind, _, form = op.partition("_shot")
     operator = getattr(_operators, f"{kind}_shot_all_reduce{form}")
-    inputs = [_values(rank.index, size, step).to(part) for step in range(3)]
+    inputs = [terms(rank.index, rank.size, size, step).to(part) for step in range(3)]
     for step, input in enumerate(inputs):
         if step == 1 and rank.is_last:
             time.sleep(0.005)
@@ -186,7 +191,7 @@ def all_reduces(rank: Rank, op: str, dtype: str, size: int) -> None:
             outs = [torch.empty_like(part)] if form == "_out" else []
             results.append(operator(part.copy_(input), "sum", name, *outs).clone())
     for step, result in enumerate(results):
-        total = torch.stack([_values(member, size, step) for member in range(rank.size)]).sum(0)
+        total = torch.stack([terms(member, rank.size, size, step) for member in range(rank.size)]).sum(0)
         rank.expect_tensor(f"the result of call {step}", result, total.to(part.dtype))
     edges, before = torch.cat([tensor[:8], tensor[-8:]]), _values(rank.index, size + 16).to(part.dtype)
     rank.expect_tensor("the rest of the allocation", edges, torch.cat([before[:8], before[-8:]]))
@@ -203,8 +208,9 @@ def all_reduces(rank: Rank, op: str, dtype: str, size: int) -> None:
 )
 def fused_matmuls(rank: Rank, op: str, dim: int) -> None:
     size, name = rank.size, rank.world.group_name
-    for rows in 2, 300, 3:  # The workspace grows, and is then used again.
-        shape = size * rows, size * 2, 8
+    first, second = (size if axis == dim else min(size, 4) for axis in (0, 1))  # Every rank holds all the inputs.
+    for rows in 2, max(4, 1200 // max(size, 4)), 3:  # The workspace grows, and is then used again.
+        shape = first * rows, second * 2, 8
         inputs = [_values(member, shape[0] * shape[1] * 8, rows).view(shape) for member in range(size)]
         mine = inputs[rank.index].to(rank.device)
         if op == "all_gather":

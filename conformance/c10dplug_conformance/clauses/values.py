@@ -75,6 +75,7 @@ def group_sizes(rank: Rank, op: str, ranks: int) -> None:
 def roots(rank: Rank, op: str) -> None:
     for root in range(rank.size):
         Call(rank, op, root=root, seed=root).verify()
+        rank.made_progress()
 
 
 @clause(
@@ -230,21 +231,23 @@ def average(rank: Rank, op: str, sizes: str | None = None, ranks: int | None = N
     cases=grid(op=_BASIC_REDUCING),
 )
 def average_overflow(rank: Rank, op: str) -> None:
-    call = Call(
-        rank, op, dtype="float16", reduction="avg", data=lambda member, _, shape: _full(shape, 60000 - 256 * member)
-    )
+    call = Call(rank, op, dtype="float16", reduction="avg", data=near_overflow)
     call.tolerance = 32 * rank.size  # One rounding for each rank, at this magnitude.
     verify_or_refuse(call)
 
 
-def _full(shape: Sequence[int], value: float) -> torch.Tensor:
-    return torch.full(tuple(shape), value, dtype=torch.float16)
+def near_overflow(member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
+    return torch.full(tuple(shape), 60000 - 256 * (member % 64), dtype=torch.float16)
 
 
 def _with_nan(member: int, part: int, shape: Sequence[int]) -> torch.Tensor:
     """Each member has NaN at positions of its own, and some positions have none."""
     positions = torch.arange(torch.Size(shape).numel())
-    return torch.where(positions % 7 == member % 6, torch.nan, positions + member + part).float().view(tuple(shape))
+    return (
+        torch.where(positions % 7 == member % 6, torch.nan, positions + (member + part) % 512)
+        .float()
+        .view(tuple(shape))
+    )
 
 
 @clause(
@@ -354,12 +357,12 @@ def _reshaped_call(rank: Rank, form: str, columns: int = 2, **choices: Any) -> C
     call = Call(rank, "barrier", **choices)
     me, everyone, group = call.me, range(call.size), call.group
     if form == "all_gather_uneven":
-        source = call.input(call.data(me, 0, (me + 1, columns)))
-        outputs = [call.output(call.data(peer, 0, (peer + 1, columns))) for peer in everyone]
+        source = call.input(call.data(me, 0, (me % 7 + 1, columns)))
+        outputs = [call.output(call.data(peer, 0, (peer % 7 + 1, columns))) for peer in everyone]
         return call.instead(form, lambda: dist.all_gather(outputs, source, group))
     if form == "reduce_scatter_uneven":
-        sources = [call.input(call.data(me, peer, (peer + 1, columns))) for peer in everyone]
-        output = call.output(call.reduced(me, (me + 1, columns)))
+        sources = [call.input(call.data(me, peer, (peer % 7 + 1, columns))) for peer in everyone]
+        output = call.output(call.reduced(me, (me % 7 + 1, columns)))
         return call.instead(form, lambda: dist.reduce_scatter(output, sources, call.reduce_op, group))
     if form == "all_to_all_uneven":
         sources = [call.input(call.data(me, peer, (_split("some_zero", me, peer), columns))) for peer in everyone]
@@ -449,7 +452,7 @@ def aliasing(rank: Rank, op: str, size: int) -> None:
 def repeated_output_on_one_rank(rank: Rank, op: str) -> None:
     # The fault is a race. It shows once a block is larger than a connection's buffers, and not always at two ranks.
     for seed in range(2):
-        choices: dict[str, Any] = {"shape": (2**21,), "seed": seed}
+        choices: dict[str, Any] = {"shape": (min(2**21, 2**25 // rank.size),), "seed": seed}
         if not rank.is_last:
             Call(rank, op, **choices).verify_once()
             continue

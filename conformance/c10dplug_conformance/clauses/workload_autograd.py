@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..kit import internals
+from ..kit import internals, oracle
 from ..kit.compiling import COMPILER
 from ..kit.rank import Rank
 from ..model import MUST, clause, grid
 from .workload_sharding import tensor_parallel
 from .workload_support import (
     DEADLINE,
+    MOST_TERMS,
     PARALLELISM,
     TOLERANCE,
     WIDTH,
@@ -34,6 +35,18 @@ _MEANING: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "reduce_scatter": lambda inputs: inputs.sum(0).unsqueeze(1),
     "all_to_all": lambda inputs: inputs.transpose(0, 1),
 }
+
+
+def inputs_and_weights(rank: Rank, op: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of all ranks. The forward pass may add up the inputs, and the backward pass the outputs' weights."""
+
+    def thinned(of_all: torch.Tensor, is_summed: bool) -> torch.Tensor:
+        most = MOST_TERMS if is_summed else rank.size
+        return torch.stack([oracle.thinned(own, member, rank.size, most) for member, own in enumerate(of_all)])
+
+    inputs = random_tensor(rank, rank.size, min(rank.size, 8) if op == "all_gather" else rank.size, 3)
+    weights = random_tensor(rank, *_MEANING[op](inputs).shape, salt=1)
+    return thinned(inputs, "reduce" in op), thinned(weights, op in ("all_reduce", "broadcast", "all_gather"))
 
 
 def _through_functional(op: str, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
@@ -71,9 +84,8 @@ def _through_nn(op: str, tensor: torch.Tensor, group: dist.ProcessGroup) -> torc
     deadline=DEADLINE,
 )
 def differentiates(rank: Rank, api: str, op: str) -> None:
-    inputs = random_tensor(rank, rank.size, rank.size, 3).requires_grad_()
-    outputs = _MEANING[op](inputs.tanh())
-    weights = random_tensor(rank, *outputs.shape, salt=1)
+    inputs, weights = inputs_and_weights(rank, op)
+    outputs = _MEANING[op](inputs.requires_grad_().tanh())
     (outputs * weights).sum().backward()
 
     own = inputs.detach()[rank.index].clone().to(rank.device).requires_grad_()

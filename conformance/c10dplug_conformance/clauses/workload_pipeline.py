@@ -16,6 +16,21 @@ _SCHEDULES = {
 }
 
 
+class _Residual(torch.nn.Module):
+    def __init__(self, block: torch.nn.Module, scale: float) -> None:
+        super().__init__()
+        self.block, self.scale = block, scale
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        return batch + self.scale * self.block(batch)
+
+
+def stages_of(depth: int) -> torch.nn.Sequential:
+    """Through some eighty plain blocks, the gradient would underflow."""
+    plain = list(blocks(depth, WIDTH))
+    return torch.nn.Sequential(*plain[:16], *(_Residual(block, 1 / depth) for block in plain[16:]))
+
+
 def _summed_loss(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return (output - target).square().sum()
 
@@ -38,7 +53,7 @@ def pipelines(rank: Rank, schedule: str) -> None:
 
     name, per_rank = _SCHEDULES[schedule]
     depth, microbatches = per_rank * rank.size, 2 * rank.size
-    reference, model = blocks(depth, WIDTH), blocks(depth, WIDTH).to(rank.device)
+    reference, model = stages_of(depth), stages_of(depth).to(rank.device)
     batch, target = random_tensor(rank, 2, 2 * microbatches, WIDTH)
     expected = reference(batch)
     _summed_loss(expected, target).backward()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ..kit import internals
 from ..kit.rank import Rank
 from ..model import MUST, clause, grid
-from .workload_support import TOLERANCE, WIDTH, random_tensor
+from .workload_support import MOST_TERMS, TOLERANCE, WIDTH, random_tensor
 
 _TOKENS_OF_A_RANK, _HIDDEN_OF_A_RANK = 5, 3
 #: How many sequences are decoded in each step, as requests come and go.
@@ -25,6 +25,7 @@ def _decode(rank: Rank, group: dist.ProcessGroup, side: dist.ProcessGroup | None
     vocabulary, hidden = _TOKENS_OF_A_RANK * size, _HIDDEN_OF_A_RANK * size
     shapes = (vocabulary, WIDTH), (hidden, WIDTH), (hidden, WIDTH), (vocabulary, WIDTH)
     embedding, up, down, head = weights = [random_tensor(rank, *shape, salt=n) / 2 for n, shape in enumerate(shapes)]
+    down /= max(1, size / MOST_TERMS) ** 0.5  # Its sum over many ranks stays as large as that over a few.
     own_embedding, own_up, own_down, own_head = (weight.chunk(size)[me].to(rank.device) for weight in weights)
     tokens = torch.arange(max(_BATCHES)) % vocabulary
     for step, batch in enumerate(_BATCHES):

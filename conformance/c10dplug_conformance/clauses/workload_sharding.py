@@ -12,6 +12,7 @@ from ..kit.rank import Rank
 from ..model import MUST, clause, grid
 from .workload_support import (
     DEADLINE,
+    MOST_TERMS,
     PARALLELISM,
     TOLERANCE,
     WIDTH,
@@ -23,6 +24,7 @@ from .workload_support import (
     random_tensor,
     shard_of,
     square_mesh,
+    term_of,
     train,
 )
 
@@ -42,9 +44,11 @@ def _redistribute(rank: Rank, mesh: DeviceMesh, shape: tuple[int, int], source: 
 
     before, after = ([_placement(name) for name in names.split("_")] for names in (source, target))
     summed = [dimension for dimension, placement in enumerate(before) if placement.is_partial()]
-    terms = random_tensor(rank, *(mesh.size(dimension) for dimension in summed), *shape)
-    whole = terms.reshape(-1, *shape).sum(0)
-    local = shard_of(terms[tuple(mesh.get_local_rank(dimension) for dimension in summed)], mesh, before)
+    place, count = 0, 1
+    for dimension in summed:
+        place, count = place * mesh.size(dimension) + mesh.get_local_rank(dimension), count * mesh.size(dimension)
+    terms = random_tensor(rank, min(count, MOST_TERMS), *shape)
+    whole, local = terms.sum(0), shard_of(term_of(terms, place, count), mesh, before)
     tensor = DTensor.from_local(
         local.contiguous().to(rank.device), mesh, before, shape=whole.shape, stride=whole.stride()
     )

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..kit import oracle
 from ..kit.compiling import DYNAMO
 from ..kit.rank import Rank
 
@@ -26,11 +27,21 @@ TOLERANCE = 1e-5
 #: A rank that could not be forked from a process with the modules loaded spends most of this on importing them.
 DEADLINE = 120
 WIDTH = 6
+#: The roundings of a longer sum of random numbers can add up to more than the tolerance.
+MOST_TERMS = 8
 
 
 def random_tensor(rank: Rank, *shape: int, salt: int = 0) -> torch.Tensor:
     """On the CPU, and the same on every rank."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(rank.seed + salt))
+
+
+def term_of(terms: torch.Tensor, member: int, ranks: int) -> torch.Tensor:
+    """A rank's part of ``terms.sum(0)``. If the terms are fewer than the ranks, each element has other owners."""
+    if len(terms) == ranks:
+        return terms[member]
+    turns = oracle.turns(terms.shape[1:], member, ranks, len(terms))
+    return terms.gather(0, turns[None] % len(terms))[0] * (turns < len(terms))
 
 
 class Block(torch.nn.Module):

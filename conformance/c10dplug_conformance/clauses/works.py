@@ -90,6 +90,7 @@ def polling(rank: Rank, op: str) -> None:
 )
 def barrier(rank: Rank, way: str) -> None:
     for late in range(rank.size):
+        rank.made_progress()
         call = Call(rank, "barrier", root=late)
         if rank.index == late:
             stay_away(call, f"entering {late}")

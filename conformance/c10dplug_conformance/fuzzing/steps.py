@@ -58,7 +58,8 @@ def draw_program(seed: int, target: Target) -> list[Step]:
         groups.append(tuple(drawn if CAN_REORDER_RANKS else sorted(drawn)))
     # Each program dwells on a few operations and sizes, so that what they leave behind meets the next of their kind.
     ops = draw.sample(COLLECTIVES, draw.randint(2, 6)) + list(MESSAGES if "p2p" in target.capabilities else ())
-    sizes = [0, *(int(2 ** draw.uniform(0, most)) for most in (4, 4, 10, 10, 13, 16))]
+    largest = max(1, 2**22 // len(everyone) ** 2)  # A rank's model holds what each rank has for each.
+    sizes = [0, *(min(largest, int(2 ** draw.uniform(0, most))) for most in (4, 4, 10, 10, 13, 16))]
     steps = []
     for _ in range(_STEPS):
         number = draw.randrange(len(groups))

@@ -53,6 +53,7 @@ class Call(Operands):
         layouts = input_layout, output_layout
         super().__init__(rank, group, dtype, shape, reduction, root, layouts, seed, data, uneven, lengths, allocate)
         self.name, self.operation = op, OPERATIONS[op]
+        self.may_reduce = self.operation.reduces or op == "barrier"  # See ``instead``.
         self.tolerance = oracle.tolerance(self.dtype, reduction, self.size)
         #: Whether ``verify`` makes the call twice. All members have to agree on it.
         self.is_repeated = (sum(lengths) or math.prod(shape)) <= _MOST_REPEATED

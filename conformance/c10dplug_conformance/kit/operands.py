@@ -45,6 +45,7 @@ class Operands:
         self.shape, self.reduction = tuple(shape), reduction
         self.reduce_op = _reduce_op(reduction)
         self.uneven, self.lengths = uneven, lengths
+        self.may_reduce = True
         self.inputs: list[Buffer] = []
         self.outputs: list[Buffer] = []
         #: What each output should hold; None where that is not defined.
@@ -59,7 +60,8 @@ class Operands:
         if self._data:
             return self._data(member, part, shape)
         seed = hash((self.rank.seed, self._seed, self.repetition, self.members[member], part)) % 2**32
-        return oracle.values(shape, self.dtype, seed, self.reduction, self.size)
+        place = member + 101 * part if self.may_reduce else None
+        return oracle.values(shape, self.dtype, seed, self.reduction, self.size, place)
 
     def block(self, sender: int, receiver: int) -> torch.Tensor:
         """What one member sends another in an all-to-all. An uneven one has a multiple of the usual rows."""

@@ -24,6 +24,7 @@ REDUCTIONS = (*CORE_REDUCTIONS, "product", "avg", *BITWISE)
 #: A power of two, so that PREMUL_SUM stays exact.
 PREMUL_FACTOR = 0.5
 
+_SUMS = "sum", "avg", "premul_sum"
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
@@ -49,7 +50,10 @@ def is_defined(reduction: str, dtype: str) -> bool:
     return reduction != "premul_sum" and (dtype, reduction) != ("bool", "avg")
 
 
-def values(shape: Sequence[int], dtype: torch.dtype, seed: int, reduction: str, ranks: int) -> torch.Tensor:
+def values(
+    shape: Sequence[int], dtype: torch.dtype, seed: int, reduction: str, ranks: int, place: int | None = None
+) -> torch.Tensor:
+    """With a ``place`` of its own for each rank, sums stay exact even if the dtype cannot count the ranks."""
     generator = torch.Generator().manual_seed(seed)
     if dtype is torch.bool:  # Odds that leave about half of the results true, however many ranks there are.
         rare = torch.rand(shape, generator=generator) > 0.5 ** (1 / ranks)
@@ -62,7 +66,21 @@ def values(shape: Sequence[int], dtype: torch.dtype, seed: int, reduction: str, 
     drawn = torch.randint(low, bound + 1, shape, generator=generator)
     if reduction == "product":  # A zero would hide the other ranks' factors.
         drawn[drawn == 0] = bound
+    if reduction in _SUMS and place is not None:
+        drawn = thinned(drawn, place, ranks, _largest(dtype) * (2 if dtype.is_floating_point else 1))
+    if reduction == "avg" and dtype.is_floating_point:  # Dividing first must not make a term vanish.
+        drawn *= 2 ** math.ceil(math.log2(max(1, ranks * torch.finfo(dtype).tiny * torch.finfo(dtype).eps)))
     return drawn.to(dtype)
+
+
+def turns(shape: Sequence[int], place: int, ranks: int, most: int) -> torch.Tensor:
+    """Numbers the ranks anew for each element, so that other ranks are the first ``most`` in the next."""
+    return ((place - torch.arange(math.prod(shape)) * most) % ranks).view(tuple(shape))
+
+
+def thinned(terms: torch.Tensor, place: int, ranks: int, most: int) -> torch.Tensor:
+    """One rank's terms, with zeros such that no sum has more than ``most`` others."""
+    return terms if ranks <= most else terms * (turns(terms.shape, place, ranks, most) < most)
 
 
 def reduce(contributions: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
@@ -86,11 +104,15 @@ def tolerance(dtype: torch.dtype, reduction: str, ranks: int) -> float:
     return 2 * torch.finfo(dtype).eps * _bound(dtype, reduction, ranks)
 
 
-def _bound(dtype: torch.dtype, reduction: str, ranks: int) -> int:
+def _largest(dtype: torch.dtype) -> int:
+    """A float holds every whole number up to twice this."""
     if dtype.is_floating_point or dtype.is_complex:
-        largest = int(1 / torch.finfo(dtype).eps)
-    else:
-        largest = min(torch.iinfo(dtype).max, 2**61)
+        return int(1 / torch.finfo(dtype).eps)
+    return min(torch.iinfo(dtype).max, 2**61)
+
+
+def _bound(dtype: torch.dtype, reduction: str, ranks: int) -> int:
+    largest = _largest(dtype)
     if reduction == "product":
         return max(1, math.floor(largest ** (1 / ranks)))
-    return max(1, largest // ranks) if reduction in ("sum", "avg", "premul_sum") else largest
+    return max(1, largest // ranks) if reduction in _SUMS else largest

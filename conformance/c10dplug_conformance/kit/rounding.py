@@ -37,7 +37,8 @@ def inexact(kind: str, shape: Sequence[int], dtype: torch.dtype, ranks: int, see
     if kind == "wide":  # Each sum has a magnitude of its own, from anywhere in the dtype's normal range.
         lowest, highest = (round(math.log2(limit)) for limit in (torch.finfo(dtype).tiny, torch.finfo(dtype).max))
         margin = ranks.bit_length()
-        exponents = torch.randint(lowest + margin, highest - margin - 3, tuple(shape), generator=common)
+        end = highest - margin - 3
+        exponents = torch.randint(min(lowest + margin, end - 1), end, tuple(shape), generator=common)
         values *= torch.exp2(exponents.double())
     return values.to(dtype)
 
