@@ -275,7 +275,7 @@ def _through_a_life(rank: Rank, expect_unchanged: Callable[[str], None]) -> None
     bare=True,
 )
 def leaves_the_settings_alone(rank: Rank) -> None:
-    variables = list(os.environ)
+    variables = os.environ.keys() - {"MASTER_ADDR", "MASTER_PORT"}  # The suite sets these itself, as torchrun does.
 
     def settings() -> dict[str, object]:
         os.umask(mask := os.umask(0o077))
