@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from cluster import INTERFACE, Cluster
 
 BACKENDS = "gloo", "plug-gloo", "plug-hybrid"
-STEPS = "ddp", "fsdp2"
+STEPS = {"ddp": "DDP step", "fsdp2": "FSDP2 step"}
 #: Each takes the group, the message, a rank's block of it, and room for another message.
 COLLECTIVES: dict[str, Callable[..., object]] = {
     "all_reduce": lambda group, whole, _, __: dist.all_reduce(whole, group=group),

@@ -1,7 +1,7 @@
-"""Print the tables of docs/performance.md.
+"""Print the tables of docs/performance.md and docs/clusters.md.
 
 It needs torch 2.14 or later, a quiet machine, the wheels mpich and mpi4py for the sections mpich and mpi, and root
-for the run across two hosts.
+for the runs across two hosts.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ ROUNDS = {
     "mpi": {2: 9},
     "symmetric": {2: 15},
     "training": {2: 9, 4: 5},
+    "cluster": {2: 3},
 }
 
 

@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -157,6 +158,38 @@ def streams(rounds: Rounds) -> None:
         command = [sys.executable, str(here / "stream_cost.py"), f"--rounds={count}"]
         subprocess.run([sys.executable, str(here.parent / "stand_in/run.py"), *command, "nccl"], check=True)
         subprocess.run([*command, "demo"], check=True)
+
+
+def cluster(rounds: Rounds) -> None:
+    from link_cost import BACKENDS, STEPS, Cell, Cluster, measure
+
+    calls = "all_reduce", "broadcast", "all_gather", "reduce_scatter"
+    cells = [Cell(call, *size) for size in ((256 << 10, 4), (4 << 20, 1)) for call in calls]
+    cells += [Cell(step, 16 << 20) for step in STEPS]
+    headings = ["Call", "Ranks a host", "Stock Gloo", *(f"`{name}`" for name in BACKENDS[1:])]
+    with tempfile.TemporaryDirectory() as folder, Cluster(2, shared=[Path(folder)]) as hosts:
+        hosts.limit(200e6)
+        found = {each: measure(hosts, [each] * 2, cells, rounds[2], Path(folder)) for each in (2, 4, 8)}
+        hosts.limit(None)
+        hosts.delay(0.025)
+        small = [Cell(call, 4096, 2) for call in (*calls, "all_to_all", "barrier")]
+        delayed = measure(hosts, [4, 4], small, rounds[2], Path(folder))
+    rows = [
+        [
+            STEPS.get(cell.call) or f"`{cell.call}`, {format_size(cell.nbytes)}",
+            str(each),
+            *(f"{cost.sent / cell.nbytes:.2f}, {cost.seconds * 1e3:,.0f} ms" for cost in costs[cell].values()),
+        ]
+        for cell in cells
+        for each, costs in found.items()
+    ]
+    table("Two hosts at 200 Mbit/s", headings, rows)
+    rows = [[f"`{cell.call}`", *(f"{cost.seconds / 0.025:.0f}" for cost in delayed[cell].values())] for cell in small]
+    table("Delays of a slow link", [headings[0], *headings[2:]], rows)
+    alone = bench("plug-shm", "plug-hybrid", "--calls=all", *BLOCKING_CELLS, f"--rounds={5 * rounds[2]}")
+    both = [*map(Row.from_json, alone["rows"]), *map(CallRow.from_json, alone["calls"])]
+    worst = worst_row(both, 1).ratio(1).median
+    print(f"On one host plug-hybrid takes {mean_ratio(both, 1):.2f} of plug-shm's time, and {worst:.2f} at worst.\n")
 
 
 def importing(rounds: Rounds) -> None:

@@ -6,8 +6,10 @@ import shlex
 
 import pytest
 
+import demo
 from commands import ROOT
 
+PAGE = (ROOT / "docs/clusters.md").read_text()
 HOURS = 4 * 3600
 OPEN_MPI = "mpiexec -H node1:2,node2:2 -x C10DPLUG_DRIVER -n {n}"
 ON_NODE1 = {"MASTER_ADDR": "node1"}
@@ -60,10 +62,21 @@ def test_sample_on_three_unequal_hosts(cluster, backend, flags, path):
     check(path, [1, 3, 2], cluster.torchrun([1, 3, 2], *conform, timeout=HOURS))
 
 
+@pytest.mark.parametrize("module", ["sim_cluster", "dccl_cluster"])
+def test_sample_of_a_device_on_two_hosts(module, cluster, flags, path):
+    demo.build()
+    conform = "-m", "c10dplug", "conform", module.replace("_", "-"), "--import", module, "--quick", *flags
+    variables = {"PYTHONPATH": f"{ROOT}/examples/plugins:{demo.PYTHONPATH}"}
+    check(path, [2, 2], cluster.torchrun([2, 2], *conform, variables=variables, timeout=HOURS))
+
+
+def test_the_page_shows_the_plugin_that_is_judged():
+    assert f"# sim_cluster.py\n{(ROOT / 'examples/plugins/sim_cluster.py').read_text()}```" in PAGE
+
+
 @pytest.mark.parametrize("heading", ["torchrun", "Open MPI", "sbatch"])
 def test_recipe(heading, slurm, backend, path):
-    page = (ROOT / "docs/clusters.md").read_text()
-    (recipe,) = re.findall(rf"^### {heading}\n.*?```sh\n(.*?)```", page, re.DOTALL | re.MULTILINE)
+    (recipe,) = re.findall(rf"^### {heading}\n.*?```sh\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE)
     script = recipe.replace("plug-hybrid", backend).replace("--json", f"-k '{FEW}' --json")
     started = [
         host.start("sh", "-c", script, cwd=path.parent, variables={"NODE": str(index)})
