@@ -208,7 +208,8 @@ def all_reduces(rank: Rank, op: str, dtype: str, size: int) -> None:
 )
 def fused_matmuls(rank: Rank, op: str, dim: int) -> None:
     size, name = rank.size, rank.world.group_name
-    first, second = (size if axis == dim else min(size, 4) for axis in (0, 1))  # Every rank holds all the inputs.
+    # Every rank holds all the inputs, so they grow with the world along one axis only.
+    first, second, third = (size if axis == dim else min(size, 4) for axis in range(3))
     for rows in 2, max(4, 1200 // max(size, 4)), 3:  # The workspace grows, and is then used again.
         shape = first * rows, second * 2, 8
         inputs = [_values(member, shape[0] * shape[1] * 8, rows).view(shape) for member in range(size)]
@@ -222,7 +223,7 @@ def fused_matmuls(rank: Rank, op: str, dim: int) -> None:
             for product, weight in zip(products, weights, strict=True):
                 rank.expect_tensor("a product", product, whole @ weight)
         else:
-            weights = [_values(member + 1, 16 * size).view(8, -1) for member in range(size)]
+            weights = [_values(member + 1, 16 * third).view(8, -1) for member in range(size)]
             reduction, weight = op.rpartition("_")[2], weights[rank.index].to(rank.device)
             result = _operators.fused_matmul_reduce_scatter(mine, weight, reduction, dim, name)
             total = torch.stack([a @ b for a, b in zip(inputs, weights, strict=True)]).sum(0)
