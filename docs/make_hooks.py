@@ -1,4 +1,4 @@
-"""Write docs/hooks.md from src/c10dplug/hookspec.py: ``python docs/make_hooks.py``."""
+"""The hook reference, from src/c10dplug/hookspec.py."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-PAGE = Path(__file__).with_name("hooks.md")
-SOURCE = PAGE.parents[1] / "src/c10dplug/hookspec.py"
+SOURCE = Path(__file__).parents[1] / "src/c10dplug/hookspec.py"
 
 _HOOK_TITLES = {
     "ProcessHooks": "Plugin hooks",
@@ -19,15 +18,17 @@ _HOOK_TITLES = {
 }
 _HEADER = """# Hook reference
 
-<!-- Generated from src/c10dplug/hookspec.py. Edit that file, then run: python docs/make_hooks.py -->
+<!-- Generated from src/c10dplug/hookspec.py. Edit that file, then run: python docs/make_reference.py -->
 
-The [guide](guide.md) shows these hooks in use. The types at the end are imported from `c10dplug`."""
+[The tutorial](../tutorial.md) and [Write hooks for your library](../how-to/write-hooks.md) show these hooks in use.
+The types at the end are imported from `c10dplug`."""
 
 
-def render(source: str) -> str:
+def render() -> str:
+    source = SOURCE.read_text(encoding="utf-8")
     module, lines = ast.parse(source), source.splitlines()
     classes = {node.name: node for node in module.body if isinstance(node, ast.ClassDef) and node.name[0] != "_"}
-    parts = [_HEADER, _doc(module)]
+    parts = [_HEADER, doc(module)]
     for name, title in _HOOK_TITLES.items():
         parts += _hooks(title, classes.pop(name), lines)
     parts.append("## Types")
@@ -37,37 +38,45 @@ def render(source: str) -> str:
 
 
 def _hooks(title: str, node: ast.ClassDef, lines: list[str]) -> Iterator[str]:
-    yield from (f"## {title}", _doc(node))
+    yield from (f"## {title}", doc(node))
     level, previous = "###", node.body[0]
     for hook in _methods(node):
         # A comment between two hooks opens a phase: its first sentence is the title.
         between = [line.strip() for line in lines[previous.end_lineno : hook.lineno - 1]]
         if comment := " ".join(line[2:] for line in between if line.startswith("# ")):
             phase, _, remark = comment.partition(". ")
-            yield from (f"### {phase}", _markdown(remark))
+            yield from (f"### {phase}", markdown(remark))
             level = "####"
-        yield from (f"{level} `{hook.name}`", _signature(hook), _doc(hook))
+        yield from (f"{level} `{hook.name}`", _signature(hook), doc(hook))
         previous = hook
 
 
 def _type(node: ast.ClassDef) -> Iterator[str]:
-    yield from (f"### `{node.name}`", _doc(node))
+    yield from (f"### `{node.name}`", doc(node))
     members = [ast.unparse(item.targets[0]) for item in node.body if isinstance(item, ast.Assign)]
     if members := [f"`{member}`" for member in members if member.isupper()]:
         yield f"Members: {', '.join(members)}."
-    if rows := list(_fields(node)):
-        yield "\n".join(["| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows])
+    yield table_of_fields(node)
     for method in _methods(node):
-        yield from (_signature(method), _doc(method))
+        yield from (_signature(method), doc(method))
+
+
+def table_of_fields(node: ast.ClassDef) -> str:
+    rows = list(_fields(node))
+    return "\n".join(["| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows]) if rows else ""
 
 
 def _fields(node: ast.ClassDef) -> Iterator[str]:
     for field, following in zip(node.body, [*node.body[1:], None], strict=True):
-        if isinstance(field, ast.AnnAssign):
+        if isinstance(field, ast.AnnAssign) and not ast.unparse(field.target).startswith("_"):
             meaning = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
             cells = [f"`{ast.unparse(part)}`" if part else "" for part in (field.target, field.annotation, field.value)]
-            cells.append(" ".join(_markdown(meaning).split()))
-            yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+            cells[2] = {"`field()`": "", "`field(default_factory=dict)`": "`{}`"}.get(cells[2], cells[2])
+            yield row(*cells, " ".join(markdown(meaning).split()))
+
+
+def row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
 def _methods(node: ast.ClassDef) -> list[ast.FunctionDef]:
@@ -80,13 +89,9 @@ def _signature(method: ast.FunctionDef) -> str:
     return f"```python\n{method.name}({parameters}){returns}\n```"
 
 
-def _doc(node: ast.Module | ast.ClassDef | ast.FunctionDef) -> str:
-    return _markdown(ast.get_docstring(node) or "")
+def doc(node: ast.Module | ast.ClassDef | ast.FunctionDef) -> str:
+    return markdown(ast.get_docstring(node) or "")
 
 
-def _markdown(text: str) -> str:
+def markdown(text: str) -> str:
     return re.sub(r"``(.+?)``", r"`\1`", inspect.cleandoc(text), flags=re.DOTALL)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render(SOURCE.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Write the table of patches in docs/torch.md from the bridge's rows: ``python docs/make_patches.py``."""
+"""The tables of docs/reference/torch.md, from the bridge's patches and the suite's list of torch's limits."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from pathlib import Path
 
 from c10dplug.bridge import table
 from c10dplug.bridge.patching import CPP, PYTHON, Patch, Releases, When
+from c10dplug_conformance.torch_limits import TORCH_LIMITS, TorchLimit
 
-PAGE = Path(__file__).with_name("torch.md")
+PAGE = Path(__file__).parent / "reference/torch.md"
 
-_START = (
-    "<!-- Generated from each patches.py in src/c10dplug/bridge. Edit those, then run: python docs/make_patches.py -->"
-)
+_START = "<!-- Generated from {}. After a change, run: python docs/make_reference.py -->"
 _END = "<!-- End of the generated table. -->"
 _MOMENTS = {
     When.IMPORT: "Import",
@@ -23,10 +22,23 @@ _MOMENTS = {
 }
 
 
-def render(page: str) -> str:
-    """Return the page with a current table."""
-    rows = ["| Patched | Releases | When | Why |", "|---|---|---|---|", *map(_row, table.PATCHES)]
-    return "\n\n".join([page[: page.index(_START)] + _START, "\n".join(rows), page[page.index(_END) :]])
+def render() -> str:
+    """Return the page with current tables."""
+    patches = ["| Patched | Releases | When | Why |", "|---|---|---|---|", *map(_row, table.PATCHES)]
+    limits = ["| Cases | Releases | Reason |", "|---|---|---|", *map(_limit, TORCH_LIMITS)]
+    page = _with_table(PAGE.read_text(encoding="utf-8"), "each patches.py in src/c10dplug/bridge", patches)
+    return _with_table(page, "conformance/c10dplug_conformance/torch_limits.py", limits)
+
+
+def _with_table(page: str, source: str, rows: list[str]) -> str:
+    before, start, rest = page.partition(_START.format(source))
+    return "\n\n".join([before + start, "\n".join(rows), rest[rest.index(_END) :]])
+
+
+def _limit(limit: TorchLimit) -> str:
+    cases = ", ".join(f"`{case}`" for case in limit.cases)
+    fatal = " A crash or a hang is excused too." * limit.fatal
+    return f"| {cases} | {', '.join(limit.releases) or 'All'} | {limit.evidence}{fatal} |"
 
 
 def _row(patch: Patch) -> str:
@@ -45,7 +57,3 @@ def _releases(releases: Releases) -> str:
     if first and last:
         return first if first == last else f"{first} to {last}"
     return f"From {first}" if first else f"To {last}" if last else "All"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

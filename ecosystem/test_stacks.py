@@ -53,6 +53,6 @@ def test_losses_are_those_of_stock_gloo(job, backend, ranks):
 def test_the_docs_show_what_is_run():
     sources = "".join(path.read_text() for path in PROGRAMS.glob("*.py"))
     for line in re.findall(
-        r"`((?:DDPStrategy|deepspeed\.init_distributed)\(\w+=)", (ROOT / "docs/stacks.md").read_text()
+        r"`((?:DDPStrategy|deepspeed\.init_distributed)\(\w+=)", (ROOT / "docs/how-to/existing-programs.md").read_text()
     ):
         assert line in sources

@@ -85,6 +85,6 @@ def test_training_goes_on_through_a_killed_replica(backend, tmp_path, monkeypatc
 
 
 def test_the_docs_show_what_is_run():
-    shown = (ROOT / "docs/elastic.md").read_text().partition("## torchft")[2].split("```")[1].splitlines()[1:]
+    shown = (ROOT / "docs/how-to/elastic.md").read_text().partition("## torchft")[2].split("```")[1].splitlines()[1:]
     program = (PROGRAMS / "with_torchft.py").read_text()
     assert shown and all(line in program for line in shown if "..." not in line)

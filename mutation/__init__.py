@@ -1,1 +1,1 @@
-"""Measures the suite on faults that nobody chose: ``tox -e mutation``. docs/conformance.md has the method."""
+"""Measures the suite on faults that nobody chose: ``tox -e mutation``. See docs/reference/coverage.md."""

@@ -1,4 +1,4 @@
-"""Judge plug-nccl, and NCCL through the kit for C libraries, on the stand-in. See docs/nccl.md.
+"""Judge plug-nccl, and NCCL through the kit for C libraries, on the stand-in. See docs/status.md.
 
 The suite calls such a run incomplete. This exits with 0 if nothing else keeps it from being conformant.
 """

@@ -8,41 +8,57 @@ import site
 import sys
 import venv
 
-import make_hooks
-import make_patches
+import make_reference
 import pytest
 
 import demo
 from c10dplug.bridge.version import RELEASE
-from c10dplug_conformance import specification
-from c10dplug_conformance.torch_limits import TORCH_LIMITS
 from commands import MEETING, ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SOURCES = "src", "plugins/*/src", "conformance/c10dplug_*", "stand_in", "cpp_device"
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the manual's commands are for Linux")
 
 
 def page(name):
-    return (ROOT / "docs" / name).read_text()
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
 
 
-def test_generated_pages_are_current():
-    assert page("hooks.md") == make_hooks.render(make_hooks.SOURCE.read_text())
-    assert page("specification.md") == specification.to_markdown()
-    assert page("torch.md") == make_patches.render(page("torch.md"))
+def found_in_source(pattern, folders):
+    paths = (path for folder in folders for path in ROOT.glob(f"{folder}/**/*") if "tests" not in path.parts[-2:])
+    texts = (path.read_text(encoding="utf-8") for path in paths if path.suffix in (".py", ".c", ".cpp", ".h"))
+    return {name for text in texts for name in re.findall(pattern, text)}
 
 
-def test_every_limit_is_listed():
-    for limit in TORCH_LIMITS:
-        assert limit.evidence in page("torch.md")
+@pytest.mark.parametrize("name", make_reference.PAGES)
+def test_generated_pages_are_current(name):
+    assert page(f"reference/{name}") == make_reference.PAGES[name](), "run: python docs/make_reference.py"
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_our_variables_are_those_in_the_reference():
+    documented = re.findall(r"^\| `(C10DPLUG_\w+)`", page("reference/variables.md"), re.MULTILINE)
+    assert found_in_source(r"\bC10DPLUG_[A-Z0-9_]+", SOURCES) == {*documented}
+
+
+def test_the_variables_of_torch_that_we_read_are_in_the_reference():
+    documented = re.findall(r"`(TORCH_\w+)`", page("reference/variables.md"))
+    assert found_in_source(r'"(TORCH_[A-Z0-9_]+)"', ["src"]) <= {*documented}
+
+
+def test_the_pages_that_the_source_names_exist():
+    named = found_in_source(r"\bdocs/(?!source/)([\w/-]+\.md)", [*SOURCES, "benchmarks", "mutation"])
+    assert named and [name for name in named if not (ROOT / "docs" / name).exists()] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere(path):
-    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", path.read_text()):
+    """In the repository. ``tox -e docs`` checks them in the site."""
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", path.read_text(encoding="utf-8")):
         linked = path.parent / target if target else path
         assert linked.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
@@ -67,38 +83,51 @@ def save_files(text, folder):
         (folder / name).write_text(code)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the guide is for Linux")
-@pytest.mark.parametrize("in_full", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_guide(in_full, shell, tmp_path):
-    save_files(page("guide.md"), tmp_path)
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page("guide.md"), re.DOTALL):
+def expected_status(command, shown):
+    if "nonconformant" in shown:
+        return 1
+    return 3 if re.search(r" conform .* -k | --merge ", command) else 0
+
+
+def follow(name, shell, folder, *, skip=(), prefix=""):
+    """Do as a page says: save its files, run its commands, and find the output that it shows."""
+    save_files(page(name), folder)
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page(name), re.DOTALL):
         if "# Two more methods" in block:
-            with (tmp_path / "acme/src/c10dplug_acme/__init__.py").open("a") as plugin:
+            with (folder / "acme/src/c10dplug_acme/__init__.py").open("a") as plugin:
                 plugin.write(f"\n{block}")
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block * (language == "console"), re.MULTILINE):
-            if command == "c10dplug conform acme" and not in_full:
-                continue
-            status = 1 if command.endswith('"LAY-1[all_reduce-"') else 3 if re.search(" conform .* -k ", command) else 0
-            output = shell(command, status)
-            assert all(line in output for line in shown.splitlines()), output
-            assert status != 3 or re.search(r"^\d+ (passed|known-deviation)", output, re.MULTILINE), output
+            if command not in skip:
+                output = shell(prefix + command, status := expected_status(command, shown))
+                assert all(line in output for line in shown.splitlines()), output
+                assert status != 3 or re.search(r"^\d+ (passed|known-deviation)", output, re.MULTILINE), output
 
 
-def test_from_a_report_to_a_plugin(shell):
-    (block,) = re.findall(r"```console\n(.*?)```", page("wrapping.md"), re.DOTALL)
-    for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
-        output = shell(command, 1 if "nonconformant" in shown else 3 * (" conform " in command))
-        assert shown in output
-    assert re.search(r"^\d+ passed, \d+ not-run", output, re.MULTILINE), output
+HOW_TO = "judge", "cpp-backend", "write-hooks", "debugging", "existing-programs", "serving"
 
 
-@pytest.mark.parametrize("name", ["runtime.md", "sim.md"])
-def test_programs(name, shell, tmp_path):
-    if name == "sim.md" and (RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim")):
+def test_every_page_with_a_session_is_followed():
+    followed = {"tutorial", "ci", "c-library", "sim", *HOW_TO}
+    assert {path.stem for path in PAGES if "```console" in path.read_text(encoding="utf-8")} == followed
+
+
+@on_linux
+@pytest.mark.parametrize("in_full", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_guide_from_the_tutorial_to_ci(in_full, shell, tmp_path):
+    follow("tutorial.md", shell, tmp_path, skip=() if in_full else ["c10dplug conform acme"])
+    follow("how-to/ci.md", shell, tmp_path)
+
+
+@on_linux
+@pytest.mark.parametrize("name", HOW_TO)
+def test_guide(name, shell, tmp_path):
+    follow(f"how-to/{name}.md", shell, tmp_path)
+
+
+def test_program_on_the_simulated_device(shell, tmp_path):
+    if RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim"):
         pytest.skip("it needs c10dplug-sim and torch 2.11")
-    save_files(page(name), tmp_path)
-    (program,) = tmp_path.glob("*.py")
-    shell(f"torchrun --nproc-per-node 2 {program.name}")
+    follow("backends/sim.md", shell, tmp_path)
 
 
 OWN_HOOKS = """
@@ -116,19 +145,14 @@ def test_library_kit(shell, tmp_path):
     demo.build()
     variables = f"export PYTHONPATH={shlex.quote(str(demo.FOLDER))};"
     library = shell(f"{variables} python -c 'import torch_demo; print(torch_demo.LIBDCCL)'").splitlines()[-1]
-    for block in re.findall(r"```console\n(.*?)```", page("library-kit.md"), re.DOTALL):
-        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
-            output = shell(f"{variables} LIBRARY={shlex.quote(library)}; {command}", 3 * (" conform " in command))
-            assert shown in output
-    assert re.search(r"^\d+ passed", output, re.MULTILINE), output
-    save_files(page("library-kit.md"), tmp_path)
+    follow("how-to/c-library.md", shell, tmp_path, prefix=f"{variables} LIBRARY={shlex.quote(library)}; ")
     shell(f"{variables} python -c {shlex.quote(OWN_HOOKS)}")
 
 
 def test_library_example_is_the_one_that_is_checked():
-    block, _ = re.findall(r"```python\n(.*?)```", page("library-kit.md"), re.DOTALL)
+    (block,) = re.findall(r"```python\n(.*?)```", page("reference/library-kit.md"), re.DOTALL)
     assert block in (ROOT / "examples/plugins/nccl_library.py").read_text()
 
 
 def test_wrapping_example_is_the_one_that_is_judged():
-    assert (ROOT / "cpp_device/plugins/dccl_wrapped.py").read_text(encoding="utf-8") in page("wrapping.md")
+    assert (ROOT / "cpp_device/plugins/dccl_wrapped.py").read_text(encoding="utf-8") in page("how-to/cpp-backend.md")

@@ -33,7 +33,7 @@ VALUES = {
     r"Backend(::|\.)Options": lambda: c10d.Backend.Options("name"),
     r"ReconfigureOptions$": lambda: c10d.ReconfigureOptions(),
 }
-#: What stock Gloo does and a plugin refuses, with an error that says so. docs/torch.md lists them.
+#: What stock Gloo does and a plugin refuses, with an error that says so. docs/reference/torch.md lists them.
 UNCLAIMED = {"merge", "merge_remote_group", "get_reconfigure_handle"}
 #: From torch 2.16 a work is wrapped in one of C++, which does not pass these on.
 WRAPPED = {"timeout", "_get_sequence_number"} if HOLDER_FORWARDS_ALL else set()

@@ -627,7 +627,7 @@ def test_with_streams_signals_are_enqueued_and_timed():
 
 
 def _examples(rank):
-    for page in "symmetric-memory.md", "elastic.md":
+    for page in "reference/symmetric-memory.md", "how-to/elastic.md":
         exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1], {})
 
 
@@ -636,7 +636,7 @@ def test_the_examples_in_the_docs_run():
 
 
 def test_the_guide_shows_the_hooks_of_simccl():
-    section = (ROOT / "docs/guide.md").read_text().partition("\n## Symmetric memory")[2]
+    section = (ROOT / "docs/how-to/write-hooks.md").read_text().partition("\n## Add symmetric memory")[2]
     shown = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
     assert shown in (ROOT / "plugins/privateuse1/src/c10dplug_sim/plugin.py").read_text()
 

@@ -1,4 +1,4 @@
-"""The clauses as text. ``python -m c10dplug_conformance.specification`` prints docs/specification.md."""
+"""The clauses as text. ``python -m c10dplug_conformance.specification`` prints docs/reference/clauses.md."""
 
 from __future__ import annotations
 
@@ -54,14 +54,14 @@ _SECTIONS = {
     "COMP": "torch.compile",
 }
 _INTRODUCTION = """\
-# Specification
+# Clauses of the specification
 
-<!-- Generated from the clauses: python -m c10dplug_conformance.specification > docs/specification.md -->
+<!-- Generated from the clauses. After a change, run: python docs/make_reference.py -->
 
 These are the rules that `c10dplug conform` checks, on any backend. A backend is conformant if it keeps every MUST that
 applies to it. A clause that needs a capability applies only to backends that claim it, but `stream-order` comes
 with the device. Ids are permanent.
-[conformance.md](conformance.md) explains how to run them.
+[Judge a backend](../how-to/judge.md) explains how to run them.
 
 Each clause states its basis: torch's documentation, one of torch's tests, code in torch that relies on it, or this
 project's own rule. A source is a path in torch's repository and a name in that file. A MUST has one of the first three,
@@ -108,7 +108,7 @@ def to_markdown() -> str:
             rule, why, fix = map(markdown_text, (clause.rule, clause.why, clause.fix))
             basis = markdown_text(bases.describe(bases.all_bases()[clause.id]))
             notes = f"- Why: {why}\n- Fix: {fix}\n- Basis: {basis}\n"
-            parts.append(f"**{clause.id}** {clause.level.value}{needs}: {rule}\n\n{notes}")
+            parts.append(f"### {clause.id}\n\n**{clause.level.value}**{needs}: {rule}\n\n{notes}")
     return "\n".join(parts)
 
 

@@ -53,6 +53,7 @@ SPEC_VERSION = 2
 
 hookspec = pluggy.HookspecMarker("c10dplug")
 hookimpl = pluggy.HookimplMarker("c10dplug")
+"""The decorator that marks a function or a method as a hook."""
 
 
 class ReduceOp(enum.Enum):
@@ -235,6 +236,7 @@ class _Finished:
 
 
 FINISHED: Handle = _Finished()
+"""The handle that a hook may return if its transfer is over already. It is neither polled nor waited for."""
 
 
 @runtime_checkable

@@ -28,6 +28,7 @@ _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 _LAYOUT = struct.Struct("<QQIiIBB2x")
 
 SIGNATURE_BYTES = _LAYOUT.size
+"""The length of the ``signature`` that a hook may take."""
 
 
 def signature_of(call: Call, sequence: int = 0) -> bytes:

@@ -235,7 +235,7 @@ class Puppet:
     def _interrupted(self, job, wanted):
         """Raise KeyboardInterrupt at most once, at some instant of the job or not at all, and catch it."""
         wanted = wanted and threading.current_thread() is threading.main_thread()
-        if not wanted or HOLDER_FORWARDS_ALL:  # From 2.16 an interrupt can leak frames, as docs/torch.md says.
+        if not wanted or HOLDER_FORWARDS_ALL:  # From 2.16 an interrupt can leak frames: docs/reference/torch.md.
             return job()
         try:
             try:

@@ -35,7 +35,7 @@ def test_without_an_mpi_library_it_says_so(tmp_path):
 @needs_mpich
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("assert dist.get_rank()\ndist.barrier()", 1)])
 def test_the_program_in_the_docs_and_a_rank_that_fails(ending, status, tmp_path):
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mpi.md").read_text(), re.DOTALL)
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/backends/mpi.md").read_text(), re.DOTALL)
     (tmp_path / "train.py").write_text(program + ending)
     command = shlex.join(map(str, [MPIEXEC, "-localhost", "127.0.0.1", "-n", 2, sys.executable, tmp_path / "train.py"]))
     output = run(ISOLATED, "sh", "-c", f"{command} || exit 1", status=status, cwd=tmp_path, timeout=120)

@@ -1,6 +1,6 @@
 """Every patch of torch, from the patches.py of each folder. Each leaves the groups of other backends to the stock code.
 
-Those modules hold only names. After a change to one, run ``python docs/make_patches.py``.
+Those modules hold only names. After a change to one, run ``python docs/make_reference.py``.
 """
 
 from __future__ import annotations

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", help="exit 1 for a failed SHOULD too")
     launching.add_arguments(parser)
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import first in every rank")
-    add("--profile", type=Path, metavar="FILE", help="TOML file of capabilities and known deviations, or 'gloo'")
+    add("--profile", type=Path, metavar="FILE", help="TOML file of capabilities and known failures, 'gloo' or 'nccl'")
     add("--draft-profile", type=Path, metavar="FILE", help="write what the run finds as a profile")
     add("--only-new-failures", action="store_true", help="do not exit 1 for the profile's known deviations")
     add("--time-scale", type=_time_scale, default=1.0, metavar="X", help="multiply every deadline, for slow machines")

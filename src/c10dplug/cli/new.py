@@ -101,15 +101,15 @@ def _kind(options: argparse.Namespace) -> _Kind:
     source = f"{options.name}/src/{package}"
     if options.wrap is not None:
         values = new_wrap.template_values(options.wrap, options.device, options.imports, options.from_report)
-        return _Kind({_SOURCE: "wrapped.py.in"}, values | {"page": "wrapping.md"}, "README-wrapped.md.in")
+        return _Kind({_SOURCE: "wrapped.py.in"}, values | {"page": "how-to/cpp-backend.md"}, "README-wrapped.md.in")
     if options.library:
         values = new_library.template_values(options.library, options.prefix, options.device, options.imports)
-        values |= {"entry": f"{package}:plugin", "page": "library-kit.md"}
+        values |= {"entry": f"{package}:plugin", "page": "how-to/c-library.md"}
         values["advice"] = f"Check {source}/__init__.py against the library's header."
         return _Kind({_SOURCE: "library.py.in"}, values, "README-library.md.in")
     values = {
         "device": options.device or "cpu",
-        "page": "guide.md",
+        "page": "how-to/write-hooks.md",
         "advice": f"The part to replace is {source}/transport.py.",
         "transport_row": f"| `src/{package}/transport.py` | The part to replace with your library: TCP on loopback, "
         "with no authentication |\n",

@@ -76,6 +76,7 @@ class LibraryPlugin(BackendInfo):
     """A subclass with hooks of its own. Those are kept whatever the library exports."""
 
     unique_id_bytes: int = 128
+    """The size of the id that ``GetUniqueId`` writes."""
 
     in_progress: int = 7
     """The status from ``CommGetAsyncError`` that is no error."""

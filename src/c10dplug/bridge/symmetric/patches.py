@@ -49,7 +49,7 @@ PATCHES = (
             *("one_shot_all_reduce", "one_shot_all_reduce_out", "two_shot_all_reduce_", "two_shot_all_reduce_out"),
             *("one_shot_all_reduce_copy", "one_shot_all_reduce_copy_out", "memset32_", "stream_write_value32_"),
             *("fused_all_gather_matmul", "fused_matmul_reduce_scatter", "get_remote_tensors"),
-            label="Kernels of [`symm_mem` operators](symmetric-memory.md#what-there-is)",
+            label="Kernels of [`symm_mem` operators](symmetric-memory.md#supported-api)",
         ),
         FROM_2_13,
         "torch has them only for its own accelerators",
