@@ -1,7 +1,7 @@
 """Build the manual as a site: ``python docs/make_site.py [FOLDER]``. A broken link or anchor fails the build.
 
-The pages are plain Markdown with relative links, so that they read well in the repository. Sphinx gets a copy in which the
-README is the front page, and each source file that a page links to is a page too.
+The pages are plain Markdown with relative links, so that they read well in the repository. Sphinx gets a copy in which
+the README is the front page, and each source file that a page links to is a page too.
 """
 
 from __future__ import annotations

@@ -51,9 +51,9 @@ _FUNCTIONS_OF_HOOK = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LibraryPlugin(BackendInfo):
-    """Point an entry point at an instance. It takes every field of ``BackendInfo`` too.
+    """A whole plugin over a C library with NCCL's API. Point an entry point at an instance.
 
-    Functions are named as in NCCL, without the prefix: ``"AllReduce"``.
+    It takes every field of ``BackendInfo`` too. Functions are named as in NCCL, without the prefix: ``"AllReduce"``.
     """
 
     path: str | os.PathLike[str]
