@@ -401,6 +401,65 @@ def test_aborting_every_group_spares_the_process():
     run_on_demo(_aborts_all, exit_codes={1: 0})
 
 
+def _aborts_a_chain(rank, folder, order):
+    """What the abort of one group releases on rank 0 is the input of another, whose peer is not in the first."""
+    groups = {peer: dist.new_group([0, peer]) for peer in order}
+    for peer in (1, 2):
+        if rank in (0, peer):
+            total("demo", groups[peer])
+            eventually(backend_of(groups[peer])._group.queue.is_empty)
+    post(f"idle {rank}")
+    if rank == 2:  # It stays away.
+        await_post("aborted")
+        os._exit(0)
+    tensor = torch.ones(1, device="demo")
+    if rank == 1:
+        backend_of(groups[1]).register_abort_hook(0, lambda: time.sleep(1.5))
+        dist.all_reduce(tensor, group=groups[1])
+        post("issued")
+        return Path(folder, "checkpoint").write_text(str(tensor.item()))
+    await_post("idle 2")
+    await_post("issued")
+    for peer in 2, 1:
+        dist.all_reduce(tensor, group=groups[peer])
+    store = dist.distributed_c10d._get_default_store()
+    dist.distributed_c10d._abort_process_group()
+    store.set("aborted", "")
+
+
+@needs_demo
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)], ids=str)
+def test_aborting_every_group_releases_no_garbage_through_another(order, tmp_path):
+    run_on_demo(_aborts_a_chain, tmp_path, order, size=3, exit_codes={1: 1, 2: 0})
+    assert not list(tmp_path.iterdir())
+
+
+def _all_abort_and_exit(rank):
+    torch.accelerator.set_device_index(rank)
+    meeting = dist.FileStore(init_method().removeprefix("file://"))
+    if rank == 0:
+        host = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        meeting.set("port", str(host.port))
+    store = dist.TCPStore("127.0.0.1", int(meeting.get("port")))
+    dist.init_process_group("dccl-wrapped", store=store, rank=rank, world_size=3)
+    groups = [dist.new_group([1, 2]) for _ in range(4)]  # The store's host has fewer to abort.
+    for group in groups if rank else ():
+        total("demo", group)
+        eventually(backend_of(group)._group.queue.is_empty)
+    post(f"idle {rank}")
+    await_post("idle 1")
+    await_post("idle 2")
+    for group in groups if rank == 1 else ():
+        dist.all_reduce(torch.ones(1, device="demo"), group=group, async_op=True)
+    dist.distributed_c10d._abort_process_group()
+    os._exit(0)
+
+
+@needs_demo
+def test_all_ranks_can_abort_and_exit_although_one_hosts_the_store():
+    run_on_demo(_all_abort_and_exit, backend=None, size=3, exit_codes={0: 0, 1: 0, 2: 0})
+
+
 def _exits_before_its_peer_comes(rank):
     exiting.GRACE_SECONDS = 0.5
     total()

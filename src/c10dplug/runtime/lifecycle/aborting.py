@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.executor import Executor
@@ -31,7 +32,16 @@ _WHILE_IDLE = ", with nothing in flight"  # Such an end spoils no result of a pe
 class Aborter:
     """Acts once, on a helper, since the plugin may be stuck for good."""
 
-    def __init__(self, connection: Connection, queue: Queue, executor: Executor, cleanup: Cleanup, dump: Dump) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        queue: Queue,
+        executor: Executor,
+        cleanup: Cleanup,
+        dump: Dump,
+        of_all_groups: Callable[[], list[Aborter]],
+    ) -> None:
+        self._of_all_groups = of_all_groups
         self._connection, self._queue, self._cleanup, self._dump = connection, queue, cleanup, dump
         self._health, self._streams = connection.health, executor if isinstance(executor, StreamExecutor) else None
         self._all_handle_failures = self._streams is None or variables_spare_the_process(connection.info.device)
@@ -44,6 +54,19 @@ class Aborter:
             self._streams.retire_now()
         self._health.give_up(reason + _WHILE_IDLE if self._streams and not self._may_have_kernels() else reason)
 
+    def abort_for_the_program(self) -> None:
+        self._health.told = True
+        if self._health.failure is None:
+            self.give_up_on_purpose("the group was aborted")
+
+    def _is_aborted_with(self, other: Aborter) -> bool:
+        """torch aborts groups in turn, but what one abort releases may be the input of another group's kernel.
+
+        So the peers of all are told first. They are told at once, too, since the store's host may be about to exit.
+        """
+        pair = self, other
+        return other is not self and all(each._streams and each.is_spared and not each.is_retired for each in pair)
+
     def _may_have_kernels(self) -> bool:
         return bool(self._queue.pending or self._queue.has_graphs)
 
@@ -53,8 +76,13 @@ class Aborter:
         pool.run_surely(lambda: self._abort(failure))
 
     def _abort(self, failure: Failure) -> None:
+        others = [other for other in self._of_all_groups() if self._is_aborted_with(other)]
+        for other in others:
+            other.abort_for_the_program()
         self._stop_unless_safe()
         self._tell_peers(failure)  # First, so that those who see their connections close can tell why.
+        for other in others:
+            other._stop_unless_safe()
         if self._streams and self._connection.context.size > 1:
             time.sleep(self._pause(failure))
         self._connection.abort()

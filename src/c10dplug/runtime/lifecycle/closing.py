@@ -55,7 +55,7 @@ class Closing:
         self._freeing = Recurring(self._free)
         self._is_drained = self._is_freed = False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
-        self._aborter = Aborter(connection, queue, executor, cleanup, dump)
+        self._aborter = Aborter(connection, queue, executor, cleanup, dump, _aborters)
         watchdog.watch(self)
         self._health.listen(self._aborter.on_failure)
 
@@ -73,8 +73,7 @@ class Closing:
         if os.getpid() != self._process:
             return
         self.spare_the_process()
-        self._health.told = True
-        self._aborter.give_up_on_purpose("the group was aborted")
+        self._aborter.abort_for_the_program()
         if self._health.failure is not None:
             deadline = time.monotonic() + _ABORT_SECONDS
             self._health.tell()  # With streams the abort comes after this, which may wait for the peers.
@@ -217,3 +216,7 @@ class Closing:
             self._connection.shut_down()
             self._cleanup.library_closed()
             self._is_freed = True
+
+
+def _aborters() -> list[Aborter]:
+    return [group._aborter for group in watchdog.groups if isinstance(group, Closing)]
