@@ -111,8 +111,6 @@ class Aborter:
             if remedy := self._remedy_if_unsafe(health.failure):
                 self._end_the_process(health.failure, remedy)
             self._has_decided = True
-            for link in self._connection.links:
-                link.comparison.spare_the_device()
 
     def _remedy_if_unsafe(self, failure: Failure) -> str | None:
         remedy = f"To get an error instead, set {HANDLE_FAILURES}=1"
@@ -121,16 +119,15 @@ class Aborter:
         is_handled = self._all_handle_failures or self._health.is_handled or self.is_retired
         if not (is_handled or self.is_spared) and self._has_unfinished_results():
             return remedy
-        self._confirm(failure)
+        for link in self._connection.links:  # Before a peer learns that it may abort.
+            link.comparison.spare_the_device()
+        if self._streams:
+            self._tell_peers(failure)
+            self._connection.notices.confirm()
         may_release_garbage = not is_handled and self._connection.context.size > 1 and self._may_have_kernels()
         if self.is_spared and may_release_garbage and not self._connection.notices.await_confirmations():
             return f"The store does not answer, so the peers cannot be told before the abort. {remedy} on all ranks"
         return None
-
-    def _confirm(self, failure: Failure) -> None:
-        if self._streams:
-            self._tell_peers(failure)
-            self._connection.notices.confirm()
 
     def _end_the_process(self, failure: Failure, remedy: str) -> None:
         health = self._health

@@ -50,7 +50,7 @@ class Notices:
         self.outside_listeners: list[Job] = []  # Called when a group fails that this process is not in.
         self._first: Failure | None = None
         self._last_read = "", False
-        self._has_published = self._has_announced = False
+        self._has_published = self._has_announced = self._has_confirmed = False
 
     @held
     def subscribe(self, context: GroupContext, health: Health, parent: Notices | None) -> None:
@@ -119,7 +119,9 @@ class Notices:
             if store.check([key_of(self._token)]):  # Or the key would outlive the group's others.
                 store.add(key_of(self._token, "confirmed"), 1)
 
-        self._send(post)
+        if not self._has_confirmed:
+            self._has_confirmed = True
+            self._send(post)
 
     def await_confirmations(self) -> bool:
         """Wait for those of the living peers. Return False if the store was lost before they could hear.
