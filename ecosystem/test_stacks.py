@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from pathlib import Path
 
@@ -29,7 +30,10 @@ def outcome(job, backend, on_two_hosts):
     arguments = [PROGRAMS / program, *(backend if each == "BACKEND" else each for each in arguments)]
     variables = {"C10DPLUG_REPLACE": replace, "ACCELERATE_USE_CPU": "1"}
     if on_two_hosts:
-        with Cluster(2) as cluster:
+        if job == "trainer":  # The hosts reach nothing outside, so a run here downloads the model for them.
+            outcome(job, "gloo", on_two_hosts=False)
+        variables["HF_HUB_OFFLINE"] = "1"
+        with Cluster(2, shared=[Path(os.environ["XDG_CACHE_HOME"])]) as cluster:
             statuses, outputs = zip(*cluster.torchrun([2, 2], *arguments, variables=variables), strict=True)
         output = "".join(outputs)
         assert statuses == (0, 0), output[-6000:]
