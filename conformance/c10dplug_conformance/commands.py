@@ -22,7 +22,7 @@ class Start:
 def spell(words: Sequence[str], starts: Sequence[Start] = ()) -> str:
     """With ``starts`` it has a line for each host."""
     if not starts:
-        return shlex.join(map(without_secrets, words))
+        return without_secrets(shlex.join(map(without_secrets, words)))  # A name and its value may be two words.
     lines = [f"{spell([*start.words, *words])}  # on {start.host}" for start in starts[:_MOST_LINES]]
     if more := len(starts) - len(lines):
         lines.append(f"# and likewise on {more} more")

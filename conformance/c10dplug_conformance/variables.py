@@ -16,8 +16,10 @@ _SECRET = re.compile(
 _OF_A_JOB = re.compile(
     r"OMPI_MCA_(orte_|ess($|_)|pmix$|plm$|initial_wdir|num_procs|cpu_type|PREFIXES|shmem_RUNTIME_QUERY_hint)"
 )
-_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_ASSIGNMENT = re.compile(r"""(\w+)=("[^"]*"|'[^']*'|[^\s,;'"]+)""")
+_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_VALUE = r"""("[^"]*"|'[^']*'|[^\s,;'"]+)"""
+_ASSIGNMENT = re.compile(rf"(\w+=){_VALUE}")
+_OPTION = re.compile(rf"(-g?(?:env|mca) +\w+ +){_VALUE}")  # MPI's launchers take a name and its value as two words.
 
 
 def shown_variables(prefixes: tuple[str, ...]) -> dict[str, str]:
@@ -32,6 +34,7 @@ def without_secrets(text: str) -> str:
     """For a value or an argument that may pass one on, as in ``mpiexec -x TOKEN=$TOKEN`` or in a URL."""
 
     def hide(found: re.Match[str]) -> str:
-        return f"{found[1]}={_HIDDEN if _SECRET.search(found[1]) else without_secrets(found[2])}"
+        name = found[1].rstrip("= ").rpartition(" ")[2]
+        return found[1] + (_HIDDEN if _SECRET.search(name) else without_secrets(found[2]))
 
-    return _ASSIGNMENT.sub(hide, _LOGIN.sub(_HIDDEN, text))
+    return _ASSIGNMENT.sub(hide, _OPTION.sub(hide, _LOGIN.sub(_HIDDEN, text)))

@@ -17,6 +17,7 @@ PREFIXES = "OMPI_MCA_", "FI_", "NCCL_", "UCX_", "C10DPLUG_"
     [
         *((name, "s3cret") for name in SECRETS),
         ("NCCL_PROXY", "https://user:s3cret@proxy/path"),
+        ("NCCL_PROXY", "https://me@example.org:s3cret@proxy/path"),
         ("OMPI_MCA_mca_base_env_list", "A=1;HF_TOKEN=s3cret"),
     ],
 )
@@ -24,6 +25,14 @@ def test_secrets_are_hidden(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     assert "s3cret" not in str(shown_variables(PREFIXES))
     assert "s3cret" not in spell(["c10dplug", f"--launcher=mpiexec -x {name}={value} -n {{n}}"])
+
+
+@pytest.mark.parametrize("option", ["-genv HF_TOKEN", "-env UCX_PASSWORD", "--mca orte_precondition_transports"])
+def test_a_secret_in_the_word_after_its_name_is_hidden(option):
+    launcher = f"mpiexec -genv A 1 {option} s3cret -n 2"
+    for words in launcher.split(), ["c10dplug", "--launcher", launcher]:
+        assert "s3cret" not in spell(words)
+        assert "-genv A 1" in spell(words)
 
 
 def test_settings_are_shown_and_what_the_launcher_adds_is_not(monkeypatch):
