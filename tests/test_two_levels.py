@@ -141,6 +141,22 @@ def test_a_receive_from_any_rank_spans_both_levels():
     run_ranks(_any_source, size=3, backend=None)
 
 
+def _sends_another_length(rank, sent, expected):
+    device = join(rank, "ab", "simccl", seconds=10)
+    with pytest.raises(dist.DistBackendError, match=f"disagree: rank 0 .* {sent} x .*; rank 1 .* {expected} x "):
+        if rank:
+            dist.recv(torch.zeros(expected).to(device), 0)
+        else:
+            dist.send(torch.ones(sent).to(device), 1)
+            dist.barrier()
+
+
+@needs_sim
+@pytest.mark.parametrize(("sent", "expected"), [(2, 6), (6, 2), (2**22, 2**21)])
+def test_a_devices_message_of_another_length_is_an_error_between_hosts(sent, expected):
+    run_ranks(_sends_another_length, sent, expected, backend=None)
+
+
 def _records(rank):
     join(rank, "aabb")
     dist.all_reduce(torch.ones(100_000))

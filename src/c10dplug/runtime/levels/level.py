@@ -133,6 +133,15 @@ class Level:
         route = "message", message.outgoing, message.peer
         self._run(operation, transfer, [message.tensor], int(not message.outgoing), {route})
 
+    def compare(self, message: Staged) -> None:
+        """Send or receive a message's signature, ahead of the message."""
+        assert message.peer is not None
+        sent = bytearray(message.signature)
+        self.transfer(message._replace(tensor=torch.frombuffer(sent, dtype=torch.uint8)))
+        if sent != message.signature:
+            ranks = self._global_ranks
+            raise Disagreement({ranks[message.peer]: bytes(sent), ranks[self.rank]: message.signature})
+
     def _post(self, operation: Operation, message: Staged) -> None:
         link, operation.messages = self._link, [Message(*message[:4])]
         message = message._replace(tensor=movable(message.tensor, link.info.dtypes))

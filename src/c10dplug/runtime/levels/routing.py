@@ -76,6 +76,7 @@ class Router:
         level, message = self._route(message)
         if level is self._within or self._staging is None:
             return level.transfer(message)
+        level.compare(message)  # Or a piece could be left half filled, or go to the next receive.
         for piece in message.tensor.split(MOST_LANE_BYTES // message.tensor.itemsize):
             on_host = self._staging.of(piece) if message.outgoing else self._staging.stand_in(piece)
             level.transfer(message._replace(tensor=on_host))
