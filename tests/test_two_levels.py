@@ -5,6 +5,7 @@ import importlib
 import os
 import pickle
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -139,6 +140,52 @@ def _any_source(rank):
 
 def test_a_receive_from_any_rank_spans_both_levels():
     run_ranks(_any_source, size=3, backend=None)
+
+
+class Transfer:
+    """It begins when it is first polled."""
+
+    def __init__(self, start):
+        self.ended = threading.Event()
+        self.mover = threading.Thread(target=lambda: (start().wait(), self.ended.set()), daemon=True)
+
+    def wait(self):
+        self.mover.join()
+
+
+class MovesWhenAsked:
+    def __init__(self, context):
+        self.gloo = dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout)
+        self.gloo.barrier().wait()
+
+    @hookimpl
+    def send(self, tensor, peer, tag):
+        return Transfer(lambda: self.gloo.send([tensor], peer, tag))
+
+    @hookimpl
+    def recv(self, tensor, peer, tag):
+        return Transfer(lambda: self.gloo.recv([tensor], peer, tag))
+
+    @hookimpl
+    def poll(self, handle):
+        if handle.mover.ident is None:
+            handle.mover.start()
+        return handle.ended.is_set()
+
+
+def _polls_all(rank):
+    register_plugin("lazy", recording.plugin_of(MovesWhenAsked, blocking=False, tags=True, concurrent_p2p=True))
+    join(rank, "aab", "lazy", "lazy", seconds=10)
+    peers, rooms = [peer for peer in range(3) if peer != rank], torch.zeros(3, 1)
+    batch = [dist.P2POp(dist.isend, torch.ones(1), peer) for peer in peers]
+    for work in dist.batch_isend_irecv(batch + [dist.P2POp(dist.irecv, rooms[peer], peer) for peer in peers]):
+        work.wait()
+    assert rooms.sum() == 2
+    dist.barrier()
+
+
+def test_a_library_that_only_tests_is_asked_about_every_message():
+    run_ranks(_polls_all, size=3, backend=None)
 
 
 def _sends_another_length(rank, sent, expected):

@@ -18,6 +18,7 @@ from c10dplug.derive.wire import Message, Staged, Transfers
 from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.health import Health, Stopped, summary
+from c10dplug.runtime.levels.polling import Poller
 from c10dplug.runtime.lifecycle.connection import as_on_this_thread
 from c10dplug.runtime.link.link import Link
 from c10dplug.runtime.link.owner import Owner
@@ -53,6 +54,7 @@ class Level:
         except BaseException:
             self.shut_down()
             raise
+        self._poller = Poller(link) if link.only_tests else None
         self._collectives = (Piecewise if variant.info.max_count else Collectives)(link.info, context, link, self._wire)
 
     def _add_link(self, context: GroupContext, prefix: str) -> Link:
@@ -116,8 +118,10 @@ class Level:
         """Only for a plugin whose hooks return handles, on a device without streams."""
         operation = Operation("message", (), ())
         self._attempt(operation, partial(self._post, operation, message))
+        await_polling = self._poller.add(operation) if self._poller else bool
 
         def wait() -> int | None:
+            self._attempt(operation, await_polling)
             self._attempt(operation, partial(self._complete, operation))
             return operation.source
 
