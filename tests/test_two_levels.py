@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import pickle
+import re
 import signal
 import threading
 import time
@@ -202,6 +203,18 @@ def _sends_another_length(rank, sent, expected):
 @pytest.mark.parametrize(("sent", "expected"), [(2, 6), (6, 2), (2**22, 2**21)])
 def test_a_devices_message_of_another_length_is_an_error_between_hosts(sent, expected):
     run_ranks(_sends_another_length, sent, expected, backend=None)
+
+
+def _traces(rank):
+    join(rank, "aab")
+    dist.all_reduce(torch.ones(1))
+
+
+def test_the_trace_names_the_level(capfd):
+    run_ranks(_traces, size=3, backend=None, env={"C10DPLUG_LOG": "debug"})
+    printed = "".join(capfd.readouterr())
+    calls = set(re.findall(r"(plug-\w+) on rank 0 in group '(\S+)' thread \d+: (reduce|send)\(", printed))
+    assert calls == {("plug-shm", "0/within/0", "reduce"), ("plug-gloo", "0/between", "send")}
 
 
 def _records(rank):

@@ -18,7 +18,7 @@ from c10dplug.derive.wire import Staged
 from c10dplug.hookspec import BackendInfo, GroupContext, Handle
 from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Variant
-from c10dplug.runtime.health import Health, Stopped
+from c10dplug.runtime.health import Stopped
 from c10dplug.runtime.levels.level import Level, Transfer
 from c10dplug.runtime.levels.routing import Router, ThroughHost
 from c10dplug.runtime.levels.streams import StreamLevel
@@ -33,8 +33,7 @@ class Composite:
 
     def __init__(self, info: BackendInfo, within: Variant, between: Variant, context: GroupContext) -> None:
         self._blocking, layout = info.blocking, Layout(context.hosts, context.rank)
-        self._health = Health(between.plugin.name, context.name, context.global_ranks[context.rank], lambda own: own)
-        self._health.is_handled = True  # The host waits for every call, so no result is used before it is checked.
+        self._is_aborted = False
         self._jobs: set[threading.Lock] = set()
         outer, inner = self._connect(within, between, context, layout)
         staging = None if info.device == "cpu" else ThroughHost()
@@ -52,23 +51,24 @@ class Composite:
         on_cpu, members = within.info.device == "cpu", layout.neighbours
         everyone = _part_of(context, "between", range(context.size), context.options if on_cpu else None)
         everyone = dataclasses.replace(everyone, device=torch.device("cpu"))
-        self._levels = [outer := Level(catalog.serving(between, everyone), everyone, self._health)]
+        self._levels = [outer := Level(catalog.serving(between, everyone), everyone)]
         if len(members) == 1:
             return outer, None
         here = _part_of(context, f"within/{layout.host}", members, None if on_cpu else context.options)
         try:
-            arguments = (within := catalog.serving(within, here)), here, self._health
-            self._levels.append(StreamLevel(*arguments, outer, members) if within.info.streams else Level(*arguments))
+            within = catalog.serving(within, here)
+            inner = StreamLevel(within, here, outer, members) if within.info.streams else Level(within, here)
         except BaseException:
             self.shut_down()
             raise
-        return outer, self._levels[1]
+        self._levels.append(inner)
+        return outer, inner
 
     def collective(self, name: str, signature: bytes, async_op: bool, *arguments: Any) -> Handle | None:
         inference = torch.is_inference_mode_enabled()
 
         def run() -> None:
-            if self._health.failure is not None:
+            if self._is_aborted:
                 raise Stopped
             for level in self._levels:
                 level.begin(signature)
@@ -95,7 +95,7 @@ class Composite:
 
         def run() -> None:
             try:
-                if self._health.failure is not None:  # `abort` may have stopped looking for jobs.
+                if self._is_aborted:  # `abort` may have stopped looking for jobs.
                     raise Stopped
                 with torch.inference_mode(inference):
                     job()
@@ -123,7 +123,9 @@ class Composite:
 
     def abort(self) -> None:
         """Return when neither level has the program's memory any more."""
-        self._health.give_up("the group was aborted")
+        self._is_aborted = True
+        for level in self._levels:
+            level.stop()
         abort_all([link for level in self._levels for link in level.links])
         for level in self._levels:
             level.finish_aborted()

@@ -41,10 +41,11 @@ class Level:
     end.
     """
 
-    def __init__(self, variant: Variant, context: GroupContext, health: Health) -> None:
-        """`health` fails when the outer communicator is aborted."""
+    def __init__(self, variant: Variant, context: GroupContext) -> None:
         self.rank, self.size, self._global_ranks = context.rank, context.size, context.global_ranks
-        self._variant, self._health = variant, health
+        self._variant, name = variant, (variant.delegate or variant).plugin.name
+        self._health = Health(name, context.name, context.global_ranks[context.rank], lambda own: own)
+        self._health.is_handled = True  # The host waits for every call, so no result is used before it is checked.
         self.links: list[Link] = []
         self._unfinished: deque[Operation] = deque()
         try:
@@ -59,7 +60,8 @@ class Level:
 
     def _add_link(self, context: GroupContext, prefix: str) -> Link:
         variant, context = self._variant, dataclasses.replace(context, store=dist.PrefixStore(prefix, context.store))
-        owner = variant.info.single_thread and Owner.for_communicator(variant.plugin.name, variant.info.single_thread)
+        scope = variant.info.single_thread
+        owner = scope and Owner.for_communicator(self._health.backend, scope)
 
         def connect() -> Link:
             return Link(variant.info, context, variant.create_communicator(context), self._health, owner)
@@ -181,9 +183,13 @@ class Level:
             if operation.peer is None or not isinstance(error, Exception) or isinstance(error, Disagreement | Stopped):
                 raise
             peer = self._global_ranks[operation.peer]
-            raise dist.DistBackendError(f"{self._variant.plugin.name}, with rank {peer}: {summary(error)}") from error
+            raise dist.DistBackendError(f"{self._health.backend}, with rank {peer}: {summary(error)}") from error
         finally:
             current.operation = outer
+
+    def stop(self) -> None:
+        """Make no further call. The abort of `links` comes next."""
+        self._health.give_up("the group was aborted")
 
     def finish_aborted(self) -> None:
         if self._link.only_tests and self._variant.info.interruptible:  # Its handles may last until its shutdown.

@@ -15,7 +15,7 @@ from c10dplug.derive.wire import Staged, Transfers
 from c10dplug.devices import accelerator_of
 from c10dplug.hookspec import GroupContext
 from c10dplug.loading.plugin import Variant
-from c10dplug.runtime.health import Health, Stopped
+from c10dplug.runtime.health import Stopped
 from c10dplug.runtime.levels.level import Level
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.threads import call_bounded
@@ -28,10 +28,8 @@ class StreamLevel(Level):
     the peers that gave to it have said, over the plugin between hosts, that their own calls ended well.
     """
 
-    def __init__(
-        self, variant: Variant, context: GroupContext, health: Health, between: Level, members: Sequence[int]
-    ) -> None:
-        super().__init__(variant, context, health)
+    def __init__(self, variant: Variant, context: GroupContext, between: Level, members: Sequence[int]) -> None:
+        super().__init__(variant, context)
         self._between, self._members, self._peers = between, members, Among(between, members)
         self._streams: dict[torch.device, torch.Stream] = {}
         self._connected: set[Hashable] = set()
