@@ -43,6 +43,7 @@ class Composite:
         self._direct = OverP2P(Router(layout, carrier, outer, staging), crosses_hosts=True)
         self._barrier = derived_for(outer, context.hosts).barrier
         overlaps = between.info.concurrent_p2p or not isinstance(inner, StreamLevel)  # That uses both levels.
+        overlaps &= not (within.plugin is between.plugin and within.info.single_thread == "process")
         self._in_levels = TwoLevel(layout, inner or outer, outer, staging, self._start if overlaps else at_once)
 
     def _connect(
