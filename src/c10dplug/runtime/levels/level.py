@@ -18,6 +18,7 @@ from c10dplug.derive.wire import Message, Staged, Transfers
 from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.health import Health, Stopped, summary
+from c10dplug.runtime.levels.polling import Poller
 from c10dplug.runtime.lifecycle.connection import as_on_this_thread
 from c10dplug.runtime.link.link import Link
 from c10dplug.runtime.link.owner import Owner
@@ -40,10 +41,11 @@ class Level:
     end.
     """
 
-    def __init__(self, variant: Variant, context: GroupContext, health: Health) -> None:
-        """`health` fails when the outer communicator is aborted."""
+    def __init__(self, variant: Variant, context: GroupContext) -> None:
         self.rank, self.size, self._global_ranks = context.rank, context.size, context.global_ranks
-        self._variant, self._health = variant, health
+        self._variant, name = variant, (variant.delegate or variant).plugin.name
+        self._health = Health(name, context.name, context.global_ranks[context.rank], lambda own: own)
+        self._health.is_handled = True  # The host waits for every call, so no result is used before it is checked.
         self.links: list[Link] = []
         self._unfinished: deque[Operation] = deque()
         try:
@@ -53,11 +55,13 @@ class Level:
         except BaseException:
             self.shut_down()
             raise
+        self._poller = Poller(link) if link.only_tests else None
         self._collectives = (Piecewise if variant.info.max_count else Collectives)(link.info, context, link, self._wire)
 
     def _add_link(self, context: GroupContext, prefix: str) -> Link:
         variant, context = self._variant, dataclasses.replace(context, store=dist.PrefixStore(prefix, context.store))
-        owner = variant.info.single_thread and Owner.for_communicator(variant.plugin.name, variant.info.single_thread)
+        scope = variant.info.single_thread
+        owner = scope and Owner.for_communicator(self._health.backend, scope)
 
         def connect() -> Link:
             return Link(variant.info, context, variant.create_communicator(context), self._health, owner)
@@ -116,8 +120,10 @@ class Level:
         """Only for a plugin whose hooks return handles, on a device without streams."""
         operation = Operation("message", (), ())
         self._attempt(operation, partial(self._post, operation, message))
+        await_polling = self._poller.add(operation) if self._poller else bool
 
         def wait() -> int | None:
+            self._attempt(operation, await_polling)
             self._attempt(operation, partial(self._complete, operation))
             return operation.source
 
@@ -132,6 +138,15 @@ class Level:
 
         route = "message", message.outgoing, message.peer
         self._run(operation, transfer, [message.tensor], int(not message.outgoing), {route})
+
+    def compare(self, message: Staged) -> None:
+        """Send or receive a message's signature, ahead of the message."""
+        assert message.peer is not None
+        sent = bytearray(message.signature)
+        self.transfer(message._replace(tensor=torch.frombuffer(sent, dtype=torch.uint8)))
+        if sent != message.signature:
+            ranks = self._global_ranks
+            raise Disagreement({ranks[message.peer]: bytes(sent), ranks[self.rank]: message.signature})
 
     def _post(self, operation: Operation, message: Staged) -> None:
         link, operation.messages = self._link, [Message(*message[:4])]
@@ -168,9 +183,13 @@ class Level:
             if operation.peer is None or not isinstance(error, Exception) or isinstance(error, Disagreement | Stopped):
                 raise
             peer = self._global_ranks[operation.peer]
-            raise dist.DistBackendError(f"{self._variant.plugin.name}, with rank {peer}: {summary(error)}") from error
+            raise dist.DistBackendError(f"{self._health.backend}, with rank {peer}: {summary(error)}") from error
         finally:
             current.operation = outer
+
+    def stop(self) -> None:
+        """Make no further call. The abort of `links` comes next."""
+        self._health.give_up("the group was aborted")
 
     def finish_aborted(self) -> None:
         if self._link.only_tests and self._variant.info.interruptible:  # Its handles may last until its shutdown.
