@@ -63,16 +63,17 @@ def _type(node: ast.ClassDef) -> Iterator[str]:
 
 def table_of_fields(node: ast.ClassDef) -> str:
     rows = list(_fields(node))
-    return "\n".join(["| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows]) if rows else ""
+    return "\n".join(["| Field | Meaning, type and default |", "|---|---|", *rows]) if rows else ""
 
 
 def _fields(node: ast.ClassDef) -> Iterator[str]:
     for field, following in zip(node.body, [*node.body[1:], None], strict=True):
         if isinstance(field, ast.AnnAssign) and not ast.unparse(field.target).startswith("_"):
             meaning = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
-            cells = [f"`{ast.unparse(part)}`" if part else "" for part in (field.target, field.annotation, field.value)]
-            cells[2] = {"`field()`": "", "`field(default_factory=dict)`": "`{}`"}.get(cells[2], cells[2])
-            yield row(*cells, " ".join(markdown(meaning).split()))
+            default = ast.unparse(field.value) if field.value else ""
+            default = {"field()": "", "field(default_factory=dict)": "{}"}.get(default, default)
+            declared = f"Type `{ast.unparse(field.annotation)}`" + (f", default `{default}`." if default else ".")
+            yield row(f"`{ast.unparse(field.target)}`", " ".join([*markdown(meaning).split(), declared]))
 
 
 def row(*cells: str) -> str:
