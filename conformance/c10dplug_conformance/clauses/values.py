@@ -43,7 +43,10 @@ def _has_mode(op: str, mode: str, **_: object) -> bool:
 )
 def core(rank: Rank, op: str, dtype: str, mode: str, reduction: str = "sum") -> None:
     first = Call(rank, op, dtype=dtype, reduction=reduction)
-    for call in first, first.again():
+    calls = [first, first.again()]
+    if mode == "sync" and "input" in OPERATIONS[op].takes:  # A backend may work on a copy of a view, and so spare it.
+        calls.append(Call(rank, op, dtype=dtype, reduction=reduction, input_layout="whole", output_layout="whole"))
+    for call in calls:
         if mode == "sync":
             call.run()
         else:
@@ -289,10 +292,11 @@ def nan_propagation(rank: Rank, op: str, reduction: str) -> None:
     cases=grid(reduction=("sum", "max", "avg"), size=(5, 4099)),
 )
 def reduce_keeps_inputs(rank: Rank, reduction: str, size: int) -> None:
-    call = Call(rank, "reduce", reduction=reduction, shape=(size,))
-    if call.me != call.root:
-        call.expected[0] = call.data(call.me)
-    verify_or_refuse(call)
+    for layout in "contiguous", "whole":
+        call = Call(rank, "reduce", reduction=reduction, shape=(size,), input_layout=layout, output_layout=layout)
+        if call.me != call.root:
+            call.expected[0] = call.data(call.me)
+        verify_or_refuse(call)
 
 
 def _split(pattern: str, sender: int, receiver: int) -> int:
