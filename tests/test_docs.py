@@ -121,7 +121,16 @@ def test_guide_from_the_tutorial_to_ci(in_full, shell, tmp_path):
 @on_linux
 @pytest.mark.parametrize("name", HOW_TO)
 def test_guide(name, shell, tmp_path):
+    if name == "debugging":
+        pytest.importorskip("torch.distributed.flight_recorder")
     follow(f"how-to/{name}.md", shell, tmp_path)
+
+
+@on_linux
+def test_guide_is_right_that_the_suite_catches_gloos_reduce(shell, tmp_path):
+    save_files(page("how-to/cpp-backend.md").replace("    reduce = None", "    # reduce = None"), tmp_path)
+    output = shell("c10dplug conform acme-native --import acme_native --world-size 2 --strict -k VAL-16", 1)
+    assert re.search(r"[1-9] failed", output)
 
 
 def test_program_on_the_simulated_device(shell, tmp_path):
