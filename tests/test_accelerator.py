@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+import time
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -163,6 +164,22 @@ def _stuck(rank, where):
 @pytest.mark.parametrize("where", ["on the device", "in the hook"])
 def test_a_repeated_call_times_out(where):
     demo.run_on_demo(_stuck, where, backend="tricky", env=HANDLED)
+
+
+def _shortens(rank):
+    executor = backend_of()._group.executor
+    executor.check = lambda: None  # As on a busy host, no helper has yet seen that the call has run.
+    time.sleep(0.5 * rank)
+    dist.all_reduce(tensor := torch.ones(1, device="demo"))
+    assert tensor.item() == 2
+    backend_of().set_timeout(timedelta(seconds=0.1))
+    time.sleep(0.5)
+    del executor.check
+    assert backend_of().get_error().name == "SUCCESS"
+
+
+def test_a_call_that_has_run_does_not_time_out():
+    demo.run_on_demo(_shortens, env=HANDLED)
 
 
 def _other_outcomes(rank, is_async):

@@ -243,8 +243,8 @@ class StreamExecutor:
             self._informed_until = now + NOTICE_SECONDS
         self._notices.poll()
 
-    def retire_now(self) -> None:
-        wait_until(self._retiring.wake(), _RETIRING_SECONDS)
+    def retire_now(self, seconds: float = _RETIRING_SECONDS) -> None:
+        wait_until(self._retiring.wake(), seconds)
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from functools import partial
 
 from c10dplug.runtime.engine.deadlines import Deadlines
 from c10dplug.runtime.engine.executor import Executor
@@ -15,6 +16,7 @@ from c10dplug.runtime.lifecycle.diagnosis import MismatchCheck
 from c10dplug.runtime.lifecycle.dump import IDLE_POLL_SECONDS
 from c10dplug.runtime.lifecycle.notices import POLL_SECONDS
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
+from c10dplug.runtime.operation import ENDED, Operation
 from c10dplug.runtime.process import signals
 from c10dplug.runtime.process.threads import Recurring, pool, wait_until
 
@@ -53,7 +55,7 @@ class Monitor:
         if oldest is None or health.failure is not None:
             return
         if (reason := self._deadlines.overdue(now)) is not None:
-            self._time_out(reason)
+            pool.run_surely(partial(self._time_out, oldest, reason))
         self._mismatch.check(now)
         if oldest.ticket != self._oldest:
             self._oldest, self._oldest_since = oldest.ticket, now
@@ -62,9 +64,13 @@ class Monitor:
         if signals.user_insists() and self._keeps_main_thread():
             pool.run_surely(lambda: health.give_up("the user pressed Ctrl-C again during a call"))
 
-    def _time_out(self, reason: str) -> None:
+    def _time_out(self, oldest: Operation, reason: str) -> None:
+        if isinstance(self._executor, StreamExecutor):  # Its clock runs until a helper has seen it end.
+            self._executor.retire_now(STORE_SECONDS)
+            if oldest.state >= ENDED:
+                return
         lost = f"; the store was lost too ({error})" if (error := self._notices.store_error) else ""
-        pool.run_surely(lambda: self._health.time_out(reason + lost))
+        self._health.time_out(reason + lost)
 
     def _keeps_main_thread(self) -> bool:
         main = threading.main_thread().ident
