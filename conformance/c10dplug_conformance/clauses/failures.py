@@ -203,6 +203,8 @@ def lost_peer(rank: Rank, peer: str, op: str, call_is: str = "repeated") -> None
     internals.set_timeout(rank.world, rank.device, 0.5)
     if call.needs_awaited:
         expect_failure(call, "wait", f"with a peer {peer.replace('_', ' ')}", 0.5)
+    elif "streams" in rank.capabilities:  # A failure that no call has raised may set the exit status.
+        expect_failure(Call(rank, "barrier"), "wait", f"with a peer {peer.replace('_', ' ')}", 0.5)
     rank.meet(range(rank.size - 1))
 
 
