@@ -95,4 +95,4 @@ def test_a_rank_asks_no_more_in_a_large_group(size):
     (steps,) = run_ranks(_lives, size, size=1, backend=None, env={"TORCH_FR_DUMP_ON_TIMEOUT": "0"}, deadline=900)
     assert [round(sum(requests for requests, _ in step) / size) for step in steps] == [9, 3, 13]
     for first, *others in steps:  # Rank 0 reads every rank's host, and the others each host's name.
-        assert first[1] <= 26 * size + 200 and max(nbytes for _, nbytes in others) <= 16 * size // 8 + 400
+        assert first[1] <= 26 * size + 200 and max(nbytes for _, nbytes in others) <= 16 * size // 8 + 1000

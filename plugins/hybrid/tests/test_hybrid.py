@@ -4,7 +4,7 @@ import json
 
 from hosts import torchrun_on
 
-CLAUSES = "VAL-1", "VAL-5", "ERR-6", "ABORT-1", "GRP-1", "DDP-1", "FSDP-1", "P2P-1"
+CLAUSES = "VAL-1", "VAL-5", "ERR-2", "ABORT-1", "GRP-1", "DDP-1", "FSDP-1", "P2P-1"
 
 
 def test_sample_on_two_hosts_of_two_ranks(hosts, tmp_path):
