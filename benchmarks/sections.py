@@ -186,8 +186,9 @@ def cluster(rounds: Rounds) -> None:
     table("Two hosts at 200 Mbit/s", headings, rows)
     rows = [[f"`{cell.call}`", *(f"{cost.seconds / 0.025:.0f}" for cost in delayed[cell].values())] for cell in small]
     table("Delays of a slow link", [headings[0], *headings[2:]], rows)
-    alone = bench("plug-shm", "plug-hybrid", "--calls=all", *BLOCKING_CELLS, f"--rounds={5 * rounds[2]}")
-    both = [*map(Row.from_json, alone["rows"]), *map(CallRow.from_json, alone["calls"])]
+    alone = "plug-shm", "plug-hybrid", f"--rounds={3 * rounds[2]}"
+    both = [*map(Row.from_json, bench(*alone, *BLOCKING_CELLS)["rows"])]
+    both += map(CallRow.from_json, bench(*alone, "--calls=all")["calls"])
     worst = worst_row(both, 1).ratio(1).median
     print(f"On one host plug-hybrid takes {mean_ratio(both, 1):.2f} of plug-shm's time, and {worst:.2f} at worst.\n")
 
