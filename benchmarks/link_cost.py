@@ -48,8 +48,6 @@ def measure(
     cluster: Cluster, ranks: Sequence[int], cells: Sequence[Cell], rounds: int, folder: Path
 ) -> dict[Cell, dict[str, Cost]]:
     """The hosts have to share `folder`. Each figure is the median of the rounds, in which the backends take turns."""
-    for host in cluster.hosts:  # On a busy machine, TCP would send the end of a burst twice at random.
-        host.set_up("sysctl", "-q", "net.ipv4.tcp_early_retrans=0")
     with tempfile.TemporaryDirectory(dir=folder) as own:
         for status, output in cluster.torchrun(ranks, __file__, own, rounds, json.dumps(cells)):
             if status:
@@ -93,7 +91,9 @@ def _as_a_rank(folder: Path, rounds: int, cells: Sequence[Cell]) -> None:
         for _ in range(repeats):
             call()
         end = meet()
-        return Cost((int(counter.read_text()) - before) / repeats, (end - start) / repeats)
+        sent = int(counter.read_text()) - before
+        meet()  # Or a neighbour's next call would count.
+        return Cost(sent / repeats, (end - start) / repeats)
 
     costs: list[Sequence[Cost]] = []
     for cell in cells:
@@ -102,7 +102,6 @@ def _as_a_rank(folder: Path, rounds: int, cells: Sequence[Cell]) -> None:
             call()
         costs += zip(*([cost_of(call, cell.repeats) for call in calls] for _ in range(rounds)), strict=True)
     (folder / str(dist.get_rank())).write_text(json.dumps(costs))
-    meet()
     dist.destroy_process_group()
 
 

@@ -30,7 +30,8 @@ peer.recv(1)
 print(time.monotonic() - start)
 """
 OWNER = """
-import sys, time, cluster
+import signal, sys, time, cluster
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in a shell's background ignores it.
 with cluster.Cluster(2) as built:
     built.hosts[1].run("setsid", "--fork", sys.executable, "-c", "import time; time.sleep(600)", sys.stdin.readline())
     print("built", flush=True)
