@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import run_ranks
+from c10dplug_gloo import unavailable_reason, waiting
+from ranks import await_post, post, run_ranks
 
 
 def _policies(rank):
@@ -100,3 +101,26 @@ def _default_options(rank):
 
 def test_options_without_devices_are_taken():
     run_ranks(_default_options)
+
+
+def _ended_without_closing(rank):
+    if rank == 0:
+        gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
+        for start in gloo.send, gloo.recv:  # The peer answers neither.
+            work = start([torch.ones(1)], 1, 7)
+            threading.Timer(0.1, waiting._end_wait, [work]).start()
+            assert work.wait(timedelta(seconds=20)) is False
+        post("ended")
+    await_post("ended")
+
+
+def test_the_cpp_abort_of_a_transfer_is_found_and_ends_its_wait():
+    """This fails on a torch that moves the symbols, or lays out the Python object or the C++ one in another way."""
+    run_ranks(_ended_without_closing, backend="gloo")
+
+
+def test_it_cannot_run_on_a_torch_that_hides_that_abort(monkeypatch):
+    assert unavailable_reason() is None
+    monkeypatch.setattr(waiting, "_aborts", waiting._aborts.__wrapped__)
+    monkeypatch.setattr(waiting, "_TRANSFERS", ["N4c10d7Renamed"])
+    assert "hides the C++ abort" in unavailable_reason()

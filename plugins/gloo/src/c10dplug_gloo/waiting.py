@@ -11,7 +11,6 @@ import ctypes
 import functools
 import time
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,6 +65,10 @@ class Waits:
         self.collectives.clear()
 
 
+def can_end_waits() -> bool:
+    return bool(_aborts())
+
+
 def _end_wait(work: Any) -> None:
     """Call ``SendWork::abort`` or ``RecvWork::abort``, for which torch has no binding."""
     native = ctypes.c_void_p.from_address(id(work) + object.__basicsize__)  # pybind11 puts it after Python's header.
@@ -77,7 +80,7 @@ def _end_wait(work: Any) -> None:
 def _aborts() -> dict[int | None, Any]:
     """Return each class's function, by the address with which its objects begin: that of its virtual methods."""
     try:
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        library = ctypes.CDLL(torch._C.__file__)  # A lookup goes on to libtorch_cpu, wherever that is installed.
         tables = {name: ctypes.addressof(ctypes.c_void_p.in_dll(library, f"_ZTV{name}E")) for name in _TRANSFERS}
         return {table + _TABLE_HEADER: library[f"_Z{name}5abortEv"] for name, table in tables.items()}
     except (OSError, ValueError, AttributeError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Sequence
 from ctypes import c_size_t, c_void_p
 from typing import Any
@@ -73,6 +74,8 @@ plugin = LibraryPlugin(
 
 @functools.cache
 def unavailable_reason() -> str | None:
+    if sys.platform != "linux":
+        return "it needs Linux"
     if reason := plugin.unavailable_reason():
         return f"oneCCL 2022 or later is needed ({reason}): {_INSTALL}"
     try:
