@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import gc
-import os
 
 import torch.distributed as dist
 
-from ..kit import internals
+from ..kit import internals, usage
 from ..kit.call import Call, expect_usable
 from ..kit.failing import (
     BLOCKING_OPS,
@@ -148,8 +147,7 @@ def finishes_pending_work(rank: Rank, op: str) -> None:
 
 def _resources() -> dict[str, int]:
     gc.collect()
-    folders = {"open descriptors": "/dev/fd", "threads": "/proc/self/task"}
-    return {name: len(os.listdir(folder)) for name, folder in folders.items() if os.path.isdir(folder)}
+    return {"open descriptors": usage.descriptors(), "threads": usage.threads()}
 
 
 @clause(

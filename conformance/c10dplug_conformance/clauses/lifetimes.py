@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import mmap
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..kit import internals
+from ..kit import internals, usage
 from ..kit.bulk import BULK_OPS, LIST_OPS, BulkCall
 from ..kit.call import Call, expect_usable
 from ..kit.operations import BASIC_COLLECTIVES, DATA_OPS, EAGER_OPS, OPERATIONS
@@ -21,7 +19,6 @@ from ..kit.waiting import can_wait, complete, is_complete, others, stay_away, wa
 from ..model import MUST, SHOULD, clause, grid
 
 _EAGER_DATA_OPS = [op for op in EAGER_OPS if op in DATA_OPS]
-_STATM = Path("/proc/self/statm")
 _MIB = 2**20
 _CALLS_IN_A_ROUND, _MOST_ROUNDS = 4, 128
 
@@ -141,7 +138,7 @@ def _bytes_in_use(rank: Rank) -> int:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # A leak could otherwise grow unseen into pages that are free but resident.
     on_device = getattr(torch.get_device_module(rank.device), "memory_allocated", lambda: 0)
-    return int(_STATM.read_text().split()[1]) * mmap.PAGESIZE + on_device()
+    return usage.resident_bytes() + on_device()
 
 
 @clause(
@@ -156,9 +153,6 @@ def _bytes_in_use(rank: Rank) -> int:
     deadline=60,
 )
 def memory_levels_off(rank: Rank, op: str) -> None:
-    if not all(rank.exchange(_STATM.exists())):
-        rank.notes["not_run"] = f"needs {_STATM}"
-        return
     if (pair := rank.subgroup(2)) is None:
         return
     numel, level_rounds, is_level = _MIB // 4, 0, True

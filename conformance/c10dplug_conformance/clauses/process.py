@@ -281,7 +281,8 @@ def leaves_the_settings_alone(rank: Rank) -> None:
         os.umask(mask := os.umask(0o077))
         return {
             "torch's number of threads": torch.get_num_threads(),
-            "the cores of the calling thread": os.sched_getaffinity(0),
+            # macOS binds no thread to cores.
+            "the cores of the calling thread": os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
             "the working directory": os.getcwd(),
             "the umask": mask,
             **{f"a digest of the variable {name}": hash(os.environ.get(name)) for name in variables},
