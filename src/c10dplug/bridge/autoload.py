@@ -22,6 +22,7 @@ class _State:
     builtin: frozenset[str] = frozenset()
     #: Why no plugin can run, if that showed at import.
     problem = ""
+    has_named_a_plugin = False
     #: Of the function that makes groups.
     signature: inspect.Signature
 
@@ -91,10 +92,8 @@ def _create_with_plugins(
     from c10dplug.loading import catalog
 
     ours = _plugins_among(requested)
-    with probing.blaming_torch(ours[0][1]):  # Before the plugin is loaded, which would fail less clearly.
-        from c10dplug.bridge import table
-
-        table.check_for_groups()
+    _check_host(ours[0][1])  # Before the plugin is loaded, which would fail less clearly.
+    with probing.blaming_torch(ours[0][1]):
         from c10dplug.bridge import creation
 
     variants = [catalog.load(name).variant(device) for device, name in ours]
@@ -106,13 +105,23 @@ def _create_with_plugins(
 def create_standalone_group(name: str, *arguments: Any) -> Any:
     if _state.problem:
         raise probing.refusal(name, _state.problem)
+    _check_host(name)
     with probing.blaming_torch(name):
-        from c10dplug.bridge import table
-
-        table.check_for_groups()
         from c10dplug.bridge import standalone
 
     return standalone.create_group(name, *arguments)
+
+
+def _check_host(plugin: str) -> None:
+    if os.name != "posix":  # The guard against signals and the ways to end a process call its C library.
+        raise probing.refusal(plugin, "c10dplug needs a POSIX system, such as Linux. On Windows, use WSL")
+    with probing.blaming_torch(plugin):
+        from c10dplug.bridge import table
+
+        table.check_for_groups()
+    if not _state.has_named_a_plugin and (text := probing.untested()):
+        _warn(text)
+    _state.has_named_a_plugin = True
 
 
 def empty_strided_p2p(stock: Any, size: Any, stride: Any, dtype: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
@@ -154,5 +163,5 @@ def _plugins_among(requested: Requested) -> Requested:
 def _warn(text: str) -> None:
     try:
         warnings.warn(text, RuntimeWarning, stacklevel=2)
-    except RuntimeWarning as warning:  # Warnings are errors here, and torch would end its import on one.
+    except RuntimeWarning as warning:  # Warnings are errors here, and this one must end no import and no job.
         warnings.showwarning(warning, RuntimeWarning, __file__, 0)

@@ -12,6 +12,7 @@ from inspect import Parameter
 from typing import Any
 
 OLDEST = 2, 8
+NEWEST_TESTED = 2, 16
 
 
 class Mismatch(Exception):
@@ -41,6 +42,16 @@ def release() -> tuple[int, int]:
     if match is None or (found := (int(match[1]), int(match[2]))) < OLDEST:
         raise Mismatch("has no version number from {}.{} on, by which to choose a bridge".format(*OLDEST))
     return found
+
+
+def untested() -> str | None:
+    """Say so if this torch is newer than any tested. Its names can be checked, and its behaviour cannot."""
+    if release() <= NEWEST_TESTED:
+        return None
+    return (
+        f"torch {_version()} is newer than {'.'.join(map(str, NEWEST_TESTED))}, the last that this c10dplug was tested "
+        "with. Upgrade c10dplug, or check your backend on this torch with `c10dplug conform`"
+    )
 
 
 def signature(function: Callable[..., Any], **usual_positions: int) -> inspect.Signature:

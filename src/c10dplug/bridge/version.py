@@ -8,6 +8,9 @@ try:
 except probing.Mismatch as mismatch:
     raise PluginError(probing.explain(mismatch)) from None
 
+UNTESTED = probing.untested()
+"""What to tell the user, if this torch is newer than any tested."""
+
 HAS_PYTHON_BACKEND = RELEASE >= (2, 14)
 """Python can subclass Backend. Before, it has to replace the whole ProcessGroup, and the dispatcher is bypassed."""
 

@@ -27,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, (module_name, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if arguments[:1] == [name]:  # Importing a command imports torch, which `--help` should not wait for.
+            if os.name != "posix":
+                parser.error("it needs a POSIX system, such as Linux. On Windows, use WSL")
             module = importlib.import_module(f"{__name__}.{module_name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -54,7 +54,7 @@ def _for_reports(variant: Variant, description: Description) -> dict[str, Any]:
         "plugin": {
             "hooks": sorted(variant.hooks),
             "dtypes": [str(dtype).removeprefix("torch.") for dtype in info.dtypes],
-            "warnings": doubts(info, variant.hooks),
+            "warnings": [*doubts(info, variant.hooks), *filter(None, [version.UNTESTED])],
         },
         "library": None if description.unavailable else variant.library_version(),
         "variables": shown_variables(tuple(info.variables or ())),

@@ -7,9 +7,11 @@ import importlib
 import multiprocessing
 import os
 import sys
+from typing import Any
 
 import torch
 
+from c10dplug.bridge import version
 from c10dplug.cli.backends import describe_variant, known_names
 from c10dplug.devices import can_assert, current_device, lacking
 from c10dplug.errors import PluginError
@@ -45,10 +47,12 @@ def run(options: argparse.Namespace) -> int:
         except Exception as error:
             print(f"c10dplug list: error: --import {module} raised {error!r}", file=sys.stderr)
             return ExitStatus.USAGE_ERROR
+    # The system libraries of macOS, which torch has loaded, do not survive a fork.
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for name in sorted({*catalog.names()} - {*installed}) or installed:
         print(f"{name} ({catalog.distribution_of(name)})", flush=True)
         # Each in a process of its own, since one can have only one PrivateUse1 device.
-        child = multiprocessing.get_context("fork").Process(target=_show_plugin, args=(name,), daemon=True)
+        child = context.Process(target=_show_plugin, args=(name, options.imports), daemon=True)
         child.start()
         child.join(_SECONDS)
         if child.exitcode != 0:
@@ -57,10 +61,14 @@ def run(options: argparse.Namespace) -> int:
         child.kill()
         print()
     print("torch's own:", ", ".join(name for name in known_names() if name not in catalog.names()))
+    if version.UNTESTED:
+        print(f"warning: {version.UNTESTED}")
     return ExitStatus.OK
 
 
-def _show_plugin(name: str) -> None:
+def _show_plugin(name: str, imports: list[str]) -> None:
+    for module in imports:
+        importlib.import_module(module)
     try:
         for variant in catalog.load(name).variants:
             _show(variant)
