@@ -1,8 +1,10 @@
 """A torch that has renamed what c10dplug relies on still imports, runs its own backends, and refuses plugins."""
 
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from commands import run
 
@@ -78,7 +80,9 @@ HELPER = r"(?s)(def _new_process_group_helper\(.*?)\bbackend\b(.*?\n\)[^\n]*:\n)
 def python(old, new, program, **variables):
     """Return what was printed during `import torch`, and after it."""
     source = REWRITE.format(old=old, new=new) + HELPERS + program
-    return run(sys.executable, "-c", source, **variables).split("imported\n")
+    output = run(sys.executable, "-c", source, **variables)
+    # torch's own warnings give its path, which may lie in a folder with this project's name.
+    return output.replace(str(Path(torch.__file__).parent), "torch").split("imported\n")
 
 
 @pytest.mark.parametrize(

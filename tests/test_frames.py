@@ -1,8 +1,11 @@
-"""Canaries for the bridge's looks at the stack. Each fails on a torch that makes the call from somewhere else."""
+"""Canaries for c10dplug's looks at the stack. Each fails on a torch that makes the call from somewhere else."""
 
 import contextlib
+import re
 import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +21,8 @@ from c10dplug.bridge import applying, table
 from c10dplug.bridge.common import frames
 from c10dplug.bridge.patching import When
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND, HAS_SYMMETRIC_MEMORY, RELEASE
+from c10dplug.runtime.process import signals
+from commands import ROOT
 from ranks import await_post, post, run_ranks
 from recording import eventually
 
@@ -163,3 +168,38 @@ def _fusion(rank):
 @pytest.mark.skipif(not HAS_SYMMETRIC_MEMORY, reason="it needs torch 2.13")
 def test_inductors_fusion_is_told_from_the_program():
     run_ranks(_fusion, size=1)
+
+
+def _inside_the_reducer(rank):
+    def watch(frame, event, _):
+        if event == "call" and signals.in_backward_pass():
+            entered.add(frame.f_code.co_name)
+            callers = [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
+            assert "_engine_run_backward" in callers, callers
+            signals._deliver_or_postpone(frame)
+            assert not deliver.called, callers
+
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    loss, entered = model(torch.ones(1)), set()
+    with mock.patch.object(signals, "_deliver") as deliver:
+        sys.setprofile(watch)
+        try:
+            loss.backward()
+        finally:
+            sys.setprofile(None)
+    assert "_extract_tensors" in entered, entered
+
+
+def test_all_python_that_ddps_reducer_runs_is_known_to_the_guard_against_signals():
+    run_ranks(_inside_the_reducer)
+
+
+def test_no_look_lacks_its_canary():
+    looks = [name for name, each in vars(frames).items() if getattr(each, "__module__", "") == frames.__name__]
+    canaries = set(re.findall(r"answering\(frames\.(\w+)", Path(__file__).read_text()))
+    assert canaries == {name for name in looks if not name.startswith("_")}
+    sources = [*ROOT.glob("src/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py")]
+    looking = re.compile(r"_getframe|f_back|walk_stack|currentframe|inspect\.stack|__basicsize__")
+    # stacks.py only records frames, and the canary of waiting.py is among plug-gloo's tests.
+    known = {"common/frames.py", "process/signals.py", "recorder/stacks.py", "c10dplug_gloo/waiting.py"}
+    assert {"/".join(path.parts[-2:]) for path in sources if looking.search(path.read_text())} == known
