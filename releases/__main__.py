@@ -12,10 +12,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from . import results
-from .plan import BACKENDS, CORE, PYTHONS, RANKS
+from .plan import CORE, PYTHONS, RANKS, STEPS
 from .results import Result
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +32,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m releases", description=__doc__)
     parser.add_argument("releases", nargs="*", metavar="RELEASE", help=f"of {', '.join(PYTHONS)} (default: all)")
     parser.add_argument("--logs", type=Path, default=ROOT / "build/releases", help="where output and reports go")
+    parser.add_argument("--only", choices=STEPS, action="append", help="run this step, and keep the others' results")
     parser.add_argument("--table", action="store_true", help="run nothing, and only write the table")
     arguments = parser.parse_args()
     if unknown := [release for release in arguments.releases if release not in PYTHONS]:
@@ -39,20 +41,20 @@ def main() -> int:
     good = True
     for release in [] if arguments.table else arguments.releases or PYTHONS:
         try:
-            result = run(release, arguments.logs.resolve() / release)
+            result = run(release, arguments.only or STEPS, arguments.logs.resolve() / release)
         except subprocess.CalledProcessError as error:
             # Nothing has run, so the row stays as it was.
             print(f"torch {release} was not installed: {error}", file=sys.stderr)
             good = False
         else:
-            results.save(release, result)
-            good &= result.good
+            results.save(release, result.after(results.load(release)))
+            good &= all(step.good for step in result.steps.values())
     print(results.table())
     PAGE.write_text(results.with_table(PAGE.read_text()))
     return 0 if good else 1
 
 
-def run(release: str, logs: Path) -> Result:
+def run(release: str, steps: Collection[str], logs: Path) -> Result:
     logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="c10dplug-") as scratch:
         commit = _commit()
@@ -72,13 +74,15 @@ def run(release: str, logs: Path) -> Result:
             with (logs / f"{name}.log").open("w") as log:
                 return subprocess.call([*command, report], cwd=ROOT, env=variables, stdout=log, stderr=log)
 
-        junit = logs / "tests.xml"
-        status = step("tests", junit, python, "-m", "pytest", *CORE, "--basetemp", f"{scratch}/tests", "--junit-xml")
-        result.steps["tests"] = results.of_tests(junit, status)
-        for backend in BACKENDS:
-            report = logs / f"{backend}.json"
-            step(backend, report, "c10dplug", "conform", backend, "--strict", "--world-size", str(RANKS), "--json")
-            result.steps[backend] = results.of_suite(report)
+        for name in filter(steps.__contains__, STEPS):
+            if name == "tests":
+                tests = python, "-m", "pytest", *CORE, "--basetemp", f"{scratch}/tests"
+                status = step(name, junit := logs / "tests.xml", *tests, "--junit-xml")
+                result.steps[name] = results.of_tests(junit, status)
+            else:
+                suite = "c10dplug", "conform", name, "--strict", "--world-size", str(RANKS)
+                step(name, report := logs / f"{name}.json", *suite, "--json")
+                result.steps[name] = results.of_suite(report)
     return result
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from .plan import BACKENDS, PYTHONS
+from .plan import BACKENDS, PYTHONS, STEPS
 
 FOLDER = Path(__file__).with_name("results")
 _TABLE = re.compile(r"(?<=^<!-- releases -->\n).*?(?=^<!-- /releases -->$)", re.DOTALL | re.MULTILINE)
@@ -25,6 +25,8 @@ class Step:
     counts: dict[str, int] = field(default_factory=dict)
     failed: list[str] = field(default_factory=list)
     torch_limits: list[str] = field(default_factory=list)
+    #: If it was run again by itself, on a later commit than its release's.
+    commit: str | None = None
 
     @property
     def good(self) -> bool:
@@ -41,9 +43,16 @@ class Result:
     #: By `tests` or a backend's name. One that did not run is absent.
     steps: dict[str, Step] = field(default_factory=dict)
 
+    def after(self, earlier: Result | None) -> Result:
+        """Keep the earlier steps that this run left out, if those were of the same torch and Python."""
+        if earlier is None or earlier.steps.keys() <= self.steps.keys() or earlier._setting != self._setting:
+            return self
+        again = {name: replace(step, commit=self.commit) for name, step in self.steps.items()}
+        return replace(earlier, steps=earlier.steps | again)
+
     @property
-    def good(self) -> bool:
-        return all(name in self.steps and self.steps[name].good for name in ("tests", *BACKENDS))
+    def _setting(self) -> tuple[str, ...]:
+        return self.torch, self.python, self.platform
 
 
 def of_tests(junit: Path, status: int) -> Step:
@@ -91,11 +100,12 @@ def table(folder: Path = FOLDER) -> str:
     rows.append(["---"] * len(rows[0]))
     for release in PYTHONS:
         if (result := load(release, folder)) is None:
-            rows.append([release, "", *["Not run"] * (1 + len(BACKENDS)), "", ""])
+            rows.append([release, "", *["Not run"] * len(STEPS), "", ""])
             continue
-        cells = [_cell(result.steps.get(name)) for name in ("tests", *BACKENDS)]
+        cells = [_cell(result.steps.get(name)) for name in STEPS]
         clauses = sorted({case.partition("[")[0] for step in result.steps.values() for case in step.torch_limits})
-        rows.append([result.torch, result.python, *cells, ", ".join(clauses), f"`{result.commit}`"])
+        commits = dict.fromkeys(f"`{step.commit or result.commit}`" for step in result.steps.values())
+        rows.append([result.torch, result.python, *cells, ", ".join(clauses), ", ".join(commits)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
