@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from pathlib import Path
 
@@ -29,7 +30,10 @@ def outcome(job, backend, on_two_hosts):
     arguments = [PROGRAMS / program, *(backend if each == "BACKEND" else each for each in arguments)]
     variables = {"C10DPLUG_REPLACE": replace, "ACCELERATE_USE_CPU": "1"}
     if on_two_hosts:
-        with Cluster(2) as cluster:
+        if job == "trainer":  # The hosts reach nothing outside, so a run here downloads the model for them.
+            outcome(job, "gloo", on_two_hosts=False)
+        variables["HF_HUB_OFFLINE"] = "1"
+        with Cluster(2, shared=[Path(os.environ["XDG_CACHE_HOME"])]) as cluster:
             statuses, outputs = zip(*cluster.torchrun([2, 2], *arguments, variables=variables), strict=True)
         output = "".join(outputs)
         assert statuses == (0, 0), output[-6000:]
@@ -53,6 +57,6 @@ def test_losses_are_those_of_stock_gloo(job, backend, ranks):
 def test_the_docs_show_what_is_run():
     sources = "".join(path.read_text() for path in PROGRAMS.glob("*.py"))
     for line in re.findall(
-        r"`((?:DDPStrategy|deepspeed\.init_distributed)\(\w+=)", (ROOT / "docs/stacks.md").read_text()
+        r"`((?:DDPStrategy|deepspeed\.init_distributed)\(\w+=)", (ROOT / "docs/how-to/existing-programs.md").read_text()
     ):
         assert line in sources

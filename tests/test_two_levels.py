@@ -4,7 +4,9 @@ import contextlib
 import importlib
 import os
 import pickle
+import re
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -139,6 +141,80 @@ def _any_source(rank):
 
 def test_a_receive_from_any_rank_spans_both_levels():
     run_ranks(_any_source, size=3, backend=None)
+
+
+class Transfer:
+    """It begins when it is first polled."""
+
+    def __init__(self, start):
+        self.ended = threading.Event()
+        self.mover = threading.Thread(target=lambda: (start().wait(), self.ended.set()), daemon=True)
+
+    def wait(self):
+        self.mover.join()
+
+
+class MovesWhenAsked:
+    def __init__(self, context):
+        self.gloo = dist.ProcessGroupGloo(context.store, context.rank, context.size, context.timeout)
+        self.gloo.barrier().wait()
+
+    @hookimpl
+    def send(self, tensor, peer, tag):
+        return Transfer(lambda: self.gloo.send([tensor], peer, tag))
+
+    @hookimpl
+    def recv(self, tensor, peer, tag):
+        return Transfer(lambda: self.gloo.recv([tensor], peer, tag))
+
+    @hookimpl
+    def poll(self, handle):
+        if handle.mover.ident is None:
+            handle.mover.start()
+        return handle.ended.is_set()
+
+
+def _polls_all(rank):
+    register_plugin("lazy", recording.plugin_of(MovesWhenAsked, blocking=False, tags=True, concurrent_p2p=True))
+    join(rank, "aab", "lazy", "lazy", seconds=10)
+    peers, rooms = [peer for peer in range(3) if peer != rank], torch.zeros(3, 1)
+    batch = [dist.P2POp(dist.isend, torch.ones(1), peer) for peer in peers]
+    for work in dist.batch_isend_irecv(batch + [dist.P2POp(dist.irecv, rooms[peer], peer) for peer in peers]):
+        work.wait()
+    assert rooms.sum() == 2
+    dist.barrier()
+
+
+def test_a_library_that_only_tests_is_asked_about_every_message():
+    run_ranks(_polls_all, size=3, backend=None)
+
+
+def _sends_another_length(rank, sent, expected):
+    device = join(rank, "ab", "simccl", seconds=10)
+    with pytest.raises(dist.DistBackendError, match=f"disagree: rank 0 .* {sent} x .*; rank 1 .* {expected} x "):
+        if rank:
+            dist.recv(torch.zeros(expected).to(device), 0)
+        else:
+            dist.send(torch.ones(sent).to(device), 1)
+            dist.barrier()
+
+
+@needs_sim
+@pytest.mark.parametrize(("sent", "expected"), [(2, 6), (6, 2), (2**22, 2**21)])
+def test_a_devices_message_of_another_length_is_an_error_between_hosts(sent, expected):
+    run_ranks(_sends_another_length, sent, expected, backend=None)
+
+
+def _traces(rank):
+    join(rank, "aab")
+    dist.all_reduce(torch.ones(1))
+
+
+def test_the_trace_names_the_level(capfd):
+    run_ranks(_traces, size=3, backend=None, env={"C10DPLUG_LOG": "debug"})
+    printed = "".join(capfd.readouterr())
+    calls = set(re.findall(r"(plug-\w+) on rank 0 in group '(\S+)' thread \d+: (reduce|send)\(", printed))
+    assert calls == {("plug-shm", "0/within/0", "reduce"), ("plug-gloo", "0/between", "send")}
 
 
 def _records(rank):

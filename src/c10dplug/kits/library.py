@@ -51,9 +51,9 @@ _FUNCTIONS_OF_HOOK = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LibraryPlugin(BackendInfo):
-    """Point an entry point at an instance. It takes every field of ``BackendInfo`` too.
+    """A whole plugin over a C library with NCCL's API. Point an entry point at an instance.
 
-    Functions are named as in NCCL, without the prefix: ``"AllReduce"``.
+    It takes every field of ``BackendInfo`` too. Functions are named as in NCCL, without the prefix: ``"AllReduce"``.
     """
 
     path: str | os.PathLike[str]
@@ -76,6 +76,7 @@ class LibraryPlugin(BackendInfo):
     """A subclass with hooks of its own. Those are kept whatever the library exports."""
 
     unique_id_bytes: int = 128
+    """The size of the id that ``GetUniqueId`` writes."""
 
     in_progress: int = 7
     """The status from ``CommGetAsyncError`` that is no error."""
