@@ -334,6 +334,6 @@ def _scripted(rank):
     assert torch.jit.script(wait)(torch.ones(1)) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is (deprecated|not supported in Python 3.14)")
 def test_torchscript_still_takes_an_operator_that_we_have_replaced():
     run_ranks(_scripted, size=1)
