@@ -133,6 +133,11 @@ def test_guide_is_right_that_the_suite_catches_gloos_reduce(shell, tmp_path):
     assert re.search(r"[1-9] failed", output)
 
 
+def test_list_imports_from_the_current_folder(tmp_path):
+    save_files(page("how-to/cpp-backend.md"), tmp_path)
+    assert "acme-native (registered" in run("c10dplug", "list", "--import", "acme_native", cwd=tmp_path)
+
+
 def test_program_on_the_simulated_device(shell, tmp_path):
     if RELEASE < (2, 11) or not importlib.util.find_spec("c10dplug_sim"):
         pytest.skip("it needs c10dplug-sim and torch 2.11")

@@ -41,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     installed = catalog.names()
+    if options.imports:  # The ranks of the other commands look here too.
+        sys.path.insert(0, os.getcwd())
     for module in options.imports:
         try:
             importlib.import_module(module)
