@@ -47,7 +47,6 @@ def main() -> int:
             print(f"torch {release} was not installed: {error}", file=sys.stderr)
             good = False
         else:
-            results.save(release, result.after(results.load(release)))
             good &= all(step.good for step in result.steps.values())
     print(results.table())
     PAGE.write_text(results.with_table(PAGE.read_text()))
@@ -55,6 +54,8 @@ def main() -> int:
 
 
 def run(release: str, steps: Collection[str], logs: Path) -> Result:
+    """Save the result after each step, so that an interrupt loses only one."""
+    earlier = results.load(release)
     logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="c10dplug-") as scratch:
         commit = _commit()
@@ -83,6 +84,7 @@ def run(release: str, steps: Collection[str], logs: Path) -> Result:
                 suite = "c10dplug", "conform", name, "--strict", "--world-size", str(RANKS)
                 step(name, report := logs / f"{name}.json", *suite, "--json")
                 result.steps[name] = results.of_suite(report)
+            results.save(release, result.after(earlier))
     return result
 
 
