@@ -102,7 +102,9 @@ def _commit() -> str:
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
-    changes = git("status", "--porcelain", "--", ".", f":!{results.FOLDER}", f":!{PAGE}")
+    # git would not leave out an untracked folder by its absolute path.
+    written = (f":!{path.relative_to(ROOT)}" for path in (results.FOLDER, PAGE))
+    changes = git("status", "--porcelain", "--", ".", *written)
     return git("rev-parse", "--short", "HEAD") + ("-dirty" if changes else "")
 
 
