@@ -265,18 +265,21 @@ def test_a_signal_while_a_group_is_created_leaves_no_peer_waiting(backend):
 
 
 def _at_random(rank, backend):
+    def keep_calling():  # Inside a `with`, Python 3.14 would leave this loop's jump out of the handler's range.
+        for _ in range(10_000):
+            dist.all_reduce(torch.ones(4))
+            dist.all_reduce(torch.ones(4), async_op=True).wait()
+            if backend != "gloo":  # Stock has no such block, and an interrupt leaves its other kind open.
+                with dist._coalescing_manager(device=torch.device("cpu")):
+                    dist.all_reduce(torch.ones(4))
+
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     dice = random.Random(0)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(seconds=LONG))
     for _ in range(400):
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0001, 0.002))
-            for _ in range(10_000):
-                dist.all_reduce(torch.ones(4))
-                dist.all_reduce(torch.ones(4), async_op=True).wait()
-                if backend != "gloo":  # Stock has no such block, and an interrupt leaves its other kind open.
-                    with dist._coalescing_manager(device=torch.device("cpu")):
-                        dist.all_reduce(torch.ones(4))
+            keep_calling()
         dist.all_gather_into_tensor(gathered := torch.zeros(1), torch.ones(1))
         assert gathered.item() == 1
 
