@@ -47,7 +47,6 @@ def main() -> int:
             print(f"torch {release} was not installed: {error}", file=sys.stderr)
             good = False
         else:
-            results.save(release, result.after(results.load(release)))
             good &= all(step.good for step in result.steps.values())
     print(results.table())
     PAGE.write_text(results.with_table(PAGE.read_text()))
@@ -55,6 +54,8 @@ def main() -> int:
 
 
 def run(release: str, steps: Collection[str], logs: Path) -> Result:
+    """Save the result after each step, so that an interrupt loses only one."""
+    earlier = results.load(release)
     logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="c10dplug-") as scratch:
         commit = _commit()
@@ -83,6 +84,7 @@ def run(release: str, steps: Collection[str], logs: Path) -> Result:
                 suite = "c10dplug", "conform", name, "--strict", "--world-size", str(RANKS)
                 step(name, report := logs / f"{name}.json", *suite, "--json")
                 result.steps[name] = results.of_suite(report)
+            results.save(release, result.after(earlier))
     return result
 
 
@@ -100,7 +102,9 @@ def _commit() -> str:
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
-    changes = git("status", "--porcelain", "--", ".", f":!{results.FOLDER}", f":!{PAGE}")
+    # git would not leave out an untracked folder by its absolute path.
+    written = (f":!{path.relative_to(ROOT)}" for path in (results.FOLDER, PAGE))
+    changes = git("status", "--porcelain", "--", ".", *written)
     return git("rev-parse", "--short", "HEAD") + ("-dirty" if changes else "")
 
 
