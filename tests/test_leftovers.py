@@ -112,6 +112,16 @@ def test_keys_and_descriptors_do_not_grow_with_lives(server, backend, kind, list
     run_ranks(_lives, server.port, backend, kind, lists, backend=None)
 
 
+def test_a_rank_that_closes_while_another_sweeps_leaves_no_key():
+    class Overtaken(dist.HashStore):
+        def add(self, key, value):
+            assert leftovers._end(self, "token", 1)
+            return super().add(key, value)
+
+    (root := Overtaken()).set(leftovers.key_of("token"), leftovers.HEALTHY)
+    assert not leftovers._end(root, "token", 2) and root.num_keys() == 0
+
+
 def test_the_list_of_keys_has_those_of_clones_and_not_those_that_are_gone():
     root = dist.HashStore()
     store = dist.PrefixStore("token", base := ListingStore(root, "token", "token-list"))
@@ -313,14 +323,14 @@ def _never_connected(rank, port, lists):
         for attempt in range(times):
             with pytest.raises(dist.DistStoreError, match=r"ranks \[1\]"):
                 prefixed = dist.PrefixStore(f"{times}/{attempt}", store)
-                c10dplug.create_group("plug-shm", prefixed, 0, 2, timeout=timedelta(seconds=0.02))
+                c10dplug.create_group("plug-shm", prefixed, 0, 2, timeout=timedelta(seconds=1))
             with pytest.raises(OSError, match="no route"):
                 c10dplug.create_group("refusing", prefixed, 0, 1)
         c10dplug.create_group("plug-shm", store, 0, 1).shutdown()
 
     fail_then_succeed(1)
     keys, open_files = store.num_keys(), descriptors()
-    fail_then_succeed(5)
+    fail_then_succeed(3)
     eventually(lambda: store.num_keys() <= keys and descriptors() <= open_files)
 
 

@@ -137,6 +137,8 @@ def _end(root: Any, token: str, closers: int) -> bool:
     if state != HEALTHY:
         set_default(root, _ARCHIVE, token, state, _ARCHIVED)
     elif closers > 1 and root.add(key_of(token, "closed"), 1) < closers:
+        if not peek(root, key_of(token)):  # Another rank has ended it meanwhile, and may have missed this key.
+            root.delete_key(key_of(token, "closed"))
         return False
     if not root.delete_key(key_of(token)):
         return False
