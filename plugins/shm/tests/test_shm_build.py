@@ -47,7 +47,7 @@ def test_wheel_has_a_core_that_compiles_without_warnings(source, tmp_path):
     wheel, _ = package("wheel", source, tmp_path, CFLAGS="-Werror")
     assert "-py3-none-linux_" in wheel.name
     assert (unpack(wheel) / IN_WHEEL).exists()
-    listing = c10dplug("list", PYTHONPATH=str(wheel.with_name("site"))).partition("plug-shm")[2].partition("\n\n")[0]
+    listing = c10dplug("list", PYTHONPATH=str(wheel.with_name("site"))).partition("\nplug-shm")[2].partition("\n\n")[0]
     assert "cpu: ready" in listing and "derived" not in listing
 
 
@@ -56,7 +56,7 @@ def test_wheel_without_a_compiler_says_so(source, tmp_path):
     wheel, output = package("wheel", source, tmp_path, CC=str(tmp_path / "no-compiler"))
     assert "plug-shm will be unavailable" in output and "no-compiler" in output
     assert wheel.name.endswith("-py3-none-any.whl")
-    listing = c10dplug("list", PYTHONPATH=str(unpack(wheel))).partition("plug-shm")[2].partition("\n\n")[0]
+    listing = c10dplug("list", PYTHONPATH=str(unpack(wheel))).partition("\nplug-shm")[2].partition("\n\n")[0]
     assert "ready" not in listing and "its native core is not built" in listing and " -m c10dplug_shm" in listing
 
 
