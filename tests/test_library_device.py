@@ -99,9 +99,13 @@ def _in_a_loop(rank):
 
     library_memory._PATIENCE_SECONDS, start = 0.5, time.monotonic()
     with held(stuck := torch.Stream("demo")):
-        for _ in range(100):
-            allocate(2**20)
+        assert len({allocate(2**20).fill_(1).data_ptr() for _ in range(100)}) <= 6
         assert not stuck.query() and time.monotonic() - start < 25
+        dist.all_reduce(tensor := allocate(2**20).fill_(3))
+        allocator = backend_of().mem_allocator
+        assert tensor.cpu().eq(3).all() and allocator.owns(tensor) and allocator.live_bytes() == tensor.nbytes
+    del tensor
+    eventually(lambda: not allocator.live_bytes())
 
 
 def test_a_loop_takes_bounded_memory_and_passes_a_stuck_stream():

@@ -40,11 +40,14 @@ class LibraryAllocator:
         with on_device(self._device):  # Asking opens the current device, which may be another rank's.
             accelerator = accelerator_of(self._device) if self._streams else None
             is_in_graph = accelerator is not None and accelerator.is_capturing(accelerator.current_stream())
-        address = self._blocks.take(size, is_in_graph)
-        self._sizes[address] = size
-        storage = torch._C._construct_storage_from_data_pointer(address, self._device, size)
+        if (address := self._blocks.take(size, is_in_graph)) is None:
+            storage: Any = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device).untyped_storage()
+        else:
+            storage = torch._C._construct_storage_from_data_pointer(address, self._device, size)
+        self._sizes[storage.data_ptr()] = size
+        gives_back = address is not None and not is_in_graph  # Nothing tells us of the last replay.
         # torch keeps a storage's Python object for as long as any tensor uses the storage.
-        weakref.finalize(storage, self._free, address, is_in_graph).atexit = False
+        weakref.finalize(storage, self._free, storage.data_ptr(), gives_back).atexit = False
         return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,), (1,))
 
     def owns(self, tensor: torch.Tensor) -> bool:
@@ -58,9 +61,9 @@ class LibraryAllocator:
         """Give the library back the freed blocks that the device has done with."""
         self._blocks.release(_PATIENCE_SECONDS)
 
-    def _free(self, address: int, is_in_graph: bool) -> None:
+    def _free(self, address: int, gives_back: bool) -> None:
         size = self._sizes.pop(address)
-        if not is_in_graph:  # Nothing tells us of the last replay.
+        if gives_back:
             self._blocks.give_back(size, address)
 
 
@@ -78,7 +81,8 @@ class _Blocks:
         self._ready: dict[int, list[int]] = collections.defaultdict(list)
         self._reclaiming, self._synchronising_since = Recurring(self._reclaim), math.inf
 
-    def take(self, size: int, is_in_graph: bool) -> int:
+    def take(self, size: int, is_in_graph: bool) -> int | None:
+        """Return None if too many blocks are resting, as they do for as long as any stream is stuck."""
         if not self._streams:
             return self._allocate(max(size, 1))
         ready = self._ready[size := _rounded(size)]
@@ -86,11 +90,14 @@ class _Blocks:
             self._catch_up(_PATIENCE_SECONDS, lambda: ready or not self._has_too_many(size))
         with contextlib.suppress(IndexError):
             return ready.pop()
-        if not is_in_graph:
-            for patience in 0, math.inf:
-                with contextlib.suppress(dist.DistBackendError):
-                    return self._allocate(size)
-                self.release(patience)
+        if is_in_graph:
+            return self._allocate(size)
+        if self._has_too_many(size):
+            return None
+        for patience in 0, math.inf:
+            with contextlib.suppress(dist.DistBackendError):
+                return self._allocate(size)
+            self.release(patience)
         return self._allocate(size)
 
     def give_back(self, size: int, address: int) -> None:
