@@ -78,6 +78,11 @@ class Variant:
     hooks: frozenset[str]
     delegate: Variant | None = None  # The one that makes the communicators, if that is another.
 
+    @property
+    def library(self) -> Plugin:
+        """The plugin whose code the communicators run."""
+        return (self.delegate or self).plugin
+
     def unavailable(self) -> str | None:
         try:
             return self.plugin.hook.unavailable_reason(device=self.info.device)
@@ -92,7 +97,7 @@ class Variant:
         return None if version is None else str(version)
 
     def create_communicator(self, context: GroupContext) -> object:
-        create = (self.delegate or self).plugin.hook.create_communicator
+        create = self.library.hook.create_communicator
         return self.checked(create(context=context) if create.get_hookimpls() else self.info.communicator(context))
 
     def checked(self, communicator: object) -> object:

@@ -43,7 +43,7 @@ class Level:
 
     def __init__(self, variant: Variant, context: GroupContext) -> None:
         self.rank, self.size, self._global_ranks = context.rank, context.size, context.global_ranks
-        self._variant, name = variant, (variant.delegate or variant).plugin.name
+        self._variant, name = variant, variant.library.name
         self._health = Health(name, context.name, context.global_ranks[context.rank], lambda own: own)
         self._health.is_handled = True  # The host waits for every call, so no result is used before it is checked.
         self.links: list[Link] = []

@@ -85,8 +85,7 @@ class Connection:
             construct = partial(trace, who, "create_communicator", {"context": context}, construct)
         # A communicator that its parent's hook has split off stays with the parent's thread.
         inherited = self._parent_owner if create else None
-        library = (variant.delegate or variant).plugin.name
-        owner = scope and (inherited.share() if inherited else Owner.for_communicator(library, scope))
+        owner = scope and (inherited.share() if inherited else Owner.for_communicator(variant.library.name, scope))
 
         def connect() -> Link:
             return Link(variant.info, self.context, variant.checked(construct()), self.health, owner)
