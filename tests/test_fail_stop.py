@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from c10dplug import backend_of, create_group, hookimpl
+from c10dplug.runtime.link import comparing
 from c10dplug.runtime.process import exiting
 from demo import needs_demo, run_on_demo
 from ranks import await_post, init_method, post
@@ -226,7 +227,7 @@ def test_the_abort_of_a_peer_releases_no_garbage_here(trouble, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def _aborts_in_flight(rank, dead):
+def _aborts_in_flight(rank, trouble):
     torch.accelerator.set_device_index(rank)
     meeting = dist.FileStore(init_method().removeprefix("file://"))
     if rank == 0:
@@ -239,27 +240,36 @@ def _aborts_in_flight(rank, dead):
     meeting.set(f"pid {rank}", str(os.getpid()))
     peer = int(meeting.get(f"pid {1 - rank}"))
     if rank == 1:
-        meeting.wait(["aborted"]) if dead == "peer" else eventually(lambda: not psutil.pid_exists(peer))
+        meeting.get("issued")
+        if trouble == "deaf peer":
+            backend_of()._group._connection.notices.unsubscribe()
+        elif trouble == "closed peer":
+            dist.destroy_process_group()
+        meeting.set("ready", "")
+        eventually(lambda: trouble == "dead peer" or meeting.check(["aborted"]) or not psutil.pid_exists(peer), 60)
         os._exit(0)
     dist.all_reduce(torch.ones(1, device="demo"), async_op=True)
-    os.kill(peer, signal.SIGSTOP) if dead == "peer" else host.clear()
-    try:
-        backend_of().abort()
-        torch.accelerator.synchronize()
-    finally:
-        os.kill(peer, signal.SIGCONT)
+    backend_of()._group.monitor.stop()  # Or the library's word of a peer that has left would come before the abort.
+    meeting.set("issued", "")
+    meeting.get("ready")
+    if trouble == "lost store":
+        host.clear()
+    backend_of().abort()
+    torch.accelerator.synchronize()
     meeting.set("aborted", "")
 
 
 @needs_demo
-def test_an_abort_that_the_peers_cannot_hear_of_ends_the_process(capsys):
-    run_on_demo(_aborts_in_flight, "store", backend=None, exit_codes={0: 1, 1: 0})
-    assert "the peers cannot be told before the abort" in capsys.readouterr().out
+@pytest.mark.parametrize(("trouble", "cause"), [("lost store", "The store does"), ("deaf peer", "Ranks [1] do")])
+def test_an_abort_that_a_peer_may_not_have_heard_of_ends_the_process(trouble, cause, capsys):
+    run_on_demo(_aborts_in_flight, trouble, backend=None, exit_codes={0: 1, 1: 0})
+    assert f"{cause} not answer, so the peers cannot be told before the abort" in capsys.readouterr().out
 
 
 @needs_demo
-def test_an_abort_does_not_wait_long_for_a_silent_peer():
-    run_on_demo(_aborts_in_flight, "peer", backend=None, exit_codes={1: 0})
+@pytest.mark.parametrize("trouble", ["dead peer", "closed peer"])
+def test_an_abort_does_not_wait_for_a_peer_that_has_gone(trouble):
+    run_on_demo(_aborts_in_flight, trouble, backend=None, exit_codes={1: 0})
 
 
 def _replays_alone(rank):
@@ -401,7 +411,7 @@ def test_aborting_every_group_spares_the_process():
     run_on_demo(_aborts_all, exit_codes={1: 0})
 
 
-def _aborts_a_chain(rank, folder, order):
+def _aborts_a_chain(rank, folder, order, aborts_all):
     """What the abort of one group releases on rank 0 is the input of another, whose peer is not in the first."""
     groups = {peer: dist.new_group([0, peer]) for peer in order}
     for peer in (1, 2):
@@ -423,15 +433,64 @@ def _aborts_a_chain(rank, folder, order):
     for peer in 2, 1:
         dist.all_reduce(tensor, group=groups[peer])
     store = dist.distributed_c10d._get_default_store()
-    dist.distributed_c10d._abort_process_group()
+    if aborts_all:
+        dist.distributed_c10d._abort_process_group()
+    else:
+        groups[2].abort()
+        with pytest.raises(dist.DistBackendError, match=r"queued behind one of group .* which was aborted"):
+            total("demo", groups[1])
     store.set("aborted", "")
 
 
 @needs_demo
-@pytest.mark.parametrize("order", [(1, 2), (2, 1)], ids=str)
-def test_aborting_every_group_releases_no_garbage_through_another(order, tmp_path):
-    run_on_demo(_aborts_a_chain, tmp_path, order, size=3, exit_codes={1: 1, 2: 0})
+@pytest.mark.parametrize(("order", "aborts_all"), [((1, 2), True), ((2, 1), True), ((1, 2), False)], ids=str)
+def test_an_abort_releases_no_garbage_through_another_group(order, aborts_all, tmp_path):
+    run_on_demo(_aborts_a_chain, tmp_path, order, aborts_all, size=3, exit_codes={1: 1, 2: 0})
     assert not list(tmp_path.iterdir())
+
+
+def _aborts_beside(rank, is_waited_for):
+    """The other group's call is in flight, but not behind the one that is aborted."""
+    doomed, other = dist.new_group(), dist.new_group()
+    for group in doomed, other:
+        total("demo", group)
+        eventually(backend_of(group)._group.queue.is_empty)
+    post(f"idle {rank}")
+    await_post(f"idle {1 - rank}")
+    if rank == 1:
+        await_post("aborted")
+    elif not is_waited_for:
+        dist.all_reduce(torch.ones(1, device="demo"), group=doomed, async_op=True)
+    work = dist.all_reduce(tensor := torch.ones(1, device="demo"), group=other, async_op=True)
+    if rank == 0:
+        if is_waited_for:
+            dist.all_reduce(torch.ones(1, device="demo"), group=doomed)
+        doomed.abort()
+        post("aborted")
+    work.wait()
+    assert tensor.item() == 2
+    with contextlib.suppress(dist.DistBackendError):
+        dist.destroy_process_group(doomed)
+
+
+@needs_demo
+@pytest.mark.parametrize("is_waited_for", [False, True])
+def test_an_abort_spares_the_groups_that_are_not_behind_it(is_waited_for):
+    run_on_demo(_aborts_beside, is_waited_for)
+
+
+def _captures_without_assertions(rank):
+    comparing.can_assert = lambda device: False
+    dist.all_reduce(tensor := torch.ones(2, device="cuda", dtype=torch.int32), dist.ReduceOp.BOR)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor, dist.ReduceOp.BOR)
+
+
+@needs_stand_in
+def test_a_derived_call_that_nothing_would_compare_is_not_captured(capsys):
+    run_simulated(_captures_without_assertions, exit_codes={0: 1, 1: 1})
+    assert "no kernel for aten::_assert_async.msg" in capsys.readouterr().out
 
 
 def _all_abort_and_exit(rank):

@@ -23,9 +23,9 @@ import torch.distributed._symmetric_memory as symm
 import c10dplug
 from c10dplug import BackendInfo, PluginError, UnsupportedError, hookimpl
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND, HAS_SYMMETRIC_MEMORY
+from c10dplug.liveness import Process, own_place
 from c10dplug.loading.checks import check_backend
 from c10dplug.symmetric import ordering
-from c10dplug.symmetric.processes import Process, own_place
 from c10dplug_shm import symmetric as shm_hooks
 from commands import ROOT
 from demo import needs_demo, register_variant, run_on_demo

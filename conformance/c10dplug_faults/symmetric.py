@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from c10dplug.liveness import Process
 from c10dplug.runtime.health import Health
 from c10dplug.symmetric import blocks, matmuls
 from c10dplug.symmetric.allocations import Allocation
 from c10dplug.symmetric.exchange import Exchange
 from c10dplug.symmetric.handle import SymmetricMemory
 from c10dplug.symmetric.meeting import Meeting
-from c10dplug.symmetric.processes import Process
 from c10dplug_faults.model import around, disable, fault
 
 _ON_SHM: dict[str, Any] = {"backend": "plug-shm", "since": (2, 13)}

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from c10dplug.liveness import Process, own_place
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import summary
 from c10dplug.runtime.process.signals import held
 from c10dplug.symmetric import blocks
-from c10dplug.symmetric.processes import Process, own_place
 from c10dplug.symmetric.signalling import HostSignals, Signals, StreamSignals
 
 WORD_BYTES = 4

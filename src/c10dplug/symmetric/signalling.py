@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
+from c10dplug.liveness import Process
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase, summary
 from c10dplug.runtime.process.threads import naps
 from c10dplug.symmetric import blocks, ordering
-from c10dplug.symmetric.processes import Process
 
 _SPIN_SECONDS = 0.0002  # The shortest sleep takes a third of this.
 _LONGEST_NAP_SECONDS = 0.001

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import count
+from time import monotonic
 from typing import Any
 
 import torch
@@ -19,10 +21,12 @@ class Fence:
     """An event after an operation, on its stream."""
 
     is_reached = False
+    followed_at = math.inf  # When the program first put a stream of its own after it.
     place = 0  # Among the framework's operations on its stream. The last of them has none yet.
 
     def __init__(self, accelerator: Accelerator, stream: torch.Stream, captured: bool) -> None:
         self.accelerator, self.stream, self.captured = accelerator, stream, captured
+        self.created_at = monotonic()
         self.followers = [stream]  # The streams that are known to come after it.
         try:
             self.event = accelerator.spare_events.pop() if accelerator.reuses_events else torch.Event(accelerator.kind)
@@ -45,6 +49,7 @@ class Fence:
 
     def order_current_stream(self) -> None:
         current = self.accelerator.current_stream()
+        self.followed_at = min(self.followed_at, monotonic())
         if current != self.stream:
             with self.accelerator.selected():  # Older releases open the current device.
                 current.wait_event(self.event)
@@ -64,6 +69,7 @@ class Fence:
         if accelerator.current_index() != accelerator.index:
             with on_device(accelerator.device):
                 return self.future(tensors)
+        self.followed_at = min(self.followed_at, monotonic())
         future, current = _future_on(accelerator)([accelerator.device]), accelerator.current_stream()
         accelerator.set_stream(self._stream_that_ends_here() if self.place and not self.captured else self.stream)
         try:
@@ -114,10 +120,12 @@ class Lanes:
         else:
             stream = self._side_streams[accelerator] = torch.Stream(accelerator.device)
         fence = Fence(accelerator, stream, capturing)
-        if forks and accelerator.reuses_events:
+        if not forks:
+            fence.followed_at = fence.created_at
+        elif accelerator.reuses_events:
             fence.event.record(current)
             stream.wait_event(fence.event)
-        elif forks:
+        else:
             stream.wait_stream(current)
         if lane is None and (last := self._last[capturing]) is not None:
             last.place = next(_places)

@@ -246,6 +246,23 @@ class StreamExecutor:
     def retire_now(self, seconds: float = _RETIRING_SECONDS) -> None:
         wait_until(self._retiring.wake(), seconds)
 
+    def blocks_program_since(self) -> float:
+        """Return the time since which the program's kernels may be queued behind an unfinished operation."""
+        if self._queue.has_graphs:
+            return -math.inf
+        return min((each.fence.followed_at for each in self._unfinished() if each.fence), default=math.inf)
+
+    def sends_after(self, time: float) -> bool:
+        """Say whether an operation that gives the peers data was issued after `time`, and has yet to finish."""
+        fences = [operation.fence for operation in self._unfinished() if operation.name != "recv"]
+        return self._queue.has_graphs or any(fence is None or fence.created_at >= time for fence in fences)
+
+    def _unfinished(self) -> list[Operation]:
+        if self._queue.pending:
+            self.retire_now()
+        with self._queue.lock:
+            return list(self._queue.pending)
+
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""
         pending = list(self._queue.pending)

@@ -1,4 +1,4 @@
-"""What follows a group's failure: the end of the process, or else the abort of the library.
+"""What follows a group's failure: the abort of the library or, with streams, the end of the process.
 
 With streams a wait returns before its operation has run. Raising at the next call is too late: the abort releases the
 kernels that are queued behind the operation, and they read what it left. Nor is it enough to watch what was waited for
@@ -9,15 +9,16 @@ on once its peers have confirmed that they know.
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
 
 from c10dplug.runtime.engine.cleanup import Cleanup
-from c10dplug.runtime.engine.executor import Executor
 from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.engine.streams import StreamExecutor
-from c10dplug.runtime.health import Failure, Kind, Stopped
+from c10dplug.runtime.health import Failure, Kind, Phase, Stopped
+from c10dplug.runtime.lifecycle.confirmations import Confirmations
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
@@ -30,104 +31,154 @@ _WHILE_IDLE = ", with nothing in flight"  # Such an end spoils no result of a pe
 
 
 class Aborter:
-    """Acts once, on a helper, since the plugin may be stuck for good."""
+    """Tells the peers and aborts the library. It acts once, on a helper, since the plugin may be stuck for good."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        queue: Queue,
-        executor: Executor,
-        cleanup: Cleanup,
-        dump: Dump,
-        of_all_groups: Callable[[], list[Aborter]],
-    ) -> None:
-        self._of_all_groups = of_all_groups
-        self._connection, self._queue, self._cleanup, self._dump = connection, queue, cleanup, dump
-        self._health, self._streams = connection.health, executor if isinstance(executor, StreamExecutor) else None
-        self._all_handle_failures = self._streams is None or variables_spare_the_process(connection.info.device)
-        self.is_spared = self.is_retired = self.has_aborted = self._has_decided = False
-        self._deciding = threading.RLock()
-        self._health.before_telling(self._stop_unless_safe)
+    def __init__(self, connection: Connection, queue: Queue, cleanup: Cleanup) -> None:
+        self._connection, self._health, self._queue, self._cleanup = connection, connection.health, queue, cleanup
+        self.ordered: str | None = None  # The reason, once the program has asked for the abort.
+        self.is_retired = self.has_aborted = False
 
-    def give_up_on_purpose(self, reason: str) -> None:
-        if self._streams is not None:
-            self._streams.retire_now()
-        self._health.give_up(reason + _WHILE_IDLE if self._streams and not self._may_have_kernels() else reason)
+    def order(self, reason: str) -> None:
+        self.ordered = reason
 
-    def abort_for_the_program(self) -> None:
+    def carry_out_order(self) -> None:
         self._health.told = True
-        if self._health.failure is None:
-            self.give_up_on_purpose("the group was aborted")
+        if self._health.failure is None and self.ordered:
+            self._give_up(self.ordered)
 
-    def _is_aborted_with(self, other: Aborter) -> bool:
-        """torch aborts groups in turn, but what one abort releases may be the input of another group's kernel.
-
-        So the peers of all are told first. They are told at once, too, since the store's host may be about to exit.
-        """
-        pair = self, other
-        return other is not self and all(each._streams and each.is_spared and not each.is_retired for each in pair)
-
-    def _may_have_kernels(self) -> bool:
-        return bool(self._queue.pending or self._queue.has_graphs)
+    def _give_up(self, reason: str) -> None:
+        self._health.give_up(reason)
 
     def on_failure(self, failure: Failure) -> None:
-        if self._streams and (self._may_have_kernels() or not failure.reason.endswith(_WHILE_IDLE)):
-            self._health.insist()  # The program may be using what an unfinished operation has left.
         pool.run_surely(lambda: self._abort(failure))
 
     def _abort(self, failure: Failure) -> None:
-        others = [other for other in self._of_all_groups() if self._is_aborted_with(other)]
-        for other in others:
-            other.abort_for_the_program()
-        self._stop_unless_safe()
         self._tell_peers(failure)  # First, so that those who see their connections close can tell why.
-        for other in others:
-            other._stop_unless_safe()
-        if self._streams and self._connection.context.size > 1:
-            time.sleep(self._pause(failure))
-        self._connection.abort()
-        if self._streams is not None:
-            self._streams.device_finishes()  # What the abort has released still writes to the program's tensors.
+        self._abort_library(failure)
         self.has_aborted = True
         self._cleanup.library_aborted()
+
+    def _abort_library(self, failure: Failure) -> None:
+        self._connection.abort()
 
     def _tell_peers(self, failure: Failure) -> None:
         if failure.kind is not Kind.REMOTE_ERROR:
             self._connection.notices.publish(failure)
 
+
+class StreamAborter(Aborter):
+    """Aborts only when that releases no unfinished result that a program would use. Or else it ends the process."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        queue: Queue,
+        cleanup: Cleanup,
+        executor: StreamExecutor,
+        dump: Dump,
+        of_all_groups: Callable[[], list[StreamAborter]],
+    ) -> None:
+        super().__init__(connection, queue, cleanup)
+        self._executor, self._dump, self._of_all_groups = executor, dump, of_all_groups
+        self._variables_spare = variables_spare_the_process(connection.info.device)
+        self.confirmations = Confirmations(connection.notices, connection.context)
+        self._deciding, self._has_decided = threading.RLock(), False
+        self._health.before_telling(self._decide_together)
+
+    @property
+    def _is_handled(self) -> bool:
+        """Whether every rank expects failures."""
+        return self._variables_spare or self._health.is_handled or self.is_retired
+
+    @property
+    def _may_have_kernels(self) -> bool:
+        return bool(self._queue.pending or self._queue.has_graphs)
+
+    # Other groups
+
+    def order(self, reason: str) -> None:
+        """A group that would send what this abort releases goes with it, as the program cannot take that call back."""
+        is_working = self._health.phase in (Phase.OPEN, Phase.DRAINING)
+        if is_working and not self._is_handled and (since := self._executor.blocks_program_since()) < math.inf:
+            behind = f"an operation was queued behind one of group {self._connection.context.name!r}, which was aborted"
+            for other in self._of_all_groups():
+                if other is not self and not other.ordered and other._executor.sends_after(since):
+                    other.ordered = behind
+        super().order(reason)
+
+    def _decide_together(self) -> None:
+        """What one abort releases may be the input of another group's kernel, so the peers of all are told first.
+
+        They are told at once, too, since the store's host may be about to exit.
+        """
+        ordered = [each for each in self._of_all_groups() if each.ordered and not each.is_retired]
+        others = [each for each in ordered if each is not self] if self in ordered else []
+        for other in others:
+            other.carry_out_order()
+        for each in self, *others:
+            each._stop_unless_safe()
+
+    # The abort
+
+    def _give_up(self, reason: str) -> None:
+        self._executor.retire_now()
+        super()._give_up(reason if self._may_have_kernels else reason + _WHILE_IDLE)
+
+    def on_failure(self, failure: Failure) -> None:
+        if self._may_have_kernels or not failure.reason.endswith(_WHILE_IDLE):
+            self._health.insist()  # The program may be using what an unfinished operation has left.
+        super().on_failure(failure)
+
+    def _abort(self, failure: Failure) -> None:
+        self._decide_together()
+        super()._abort(failure)
+
+    def _abort_library(self, failure: Failure) -> None:
+        if self._connection.context.size > 1:
+            time.sleep(self._pause(failure))
+        super()._abort_library(failure)
+        self._executor.device_finishes()  # What the abort has released still writes to the program's tensors.
+
     def _pause(self, failure: Failure) -> float:
-        if self._may_have_kernels():  # The abort lets the peers' kernels end with garbage, so they have to know first.
+        if self._may_have_kernels:  # The abort lets the peers' kernels end with garbage, so they have to know first.
             return NOTICE_SECONDS
         if self.is_retired or (failure.kind is Kind.REMOTE_ERROR and failure.reason.endswith(_WHILE_IDLE)):
             return 0.0
         return NOTICE_SECONDS + _IDLE_LAG_SECONDS  # Or the library of a peer that is pausing sees a network error.
 
+    # Whether the process lives
+
     def _stop_unless_safe(self) -> None:
-        """Decide once whether the process lives. The abort and every error wait for that."""
-        health = self._health
+        """Decide once. The abort and every error wait for that."""
         with self._deciding:
-            if self._has_decided or health.failure is None:
+            if self._has_decided or (failure := self._health.failure) is None:
                 return
-            if remedy := self._remedy_if_unsafe(health.failure):
-                self._end_the_process(health.failure, remedy)
+            if remedy := self._remedy_if_unsafe(failure):
+                self._end_the_process(failure, remedy)
             self._has_decided = True
 
     def _remedy_if_unsafe(self, failure: Failure) -> str | None:
         remedy = f"To get an error instead, set {HANDLE_FAILURES}=1"
-        if self._streams and self._streams.first_calls.has_programs_memory and self._has_unfinished_results():
+        if self._executor.first_calls.has_programs_memory and self._has_unfinished_results():
             return "A call that is connecting may yet write, and had no room for copies"
-        is_handled = self._all_handle_failures or self._health.is_handled or self.is_retired
-        if not (is_handled or self.is_spared) and self._has_unfinished_results():
+        if not (self._is_handled or self.ordered) and self._has_unfinished_results():
             return remedy
         for link in self._connection.links:  # Before a peer learns that it may abort.
             link.comparison.spare_the_device()
-        if self._streams:
-            self._tell_peers(failure)
-            self._connection.notices.confirm()
-        may_release_garbage = not is_handled and self._connection.context.size > 1 and self._may_have_kernels()
-        if self.is_spared and may_release_garbage and not self._connection.notices.await_confirmations():
-            return f"The store does not answer, so the peers cannot be told before the abort. {remedy} on all ranks"
+        self._tell_peers(failure)
+        self.confirmations.confirm()
+        has_to_ask = self.ordered and not self._is_handled and self._may_have_kernels
+        if has_to_ask and (silence := self.confirmations.await_peers()):
+            return f"{silence}, so the peers cannot be told before the abort. {remedy} on all ranks"
         return None
+
+    def _has_unfinished_results(self) -> bool:
+        if self._queue.has_graphs:  # Nothing tells us of a replay.
+            return True
+        pending = list(self._queue.pending)  # After a failure, those that reached the device stay until the abort.
+        if any(not isinstance(each.error, Stopped | None) for each in pending):
+            return not self._executor.device_finishes()  # A hook has raised, so its call can.
+        return bool(pending)
 
     def _end_the_process(self, failure: Failure, remedy: str) -> None:
         health = self._health
@@ -138,14 +189,6 @@ class Aborter:
                 f"{health.where}: {health.reason()}. {remedy}"
             )
             self._dump.let_peers_dump()
-            self._connection.notices.confirm()
+            self.confirmations.confirm()
         finally:  # This process may host the store, so it stays until the peers have read that.
             exiting.freeze_and_exit(NOTICE_SECONDS)
-
-    def _has_unfinished_results(self) -> bool:
-        if self._queue.has_graphs:  # Nothing tells us of a replay.
-            return True
-        pending = list(self._queue.pending)  # After a failure, those that reached the device stay until the abort.
-        if self._streams and any(not isinstance(each.error, Stopped | None) for each in pending):
-            return not self._streams.device_finishes()  # A hook has raised, so its call can.
-        return bool(pending)

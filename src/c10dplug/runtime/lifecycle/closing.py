@@ -13,8 +13,9 @@ from typing import NamedTuple
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.executor import Executor
 from c10dplug.runtime.engine.queue import Queue
+from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Phase, summary
-from c10dplug.runtime.lifecycle.aborting import Aborter
+from c10dplug.runtime.lifecycle.aborting import Aborter, StreamAborter
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
@@ -55,7 +56,11 @@ class Closing:
         self._freeing = Recurring(self._free)
         self._is_drained = self._is_freed = False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
-        self._aborter = Aborter(connection, queue, executor, cleanup, dump, _aborters)
+        self._aborter = (
+            StreamAborter(connection, queue, cleanup, executor, dump, _stream_aborters)
+            if isinstance(executor, StreamExecutor)
+            else Aborter(connection, queue, cleanup)
+        )
         watchdog.watch(self)
         self._health.listen(self._aborter.on_failure)
 
@@ -65,15 +70,16 @@ class Closing:
         self._advance()
 
     def spare_the_process(self) -> None:
-        """The program is ending the group itself."""
-        self._aborter.is_spared = True
+        """The program is about to abort the group itself."""
+        if not self._aborter.ordered:
+            self._aborter.order("the group was aborted")
 
     @held
     def abort(self) -> None:
         if os.getpid() != self._process:
             return
         self.spare_the_process()
-        self._aborter.abort_for_the_program()
+        self._aborter.carry_out_order()
         if self._health.failure is not None:
             deadline = time.monotonic() + _ABORT_SECONDS
             self._health.tell()  # With streams the abort comes after this, which may wait for the peers.
@@ -141,11 +147,11 @@ class Closing:
         def abort_unless_idle() -> None:
             self._health.told = True
             if self._queue.pending or self._info.streams:
-                self._aborter.give_up_on_purpose(reason)
+                self._aborter.carry_out_order()
 
         if os.getpid() == self._process:
             self._health.why_closed, self._aborter.is_retired = reason, True
-            self.spare_the_process()
+            self._aborter.order(reason)
             deadline = time.monotonic() + _RETIRING_SECONDS
             self.close(Policy(lambda: time.monotonic() > deadline, _ABORT_SECONDS, abort_unless_idle))
             self._health.tell()
@@ -181,8 +187,10 @@ class Closing:
         queue.stop_admitting()
         wait_until(has_waited)
         policy.after_waiting()
-        if self._info.streams and health.phase is Phase.DRAINING:
+        if isinstance(self._aborter, StreamAborter) and health.phase is Phase.DRAINING:
             self._monitor.check_now()  # The last operation may have failed since, or a peer's abort has released it.
+            if not (health.failure or queue.pending or self._connection.notices.store_error):
+                self._aborter.confirmations.confirm()
         health.settle()  # If the process is to end, the program must not end first, with a status of its own.
         self._is_drained = True
         if health.failure is not None or not queue.pending:
@@ -218,5 +226,6 @@ class Closing:
             self._is_freed = True
 
 
-def _aborters() -> list[Aborter]:
-    return [group._aborter for group in watchdog.groups if isinstance(group, Closing)]
+def _stream_aborters() -> list[StreamAborter]:
+    aborters = (group._aborter for group in watchdog.groups if isinstance(group, Closing))
+    return [aborter for aborter in aborters if isinstance(aborter, StreamAborter)]

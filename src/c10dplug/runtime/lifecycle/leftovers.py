@@ -142,7 +142,7 @@ def _end(root: Any, token: str, closers: int) -> bool:
         return False
     if not root.delete_key(key_of(token)):
         return False
-    for name in "closed", "leavers", "confirmed":
+    for name in "closed", "leavers", "confirmations":
         root.delete_key(key_of(token, name))
     return True
 

@@ -29,8 +29,6 @@ NOTICE_SECONDS = 2 * POLL_SECONDS + 0.1  # By then a peer with an operation in f
 _LONGEST_RETRY_SECONDS = 60.0
 _REASON_LIMIT = 2000
 _SLICES = 10
-_POLLS_TO_HEAR = 3  # Once the store has answered so many of ours, it has answered one of each peer.
-_POLLS_TO_CONFIRM = 12  # These outlast a dump. A peer that is silent for longer counts as dead.
 _REVISION = "c10dplug/notices/revision"
 _LATEST = "c10dplug/notices/latest"  # The token of the last group to fail, unless its program wanted that.
 
@@ -45,12 +43,12 @@ class Notices:
     """Sends and receives those of one group."""
 
     def __init__(self, context: GroupContext, token: str) -> None:
-        self._token, self._address, self._size = token, leftovers.address_of(context.store), context.size
+        self.token, self._address, self._size = token, leftovers.address_of(context.store), context.size
         self.leavers: set[int] = set()  # The global ranks that will receive nothing more. Read while draining.
         self.outside_listeners: list[Job] = []  # Called when a group fails that this process is not in.
         self._first: Failure | None = None
         self._last_read = "", False
-        self._has_published = self._has_announced = self._has_confirmed = False
+        self._has_published = self._has_announced = False
 
     @held
     def subscribe(self, context: GroupContext, health: Health, parent: Notices | None) -> None:
@@ -70,7 +68,7 @@ class Notices:
         with _lock:
             if self in (poller := self._poller).groups:
                 poller.groups.remove(self)
-                leftovers.note_closed(self._address, self._token, self._size)
+                leftovers.note_closed(self._address, self.token, self._size)
             if not poller.groups:
                 _pollers.pop(id(poller.root), None)
                 poller.root = poller.client = None  # A store frees its port or its file with its last reference.
@@ -78,6 +76,11 @@ class Notices:
     @property
     def store_error(self) -> str | None:
         return "it does not answer" if self._poller.is_hung() else self._poller.error
+
+    @property
+    def is_store_lost(self) -> bool:
+        """One that is only slow is not."""
+        return self._poller.error is not None
 
     def poll(self, seconds: float = 0.0) -> None:
         """Look for notices in the background, unless that was done a moment ago.
@@ -95,84 +98,57 @@ class Notices:
         """Post a failure unless the group has one already, and return the group's first."""
         self._has_published = True  # The caller fails the group itself, with its own cause.
         if self._first is None:
-            self._send(partial(self._post_failure, failure))
+            self.send(partial(self._post_failure, failure))
         return failure if self._first is None or self._first.rank == failure.rank else self._first
 
     def announce_leaving(self) -> None:
         def post(store: Any) -> None:
-            store.append(key_of(self._token, "leavers"), f"{self._health.rank} ")
+            store.append(key_of(self.token, "leavers"), f"{self._health.rank} ")
             store.set(_REVISION, new_token())
 
         if not self._has_announced:
             self._has_announced = True
-            self._send(post)
+            self.send(post)
 
     def announce_retiring(self, reason: str) -> None:
         """This fails nobody, so a peer may finish its last collective. But it explains whatever fails from now on."""
         notice = _notice(Failure(Kind.COMM_ERROR, self._health.rank, reason, deliberate=True), is_final=False)
-        self._send(lambda store: store.compare_set(key_of(self._token), HEALTHY, notice))
+        self.send(lambda store: store.compare_set(key_of(self.token), HEALTHY, notice))
 
-    def confirm(self) -> None:
-        """Say that no unfinished result can do harm on this rank: it is ending, or its program will be told."""
-
-        def post(store: Any) -> None:
-            if store.check([key_of(self._token)]):  # Or the key would outlive the group's others.
-                store.add(key_of(self._token, "confirmed"), 1)
-
-        if not self._has_confirmed:
-            self._has_confirmed = True
-            self._send(post)
-
-    def await_confirmations(self) -> bool:
-        """Wait for those of the living peers. Return False if the store was lost before they could hear.
-
-        Time is counted in polls that the store has answered, so a slow store makes it longer.
-        """
-        key, counts = key_of(self._token, "confirmed"), list[str]()
-        for _ in range(_POLLS_TO_CONFIRM):
-            has_answered = partial(lambda before: len(counts) > before or self._poller.error, len(counts))
-            self._send(lambda store: counts.append(peek(store, key)))
-            if not wait_until(has_answered, _POLLS_TO_CONFIRM * POLL_SECONDS):
-                break
-            if str(self._size) in counts:
-                return True
-            time.sleep(POLL_SECONDS)
-        return len(counts) >= _POLLS_TO_HEAR
-
-    def _send(self, message: Callable[[Any], object]) -> None:
+    def send(self, message: Callable[[Any], object]) -> None:
         """Have `message` called with the store. If that hangs, it stays in the outbox."""
         if (store := self._poller.client) is not None and self in self._poller.groups:
             self._poller.outbox.append(partial(message, store))
             self._poller.exchange(pool.run_surely, STORE_SECONDS)
 
     def _post_failure(self, own: Failure, store: Any) -> None:
-        key, notice = key_of(self._token), _notice(own)
+        key, notice = key_of(self.token), _notice(own)
         state = store.compare_set(key, HEALTHY, notice).decode(errors="replace")
         if state in (HEALTHY, ""):  # That is how stores say that the key is gone.
-            self._learn(_parse(leftovers.archived(store, self._token))[0])
+            self._learn(_parse(leftovers.archived(store, self.token))[0])
             return
         first, is_final = _parse(state)
         self._learn(first)
         if first is not None and not is_final:
             store.compare_set(key, state, _notice(first))
         elif state == notice and not own.deliberate:
-            store.set(_LATEST, self._token)
+            store.set(_LATEST, self.token)
         store.set(_REVISION, new_token())  # Also after another's notice, whose writer may have died before this.
 
     def read(self, store: Any, revision: str) -> None:
         is_draining = self._health.phase is Phase.DRAINING
         if not revision or self._first is not None or self._last_read == (revision, is_draining):
             return
-        failure, is_final = _parse(peek(store, key_of(self._token)) or leftovers.archived(store, self._token))
+        failure, is_final = _parse(peek(store, key_of(self.token)) or leftovers.archived(store, self.token))
         if is_final:
             self._learn(failure)
             pool.run_surely(self._deliver)  # A group takes a while to fail, and the others need the poller.
         if is_draining:
-            self.leavers.update(map(int, filter(str.isdecimal, peek(store, key_of(self._token, "leavers")).split())))
+            self.leavers.update(map(int, filter(str.isdecimal, peek(store, key_of(self.token, "leavers")).split())))
         self._last_read = revision, is_draining
 
     def _learn(self, first: Failure | None) -> None:
-        _own_failures.append(self._token)
+        _own_failures.append(self.token)
         self._first = self._first or first
 
     def _deliver(self) -> None:

@@ -11,10 +11,14 @@ from c10dplug.devices import accelerator_of, can_assert
 from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.process.variables import variables_spare_the_process
+from c10dplug.runtime.process.variables import HANDLE_FAILURES, variables_spare_the_process
 from c10dplug.signatures import SIGNATURE_BYTES, Disagreement, signature_of
 
 _STOPPED = "c10dplug: the ranks are in different collectives"
+_NO_GRAPHS = (
+    "this call is derived from others, and the device has no kernel for aten::_assert_async.msg, so in a graph nothing "
+    f"would stop ranks that disagree. Add that kernel, or set {HANDLE_FAILURES}=1 to do without the check"
+)
 
 
 class Comparison:
@@ -52,11 +56,17 @@ class Comparison:
         mine = self._signature(operation)
         if not self._streams:
             self._check(rows, peers, mine)
-        elif not can_assert(rows.device.type):  # It may lack pinned memory too, without which a copy waits.
+            return
+        accelerator = accelerator_of(rows.device)
+        is_captured = accelerator.is_capturing(accelerator.current_stream())
+        has_to_stop = not (self._is_spared or self._health.is_handled)
+        if not can_assert(rows.device.type):  # It may lack pinned memory too, without which a copy waits.
+            if is_captured and has_to_stop:
+                raise RuntimeError(_NO_GRAPHS)
             kept = rows.new_empty(rows.shape).copy_(rows)
             operation.checks += (functools.partial(self._fetch_and_check, kept, peers, mine),)
         else:
-            if not (accelerator := accelerator_of(rows.device)).is_capturing(accelerator.current_stream()):
+            if not is_captured:
                 if self._is_off is None:
                     with torch.inference_mode(False):
                         self._is_off = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
@@ -64,7 +74,7 @@ class Comparison:
                 pinned.copy_(_as_tensor(mine))  # It is read also if the device stops before the copy.
                 pinned.copy_(rows, non_blocking=True)
                 operation.checks += (lambda has_run: self._check(pinned, peers, mine),)
-            if not (self._is_spared or self._health.is_handled):
+            if has_to_stop:
                 may_go_on = (rows == self.own(operation, rows.device)).all()
                 if self._is_off is not None:
                     may_go_on |= self._is_off.to(rows.device, non_blocking=True)

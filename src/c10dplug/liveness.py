@@ -1,4 +1,4 @@
-"""Whether a peer's process lives. Ranks that share memory mostly share a kernel, which knows."""
+"""Whether a peer's process lives, which a rank can tell if they share a kernel."""
 
 from __future__ import annotations
 
@@ -19,18 +19,21 @@ def own_place() -> str:
 
 
 class Process:
-    """Make it while the peer is waiting for this rank, since its number may later be another's."""
+    """Make it early. Once the number is another process's, a new one takes that for the peer."""
 
     def __init__(self, place: str, number: int) -> None:
         self._process: psutil.Process | None = None
+        self._was_dead = False
         if place and place == own_place():
-            with contextlib.suppress(psutil.Error, OSError):
+            try:
                 self._process = psutil.Process(number)
+            except (psutil.Error, OSError) as error:
+                self._was_dead = isinstance(error, psutil.NoSuchProcess)
 
     def has_died(self) -> bool:
         """False if that cannot be told from here."""
         if (process := self._process) is None:
-            return False
+            return self._was_dead
         try:
             return not process.is_running() or process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
         except (psutil.Error, OSError) as error:
