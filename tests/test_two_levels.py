@@ -215,6 +215,7 @@ def test_the_trace_names_the_level(capfd):
     printed = "".join(capfd.readouterr())
     calls = set(re.findall(r"(plug-\w+) on rank 0 in group '(\S+)' thread \d+: (reduce|send)\(", printed))
     assert calls == {("plug-shm", "0/within/0", "reduce"), ("plug-gloo", "0/between", "send")}
+    assert re.search(r"plug-shm on rank 0 in group '0/within/0' thread \d+: create_communicator\(", printed)
 
 
 def _records(rank):

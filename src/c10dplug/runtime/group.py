@@ -27,11 +27,12 @@ from c10dplug.runtime.engine.runner import Runner
 from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Failure, Health, Phase, Stopped
 from c10dplug.runtime.lifecycle.closing import Closing
-from c10dplug.runtime.lifecycle.connection import Connection, Create
+from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.diagnosis import Arrivals
 from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
+from c10dplug.runtime.link.opening import Create
 from c10dplug.runtime.link.wire import derived_tag
 from c10dplug.runtime.operation import ENDED, FAILED, Operation
 from c10dplug.runtime.plan.fusion import Fusion

@@ -19,9 +19,8 @@ from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.loading.plugin import Variant
 from c10dplug.runtime.health import Health, Stopped, summary
 from c10dplug.runtime.levels.polling import Poller
-from c10dplug.runtime.lifecycle.connection import as_on_this_thread
 from c10dplug.runtime.link.link import Link
-from c10dplug.runtime.link.owner import Owner
+from c10dplug.runtime.link.opening import open_link
 from c10dplug.runtime.link.wire import wire_beside
 from c10dplug.runtime.operation import Operation, Step, current
 from c10dplug.runtime.process.threads import wait_until
@@ -59,14 +58,8 @@ class Level:
         self._collectives = (Piecewise if variant.info.max_count else Collectives)(link.info, context, link, self._wire)
 
     def _add_link(self, context: GroupContext, prefix: str) -> Link:
-        variant, context = self._variant, dataclasses.replace(context, store=dist.PrefixStore(prefix, context.store))
-        scope = variant.info.single_thread
-        owner = scope and Owner.for_communicator(self._health.backend, scope)
-
-        def connect() -> Link:
-            return Link(variant.info, context, variant.create_communicator(context), self._health, owner)
-
-        self.links.append(owner.construct(as_on_this_thread(connect, context.device)) if owner else connect())
+        context = dataclasses.replace(context, store=dist.PrefixStore(prefix, context.store))
+        self.links.append(open_link(self._variant, context, self._health))
         return self.links[-1]
 
     def begin(self, signature: bytes) -> None:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from c10dplug.derive.collectives import Collectives
 from c10dplug.derive.piecewise import Piecewise
-from c10dplug.devices import chosen_device, on_device
 from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.loading import catalog
 from c10dplug.loading.plugin import Manager, Variant
@@ -27,14 +24,12 @@ from c10dplug.runtime.lifecycle.rendezvous import meet
 from c10dplug.runtime.lifecycle.stores import for_connecting
 from c10dplug.runtime.link.link import Link, abort_all
 from c10dplug.runtime.link.observers import Observed
-from c10dplug.runtime.link.owner import Owner
-from c10dplug.runtime.link.tracing import is_tracing, trace
+from c10dplug.runtime.link.opening import Create, as_on_this_thread, open_link
 from c10dplug.runtime.link.wire import derived_tag, wire_beside
 from c10dplug.runtime.process.signals import lending_main_thread, user_insists
 from c10dplug.runtime.process.threads import Late, call_bounded, run_bounded
 
 T = TypeVar("T")
-Create = Callable[[GroupContext], object]
 
 _MARGIN_SECONDS = 2.0  # A library that keeps the timeout itself has the better error, so it comes first.
 
@@ -78,23 +73,13 @@ class Connection:
         return dataclasses.replace(self.context, store=store, timeout=timeout)
 
     def _add_link(self, prefix: str, create: Create | None) -> Link:
-        context, variant = self._context_for(prefix), self.variant
-        scope, construct = variant.info.single_thread, partial(create or variant.create_communicator, context)
-        if is_tracing():
-            who = f"{self.health.backend} {self.health.where}"
-            construct = partial(trace, who, "create_communicator", {"context": context}, construct)
-        # A communicator that its parent's hook has split off stays with the parent's thread.
-        inherited = self._parent_owner if create else None
-        owner = scope and (inherited.share() if inherited else Owner.for_communicator(variant.library.name, scope))
-
-        def connect() -> Link:
-            return Link(variant.info, self.context, variant.checked(construct()), self.health, owner)
-
-        self.links.append(self.call_in_time(connect, Link.shut_down, owner))
+        shared = self._parent_owner if create else None  # What a parent's hook splits off stays with its thread.
+        connect = partial(open_link, self.variant, self._context_for(prefix), self.health, create, shared)
+        self.links.append(self.call_in_time(connect, Link.shut_down))
         return self.links[-1]
 
     @lending_main_thread()
-    def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object], owner: Owner | None = None) -> T:
+    def call_in_time(self, connect: Callable[[], T], undo: Callable[[T], object]) -> T:
         """Run `connect` on a helper. One that sticks is left behind, and calls `undo` if it ever returns."""
         health, limit = self.health, self.context.timeout.total_seconds()
         first_poll = time.monotonic() + POLL_SECONDS
@@ -107,9 +92,8 @@ class Connection:
             return health.failure is not None and health.failure.while_connecting
 
         connect = as_on_this_thread(connect, self.context.device)
-        call = partial(owner.construct, connect) if owner else connect
         with contextlib.suppress(Late):
-            return call_bounded(call, limit + _MARGIN_SECONDS, gives_up=gives_up, on_late=undo)
+            return call_bounded(connect, limit + _MARGIN_SECONDS, gives_up=gives_up, on_late=undo)
         health.fail(Failure(Kind.TIMEOUT, health.rank, f"connecting timed out after {limit:g} s", True), None)
         raise health.error_for("connecting")
 
@@ -144,17 +128,3 @@ class Connection:
             self.notices.announce_retiring(self.health.why_closed)
         self.notices.unsubscribe()
         self.store = None
-
-
-def as_on_this_thread(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
-    """Libraries bind to the current device, which is a property of the thread."""
-    chosen = chosen_device(device.type)
-    variables = contextvars.copy_context()
-
-    def call() -> T:
-        if chosen is None:
-            return variables.run(function)
-        with on_device(chosen):
-            return variables.run(function)
-
-    return call
