@@ -104,7 +104,11 @@ def _in_a_loop(rank):
         dist.all_reduce(tensor := allocate(2**20).fill_(3))
         allocator = backend_of().mem_allocator
         assert tensor.cpu().eq(3).all() and allocator.owns(tensor) and allocator.live_bytes() == tensor.nbytes
-    del tensor
+        tensor.untyped_storage().resize_(0)  # As FSDP does, after which the next tensor has its address.
+        other = allocate(2**20)
+        del tensor
+        assert allocator.owns(other)
+    del other
     eventually(lambda: not allocator.live_bytes())
 
 

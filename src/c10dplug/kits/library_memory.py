@@ -32,7 +32,7 @@ class LibraryAllocator:
 
     def __init__(self, binding: Binding, device: torch.device, streams: bool) -> None:
         self._blocks, self._device, self._streams = _blocks_of(binding, device, streams), device, streams
-        self._sizes: dict[int, int] = {}
+        self._sizes: dict[int, int] = {}  # By the id of the storage.
 
     def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if not 0 <= (size := numel * dtype.itemsize) < 2**62:  # ctypes would wrap it around.
@@ -41,18 +41,18 @@ class LibraryAllocator:
             accelerator = accelerator_of(self._device) if self._streams else None
             is_in_graph = accelerator is not None and accelerator.is_capturing(accelerator.current_stream())
         if (address := self._blocks.take(size, is_in_graph)) is None:
-            storage: Any = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device).untyped_storage()
+            storage: Any = torch.empty(size, dtype=torch.uint8, device=self._device).untyped_storage()
         else:
             storage = torch._C._construct_storage_from_data_pointer(address, self._device, size)
-        self._sizes[storage.data_ptr()] = size
-        gives_back = address is not None and not is_in_graph  # Nothing tells us of the last replay.
+        self._sizes[id(storage)] = size
+        to_give_back = None if is_in_graph else address  # Nothing tells us of the last replay.
         # torch keeps a storage's Python object for as long as any tensor uses the storage.
-        weakref.finalize(storage, self._free, storage.data_ptr(), gives_back).atexit = False
+        weakref.finalize(storage, self._free, id(storage), to_give_back).atexit = False
         return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,), (1,))
 
     def owns(self, tensor: torch.Tensor) -> bool:
         dense = tensor.layout is torch.strided and tensor.device == self._device
-        return dense and tensor.untyped_storage().data_ptr() in self._sizes
+        return dense and id(tensor.untyped_storage()) in self._sizes
 
     def live_bytes(self) -> int:
         return sum(list(self._sizes.values()))
@@ -61,9 +61,9 @@ class LibraryAllocator:
         """Give the library back the freed blocks that the device has done with."""
         self._blocks.release(_PATIENCE_SECONDS)
 
-    def _free(self, address: int, gives_back: bool) -> None:
-        size = self._sizes.pop(address)
-        if gives_back:
+    def _free(self, storage: int, address: int | None) -> None:
+        size = self._sizes.pop(storage)
+        if address is not None:
             self._blocks.give_back(size, address)
 
 
