@@ -67,7 +67,7 @@ class Monitor:
     def _time_out(self, oldest: Operation, reason: str) -> None:
         if isinstance(self._executor, StreamExecutor):  # Its clock runs until a helper has seen it end.
             self._executor.retire_now(STORE_SECONDS)
-            if oldest.state >= ENDED:
+            if oldest.state >= ENDED or (oldest.fence is not None and oldest.fence.is_reached):
                 return
         lost = f"; the store was lost too ({error})" if (error := self._notices.store_error) else ""
         self._health.time_out(reason + lost)
