@@ -47,6 +47,22 @@ def hears_of(failure):
         dist.barrier()
 
 
+def slow_down_the_store():
+    poller = backend_of()._group._connection.notices._poller
+    read = poller._read
+    poller._read = lambda store: (time.sleep(0.7), read(store))
+
+
+def all_are_idle(rank, groups):
+    for group in groups:
+        if group != dist.GroupMember.NON_GROUP_MEMBER:
+            total("demo", group)
+            eventually(backend_of(group)._group.queue.is_empty)
+    post(f"idle {rank}")
+    for peer in range(dist.get_world_size()):
+        await_post(f"idle {peer}")
+
+
 def _stalls(rank, device, way):
     tensor = torch.ones(1, device=device)
     total(device)
@@ -244,6 +260,7 @@ def _aborts_in_flight(rank, trouble):
         if trouble == "deaf peer":
             backend_of()._group._connection.notices.unsubscribe()
         elif trouble == "closed peer":
+            slow_down_the_store()
             dist.destroy_process_group()
         meeting.set("ready", "")
         eventually(lambda: trouble == "dead peer" or meeting.check(["aborted"]) or not psutil.pid_exists(peer), 60)
@@ -414,11 +431,7 @@ def test_aborting_every_group_spares_the_process():
 def _aborts_a_chain(rank, folder, order, aborts_all):
     """What the abort of one group releases on rank 0 is the input of another, whose peer is not in the first."""
     groups = {peer: dist.new_group([0, peer]) for peer in order}
-    for peer in (1, 2):
-        if rank in (0, peer):
-            total("demo", groups[peer])
-            eventually(backend_of(groups[peer])._group.queue.is_empty)
-    post(f"idle {rank}")
+    all_are_idle(rank, groups.values())
     if rank == 2:  # It stays away.
         await_post("aborted")
         os._exit(0)
@@ -428,7 +441,6 @@ def _aborts_a_chain(rank, folder, order, aborts_all):
         dist.all_reduce(tensor, group=groups[1])
         post("issued")
         return Path(folder, "checkpoint").write_text(str(tensor.item()))
-    await_post("idle 2")
     await_post("issued")
     for peer in 2, 1:
         dist.all_reduce(tensor, group=groups[peer])
@@ -437,8 +449,8 @@ def _aborts_a_chain(rank, folder, order, aborts_all):
         dist.distributed_c10d._abort_process_group()
     else:
         groups[2].abort()
-        with pytest.raises(dist.DistBackendError, match=r"queued behind one of group .* which was aborted"):
-            total("demo", groups[1])
+        with pytest.raises(dist.DistBackendError, match=r"the abort of group .* may have spoiled its input"):
+            dist.destroy_process_group(groups[1])
     store.set("aborted", "")
 
 
@@ -449,14 +461,73 @@ def test_an_abort_releases_no_garbage_through_another_group(order, aborts_all, t
     assert not list(tmp_path.iterdir())
 
 
+def _aborts_at_one_remove(rank, folder):
+    """The second group is behind the first, and the third behind an earlier call of the second."""
+    first, second, third = groups = [dist.new_group([0, peer]) for peer in (1, 1, 2)]
+    all_are_idle(rank, groups)
+    tensor = torch.ones(1, device="demo")
+    if rank == 0:
+        await_post("issued")
+        for group in second, third, first, second:
+            dist.all_reduce(tensor, group=group)
+        first.abort()
+        post("aborted")
+    elif rank == 2:
+        dist.all_reduce(tensor, group=third)
+        post("issued")
+        Path(folder, "checkpoint").write_text(str(tensor.item()))
+    await_post("aborted")
+    os._exit(0)
+
+
+@needs_demo
+def test_an_abort_releases_no_garbage_through_two_other_groups(tmp_path):
+    run_on_demo(_aborts_at_one_remove, tmp_path, size=3, exit_codes={0: 0, 1: 0, 2: 1})
+    assert not list(tmp_path.iterdir())
+
+
+def _one_moves_on(rank):
+    all_are_idle(rank, [group := dist.new_group()])
+    if rank == 0:
+        dist.all_reduce(torch.ones(1, device="demo"), group=group, async_op=True)
+    else:
+        if rank == 2:  # It confirms late.
+            backend_of(group).register_abort_hook(0, lambda: time.sleep(2))
+        eventually(lambda: backend_of(group).get_error().name != "SUCCESS")
+    group.abort()
+    if rank == 1:
+        dist.new_group([1], use_local_synchronization=True)  # This deletes the keys of ended groups.
+    post("aborted") if rank == 0 else await_post("aborted")
+
+
+@needs_demo
+def test_confirmations_outlast_the_next_group_of_a_peer():
+    run_on_demo(_one_moves_on, size=3)
+
+
+def _finishes_while_paused(rank):
+    from torch_demo.controls import held
+
+    total("demo")
+    backend_of().set_timeout(timedelta(seconds=1))
+    with held(seconds=0.6):
+        dist.all_reduce(torch.ones(1, device="demo"))
+        time.sleep(0.4)
+        slow_down_the_store()
+        ctypes.PyDLL(None).sleep(2)  # It keeps the GIL.
+    eventually(backend_of()._group.queue.is_empty)
+    assert backend_of().get_error().name == "SUCCESS"
+
+
+@needs_demo
+def test_a_call_that_has_finished_does_not_time_out_while_the_store_is_slow():
+    run_on_demo(_finishes_while_paused, size=1)
+
+
 def _aborts_beside(rank, is_waited_for):
     """The other group's call is in flight, but not behind the one that is aborted."""
     doomed, other = dist.new_group(), dist.new_group()
-    for group in doomed, other:
-        total("demo", group)
-        eventually(backend_of(group)._group.queue.is_empty)
-    post(f"idle {rank}")
-    await_post(f"idle {1 - rank}")
+    all_are_idle(rank, [doomed, other])
     if rank == 1:
         await_post("aborted")
     elif not is_waited_for:
@@ -488,7 +559,7 @@ def _captures_without_assertions(rank):
 
 
 @needs_stand_in
-def test_a_derived_call_that_nothing_would_compare_is_not_captured(capsys):
+def test_capturing_a_derived_call_that_nothing_would_compare_ends_the_process(capsys):
     run_simulated(_captures_without_assertions, exit_codes={0: 1, 1: 1})
     assert "no kernel for aten::_assert_async.msg" in capsys.readouterr().out
 

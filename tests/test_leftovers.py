@@ -115,11 +115,11 @@ def test_keys_and_descriptors_do_not_grow_with_lives(server, backend, kind, list
 def test_a_rank_that_closes_while_another_sweeps_leaves_no_key():
     class Overtaken(dist.HashStore):
         def add(self, key, value):
-            assert leftovers._end(self, "token", 1)
+            assert leftovers._end(self, "token", leftovers.HEALTHY, 1)
             return super().add(key, value)
 
     (root := Overtaken()).set(leftovers.key_of("token"), leftovers.HEALTHY)
-    assert not leftovers._end(root, "token", 2) and root.num_keys() == 0
+    assert not leftovers._end(root, "token", leftovers.HEALTHY, 2) and root.num_keys() == 0
 
 
 def test_the_list_of_keys_has_those_of_clones_and_not_those_that_are_gone():

@@ -42,12 +42,11 @@ class Aborter:
         self.ordered = reason
 
     def carry_out_order(self) -> None:
-        self._health.told = True
         if self._health.failure is None and self.ordered:
             self._give_up(self.ordered)
 
     def _give_up(self, reason: str) -> None:
-        self._health.give_up(reason)
+        self._health.give_up(reason, deliberate=True)
 
     def on_failure(self, failure: Failure) -> None:
         pool.run_surely(lambda: self._abort(failure))
@@ -97,13 +96,14 @@ class StreamAborter(Aborter):
     # Other groups
 
     def order(self, reason: str) -> None:
-        """A group that would send what this abort releases goes with it, as the program cannot take that call back."""
-        is_working = self._health.phase in (Phase.OPEN, Phase.DRAINING)
-        if is_working and not self._is_handled and (since := self._executor.blocks_program_since()) < math.inf:
-            behind = f"an operation was queued behind one of group {self._connection.context.name!r}, which was aborted"
-            for other in self._of_all_groups():
-                if other is not self and not other.ordered and other._executor.sends_after(since):
-                    other.ordered = behind
+        """A group that may send what this abort releases goes with it, as the program cannot take that call back."""
+        doomed = [self] if self._health.phase in (Phase.OPEN, Phase.DRAINING) and not self._is_handled else []
+        for each in doomed:  # It grows, since the abort of those releases more.
+            if (since := each._executor.blocks_program_since()) < math.inf:
+                spared = [other for other in self._of_all_groups() if other not in doomed and not other.ordered]
+                doomed += [other for other in spared if other._executor.sends_after(since)]
+        for other in doomed[1:]:
+            other.ordered = f"the abort of group {self._connection.context.name!r} may have spoiled its input"
         super().order(reason)
 
     def _decide_together(self) -> None:
@@ -165,9 +165,10 @@ class StreamAborter(Aborter):
             return remedy
         for link in self._connection.links:  # Before a peer learns that it may abort.
             link.comparison.spare_the_device()
+        if has_to_ask := self.ordered and not self._is_handled and self._may_have_kernels:
+            self.confirmations.keep()  # Once the group has a notice, any rank may delete its keys.
         self._tell_peers(failure)
         self.confirmations.confirm()
-        has_to_ask = self.ordered and not self._is_handled and self._may_have_kernels
         if has_to_ask and (silence := self.confirmations.await_peers()):
             return f"{silence}, so the peers cannot be told before the abort. {remedy} on all ranks"
         return None

@@ -11,6 +11,7 @@ import contextlib
 import inspect
 import os
 import re
+import time
 import uuid
 import weakref
 from collections import deque
@@ -24,6 +25,7 @@ from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, peek, root_of, set_
 from c10dplug.runtime.process.threads import call_bounded
 
 HEALTHY = "healthy"  # A group's state until a notice replaces it.
+KEPT_UNTIL = "kept-until"  # The time of day until which a rank needs the keys of a group that has a notice.
 
 _ARCHIVE = "c10dplug/notices/archive"  # The latest notices of deleted groups, for ranks that have yet to read them.
 _ARCHIVED = 64
@@ -107,8 +109,15 @@ def sweep(store: Any) -> None:
 
 
 def _sweep(root: Any, groups: list[tuple[str, int, int]]) -> None:
-    prefixes = {token: _take_prefix(token) for token, _, _ in groups}
-    ended = [(token, size) for token, size, closers in groups if _end(root, token, closers)]
+    ended, prefixes = [], {}
+    for token, size, closers in groups:
+        state = peek(root, key_of(token))
+        if state not in ("", HEALTHY) and _is_kept(root, token):
+            _closed.append((address_of(root), token, size, closers))
+            continue
+        prefixes[token] = _take_prefix(token)
+        if state and _end(root, token, state, closers):
+            ended.append((token, size))
     if not _can_list(root):
         for token, size in ended:
             if (prefix := prefixes[token]) is not None and peek(prefix, holder := f"{size}/holder") == token:
@@ -130,10 +139,14 @@ def _take_prefix(token: str) -> Any:
     return None
 
 
-def _end(root: Any, token: str, closers: int) -> bool:
+def _is_kept(root: Any, token: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return time.time() < float(peek(root, key_of(token, KEPT_UNTIL)))
+    return False
+
+
+def _end(root: Any, token: str, state: str, closers: int) -> bool:
     """Say whether it falls to this process to delete the group's keys."""
-    if not (state := peek(root, key_of(token))):
-        return False
     if state != HEALTHY:
         set_default(root, _ARCHIVE, token, state, _ARCHIVED)
     elif closers > 1 and root.add(key_of(token, "closed"), 1) < closers:
@@ -142,7 +155,7 @@ def _end(root: Any, token: str, closers: int) -> bool:
         return False
     if not root.delete_key(key_of(token)):
         return False
-    for name in "closed", "leavers", "confirmations":
+    for name in "closed", "leavers", "confirmations", KEPT_UNTIL:
         root.delete_key(key_of(token, name))
     return True
 
