@@ -19,6 +19,7 @@ import c10dplug, importlib.util, sys
 assert c10dplug.__file__.startswith(sys.prefix), c10dplug.__file__
 assert not importlib.util.find_spec("c10dplug_faults")
 """
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the bundled plugins need Linux")
 
 
 def test_the_wheel_has_the_product_and_none_of_our_own_tools():
@@ -37,20 +38,31 @@ def test_the_changelog_has_this_version():
 @pytest.fixture(scope="module")
 def tools(tmp_path_factory):
     venv.create(folder := tmp_path_factory.mktemp("tools"), symlinks=True, with_pip=True)
-    run(python := folder / "bin/python", "-m", "pip", "install", "-q", "--no-compile", "pip>=22.3", "build", "twine")
+    wanted = "pip>=22.3", "auditwheel>=6.4", "build", "patchelf", "twine"
+    run(python := folder / "bin/python", "-m", "pip", "install", "-q", "--no-compile", *wanted)
     return python
 
 
 @pytest.fixture(scope="module")
 def built(tools, tmp_path_factory):
-    run(tools, "-m", "build", "--outdir", folder := tmp_path_factory.mktemp("dist"), ROOT, cwd=folder)
+    run(tools, "-m", "releases.package", "--outdir", folder := tmp_path_factory.mktemp("dist"), cwd=ROOT)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist}
 
 
 @pytest.mark.slow
-def test_twine_accepts_both_files(tools, built):
+@needs_linux
+def test_both_files_can_be_published(tools, built):
     assert run(tools, "-m", "twine", "check", "--strict", *built.values()).count("PASSED") == 2
+    # PyPI refuses a tag such as linux_x86_64, and twine does not look.
+    assert re.match(rf"c10dplug-{VERSION}-py3-none-(many|musl)linux", built["wheel"].name)
+
+
+@pytest.mark.slow
+def test_no_wheel_without_the_core_is_left_to_publish(tools, tmp_path):
+    output = run(tools, "-m", "releases.package", "--outdir", tmp_path, cwd=ROOT, status=1, CC="false")
+    assert "the wheel lacks the core of plug-shm" in output
+    assert not list(tmp_path.iterdir())
 
 
 def with_our_dependencies(folder):
@@ -66,7 +78,7 @@ def with_our_dependencies(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="the bundled plugins need Linux")
+@needs_linux
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_installed_it_judges_a_backend_and_trains(source, tools, built, tmp_path):
     if source == "git" and not (ROOT / ".git").exists():
