@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from c10dplug.cli import main
+from c10dplug.cli import main, new
 from c10dplug.cli.origin import find_origin
 
 
@@ -30,6 +31,16 @@ def test_writes_a_small_repository(device, tmp_path):
     assert ("c10dplug.defaults" in project) == (device != "cpu")
     assert "c10dplug conform acme-net" in (folder / "tox.ini").read_text()
     assert (folder / ".github/workflows/ci.yml").is_file()
+
+
+@pytest.mark.parametrize(("running", "chosen"), [(10, "3.11"), (12, "3.12"), (14, "3.13")])
+def test_ci_has_a_python_on_which_every_torch_of_its_matrix_installs(running, chosen, tmp_path, monkeypatch):
+    """torch 2.16 has no wheel for Python 3.10, and torch 2.8 has none for 3.14."""
+    monkeypatch.setattr(new, "sys", SimpleNamespace(version_info=(3, running, 0)))
+    assert main(["new", "acme"]) == 0
+    workflow = (tmp_path / "acme/.github/workflows/ci.yml").read_text()
+    assert '"2.8.0"' in workflow and '"2.16.0"' in workflow
+    assert set(re.findall(r'python-version: "(.*)"', workflow)) == {chosen}
 
 
 @pytest.mark.parametrize(("name", "message"), [("gloo", "taken"), ("plug-shm", "taken"), ("full", "not empty")])

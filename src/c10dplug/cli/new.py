@@ -18,6 +18,7 @@ from string import Template
 import torch
 import torch.distributed as dist
 
+from c10dplug.bridge import probing
 from c10dplug.cli import new_library, new_wrap
 from c10dplug.cli.origin import find_origin
 from c10dplug.errors import PluginError
@@ -35,7 +36,9 @@ _FILES = {
 }
 _SOURCE = "src/{package}/__init__.py"
 #: The oldest and the newest that c10dplug serves.
-_RELEASES = "2.8.0", "2.16.0"
+_RELEASES = tuple("{}.{}.0".format(*release) for release in (probing.OLDEST, probing.NEWEST_TESTED))
+#: The oldest and the newest Python for which both of those have a wheel.
+_PYTHONS = (3, 11), (3, 13)
 
 
 @dataclass(frozen=True)
@@ -195,7 +198,7 @@ def _render(name: str, requirement: str, kind: _Kind) -> dict[str, str]:
         "totals": "[6.0, 6.0, 6.0]",
         "distribution": package.replace("_", "-"),
         "version": metadata.version("c10dplug").partition("+")[0],
-        "python": "{}.{}".format(*sys.version_info),
+        "python": "{}.{}".format(*min(max(sys.version_info[:2], _PYTHONS[0]), _PYTHONS[1])),
         "release": release,
         "releases": json.dumps(list(dict.fromkeys([release, *_RELEASES]))),
         "requirement": requirement.replace("#", r"\#"),  # tox would see a comment.
