@@ -7,7 +7,7 @@ from c10dplug.bridge.version import HAS_PYTHON_BACKEND, RELEASE
 from ranks import init_method, run_ranks
 
 c10dplug_sim = pytest.importorskip("c10dplug_sim")
-has_device = pytest.mark.skipif(RELEASE < (2, 11), reason="the device needs torch 2.11")
+has_device = pytest.mark.skipif(RELEASE < (2, 11), reason="the device has not run before torch 2.11")
 
 
 def _untouched_until_named(rank):
@@ -15,8 +15,6 @@ def _untouched_until_named(rank):
     dist.destroy_process_group()
     assert not hasattr(torch, "sim")
     if RELEASE < (2, 11):
-        with pytest.raises(PluginError, match=r"needs torch 2\.11"):
-            dist.init_process_group("simccl", store=dist.HashStore(), rank=0, world_size=1)
         return
     dist.init_process_group("simccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.all_reduce(tensor := torch.ones(1, device="sim"))
@@ -25,6 +23,16 @@ def _untouched_until_named(rank):
 
 def test_installing_changes_nothing_until_it_is_named():
     run_ranks(_untouched_until_named, size=1, backend=None)
+
+
+def _without_python_devices(rank):
+    vars(torch.utils.backend_registration).pop("_setup_privateuseone_for_python_backend", None)
+    with pytest.raises(PluginError, match="cannot take a device written in Python"):
+        dist.init_process_group("simccl", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def test_a_torch_without_devices_in_python_is_refused():
+    run_ranks(_without_python_devices, size=1, backend=None)
 
 
 def _default_and_asynchronous(rank):

@@ -13,8 +13,8 @@ _registering = threading.Lock()
 
 
 def unavailable_reason() -> str | None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-        return f"the device 'sim' needs torch 2.11 or later to be written in Python, and this is {torch.__version__}"
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        return f"torch {torch.__version__} cannot take a device written in Python, as 'sim' is. torch 2.11 can"
     owner = torch._C._get_privateuse1_backend_name()
     if owner not in ("privateuseone", "sim"):
         return f"a process has one PrivateUse1 device, and here that is {owner!r}"
