@@ -29,7 +29,8 @@ def destroy_process_group(stock: Any, group: Any = None) -> None:
 
 
 def abort_process_group(stock: Any, group: Any = None) -> None:
-    backends = [backend for each in _doomed(group) for backend in backends_in(each)]
+    listed = [each for each in _doomed(group) if each in _python._world.pg_names]  # torch refuses any other.
+    backends = [backend for each in listed for backend in backends_in(each)]
     for backend in backends:  # One may fail while those before it are being aborted.
         backend._group.spare_the_process()
     stock(group)
