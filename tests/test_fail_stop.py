@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from c10dplug import backend_of, create_group, hookimpl
+from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from c10dplug.runtime.link import comparing
 from c10dplug.runtime.process import exiting
 from demo import needs_demo, run_on_demo
@@ -23,6 +24,7 @@ from recording import eventually
 from simulated import needs_stand_in, run_simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore:barrier... using the device under current context")
+from_2_14 = pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
 HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
 MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ENDING = "ending the process, so that no unfinished result is used"
@@ -309,6 +311,25 @@ def test_a_replay_counts_as_in_flight(capsys):
     assert ENDING in capsys.readouterr().out
 
 
+def _aborts_after_graphs(rank):
+    total(group=(group := dist.new_group()))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(torch.ones(1, device="cuda"), group=group)
+    del graph
+    if rank == 1:
+        dist.destroy_process_group(group)
+        post("closed")
+        return await_post("aborted")
+    await_post("closed")
+    group.abort()
+    post("aborted")
+
+
+@needs_stand_in
+def test_a_peer_that_has_closed_a_captured_group_has_confirmed():
+    run_simulated(_aborts_after_graphs)
+
+
 def _late(rank, ending, folder):
     total("demo")
     if rank == 0:
@@ -428,7 +449,7 @@ def test_aborting_every_group_spares_the_process():
     run_on_demo(_aborts_all, exit_codes={1: 0})
 
 
-def _aborts_a_chain(rank, folder, order, aborts_all):
+def _aborts_a_chain(rank, folder, order, way):
     """What the abort of one group releases on rank 0 is the input of another, whose peer is not in the first."""
     groups = {peer: dist.new_group([0, peer]) for peer in order}
     all_are_idle(rank, groups.values())
@@ -445,19 +466,23 @@ def _aborts_a_chain(rank, folder, order, aborts_all):
     for peer in 2, 1:
         dist.all_reduce(tensor, group=groups[peer])
     store = dist.distributed_c10d._get_default_store()
-    if aborts_all:
+    if way == "all":
         dist.distributed_c10d._abort_process_group()
     else:
-        groups[2].abort()
+        groups[2].abort() if way == "one" else dist.shrink_group([1], group=groups[2])
         with pytest.raises(dist.DistBackendError, match=r"the abort of group .* may have spoiled its input"):
             dist.destroy_process_group(groups[1])
     store.set("aborted", "")
 
 
 @needs_demo
-@pytest.mark.parametrize(("order", "aborts_all"), [((1, 2), True), ((2, 1), True), ((1, 2), False)], ids=str)
-def test_an_abort_releases_no_garbage_through_another_group(order, aborts_all, tmp_path):
-    run_on_demo(_aborts_a_chain, tmp_path, order, aborts_all, size=3, exit_codes={1: 1, 2: 0})
+@pytest.mark.parametrize(
+    ("order", "way"),
+    [((1, 2), "all"), ((2, 1), "all"), ((1, 2), "one"), pytest.param((1, 2), "shrink", marks=from_2_14)],
+    ids=str,
+)
+def test_an_abort_releases_no_garbage_through_another_group(order, way, tmp_path):
+    run_on_demo(_aborts_a_chain, tmp_path, order, way, size=3, exit_codes={1: 1, 2: 0})
     assert not list(tmp_path.iterdir())
 
 
@@ -562,6 +587,19 @@ def _captures_without_assertions(rank):
 def test_capturing_a_derived_call_that_nothing_would_compare_ends_the_process(capsys):
     run_simulated(_captures_without_assertions, exit_codes={0: 1, 1: 1})
     assert "no kernel for aten::_assert_async.msg" in capsys.readouterr().out
+
+
+def _abort_is_refused(rank):
+    unlisted, other = create_group("dccl-wrapped", dist.HashStore(), 0, 1), dist.new_group()
+    with pytest.raises(ValueError):
+        dist.distributed_c10d._abort_process_group(unlisted)
+    other.abort()
+    assert total("demo", unlisted) == 1
+
+
+@needs_demo
+def test_an_abort_that_torch_refuses_leaves_the_group_alone():
+    run_on_demo(_abort_is_refused, size=1)
 
 
 def _all_abort_and_exit(rank):

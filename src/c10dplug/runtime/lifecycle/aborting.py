@@ -87,7 +87,7 @@ class StreamAborter(Aborter):
     @property
     def _is_handled(self) -> bool:
         """Whether every rank expects failures."""
-        return self._variables_spare or self._health.is_handled or self.is_retired
+        return self._variables_spare or self._health.is_handled
 
     @property
     def _may_have_kernels(self) -> bool:
@@ -111,7 +111,7 @@ class StreamAborter(Aborter):
 
         They are told at once, too, since the store's host may be about to exit.
         """
-        ordered = [each for each in self._of_all_groups() if each.ordered and not each.is_retired]
+        ordered = [each for each in self._of_all_groups() if each.ordered]
         others = [each for each in ordered if each is not self] if self in ordered else []
         for other in others:
             other.carry_out_order()

@@ -190,7 +190,7 @@ class Closing:
         policy.after_waiting()
         if isinstance(self._aborter, StreamAborter) and health.phase is Phase.DRAINING:
             self._monitor.check_now()  # The last operation may have failed since, or a peer's abort has released it.
-            if not (health.failure or queue.pending or queue.has_graphs or self._connection.notices.is_store_lost):
+            if not (health.failure or queue.pending or self._connection.notices.is_store_lost):
                 self._aborter.confirmations.confirm()
         health.settle()  # If the process is to end, the program must not end first, with a status of its own.
         self._is_drained = True
