@@ -334,6 +334,7 @@ def _scripted(rank):
     assert torch.jit.script(wait)(torch.ones(1)) == 1
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is (deprecated|not supported in Python 3.14)")
 def test_torchscript_still_takes_an_operator_that_we_have_replaced():
     run_ranks(_scripted, size=1)
