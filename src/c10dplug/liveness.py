@@ -7,8 +7,6 @@ import os
 import socket
 from pathlib import Path
 
-import psutil
-
 
 def own_place() -> str:
     """Name the kernel and the namespace in which this process's number means something. Empty if that is unknown."""
@@ -22,6 +20,8 @@ class Process:
     """Make it early. Once the number is another process's, a new one takes that for the peer."""
 
     def __init__(self, place: str, number: int) -> None:
+        import psutil  # Not above: every group imports this module, and a vendor's image may lack the package.
+
         self._process: psutil.Process | None = None
         self._was_dead = False
         if place and place == own_place():
@@ -32,6 +32,8 @@ class Process:
 
     def has_died(self) -> bool:
         """False if that cannot be told from here."""
+        import psutil
+
         if (process := self._process) is None:
             return self._was_dead
         try:

@@ -62,7 +62,7 @@ class Confirmations:
 
     def _read(self, store: Any) -> None:
         for line in peek(store, self._key).splitlines():
-            with contextlib.suppress(ValueError, TypeError):  # Anyone can write to the store.
+            with contextlib.suppress(ValueError, TypeError, ImportError):  # A stray line, or no psutil.
                 rank, process = json.loads(line)
                 if process is None or Process(*process).has_died():
                     self._safe.add(rank)
