@@ -107,4 +107,4 @@ def _aborted(rank):
 
 
 def test_a_first_call_that_the_program_aborts_writes_nothing():
-    run_on_demo(_aborted, backend="lazy")
+    run_on_demo(_aborted, backend="lazy", env={"C10DPLUG_HANDLE_FAILURES": "1"})  # Or the deaf peer would end it.
