@@ -119,7 +119,7 @@ def _no_operations(rank):
             dist.all_reduce(tensors[0])
         with streams[2]:
             future = dist.all_reduce(tensors[0], async_op=True).get_future()
-        assert len(queue.enqueued) == 3
+        assert len(queue.line) == 3
     tensors[1].copy_(future.wait()[0])
     assert tensors[1].tolist() == [12] * 4 and first.wait() and first.is_completed()
 
@@ -278,7 +278,7 @@ def _late_futures(rank):
     tensor, other = torch.zeros(4, device="demo"), torch.zeros(4, device="demo")
     warm(lambda: dist.all_reduce(tensor))
     work = dist.all_reduce(tensor.fill_(1), async_op=True)
-    eventually(lambda: not backend_of()._group.queue.enqueued)
+    eventually(lambda: not backend_of()._group.queue.line)
     with torch.Stream():
         assert work.get_future().then(_doubled).wait().tolist() == [4] * 4
 

@@ -21,7 +21,9 @@ import models
 import recording
 from c10dplug import backend_of, hookimpl
 from c10dplug.bridge.version import RELEASE
+from c10dplug.runtime.engine import host
 from c10dplug.runtime.operation import Operation
+from c10dplug.runtime.process.watchdog import watchdog
 from ranks import await_post, post, run_ranks
 
 CHEAP = ["plug-gloo", "plug-shm", "in-flight", "patient", "blocking-interruptible"]
@@ -78,7 +80,7 @@ def warm_up():
 
 
 def operations_made_by(call):
-    """The watchdog makes one of a call that it finds in the slot, so this counts those of the calling thread."""
+    """The watchdog makes one of a call that it finds in the line, so this counts those of the calling thread."""
     made, stock = [], Operation.__init__
     Operation.__init__ = lambda *args: made.append(threading.get_ident()) or stock(*args)
     try:
@@ -288,6 +290,69 @@ def _works(rank):
 @pytest.mark.parametrize("backend", CHEAP)
 def test_the_work_and_the_record_of_a_repeated_call(backend):
     run_ranks(_works, backend=backend)
+
+
+def burst(tensors):
+    return [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+
+
+def _bursts(rank):
+    def in_order():
+        tensors = [ones(4) * number for number in range(3)]
+        assert all(work.wait() for work in burst(tensors))
+        assert [tensor[0].item() for tensor in tensors] == [0, 2, 4]
+
+    host._GRACE_SECONDS = 60  # Or the machine's load would decide whether a helper takes over.
+    assert [operations_made_by(in_order) for _ in range(30)].count(0) > 10
+    for _ in range(3):
+        memory = ones(6)
+        works = burst([memory[:4], memory[2:], memory[:4], ones(4)])
+        works[2].wait()
+        assert all(work.is_completed() for work in works[:2]) and memory.tolist() == [4, 4, 8, 8, 2, 2]
+        works[3].wait()
+    assert not models.violations
+
+
+SEVERAL = ["plug-shm", "in-flight", "handles-interruptible"]
+
+
+@pytest.mark.parametrize("backend", SEVERAL)
+def test_several_repeated_calls_need_no_operations_and_keep_their_order(backend):
+    run_ranks(_bursts, backend=backend)
+
+
+def _leaves_a_burst(rank, waited):
+    warm_up()
+    watchdog.groups = []  # It would find the calls too, but late.
+    works = burst(tensors := [ones(4) for _ in range(4)])
+    assert all(work.wait() for work in (works if rank else works[:waited]))
+    post("ended") if rank else await_post("ended")
+    assert all(work.wait() for work in works) and torch.cat(tensors).eq(2).all()
+
+
+@pytest.mark.parametrize("waited", [0, 1, 2])
+def test_repeated_calls_take_their_turns_though_nobody_waits(waited):
+    run_ranks(_leaves_a_burst, waited, backend="handles-interruptible")
+
+
+def _burst_fails(rank):
+    warm_up()
+    if rank == 1:
+        return await_post("raised")
+    backend_of().set_timeout(timedelta(seconds=0.3))
+    tensors = [ones(4) for _ in range(3)]
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    for work in burst(tensors):
+        with pytest.raises(dist.DistBackendError, match=r"\(sequence number 4\) timed out"):
+            work.wait()
+    del tensors, work
+    recording.eventually(lambda: gc.collect() >= 0 and all(storage.expired() for storage in storages))
+    post("raised")
+
+
+@pytest.mark.parametrize("backend", SEVERAL)
+def test_a_timeout_fails_and_frees_all_repeated_calls_in_flight(backend):
+    run_ranks(_burst_fails, backend=backend)
 
 
 def _declines(rank):

@@ -88,6 +88,9 @@ def calls(kinds, places=ANYWHERE, way=(None,), async_op=flags, interrupt=flags):
     return st.one_of(*map(of, kinds)).map(lambda fields: Drawn(*fields))
 
 
+bursts = st.lists(calls(("sum", "max", "broadcast"), CONTIGUOUS, async_op=always), min_size=2, max_size=5)
+
+
 def with_callbacks(places, inner):
     call = calls(COLLECTIVES, places, async_op=always, interrupt=never)  # An interrupt could lose the work.
     parts = st.tuples(call, st.lists(inner, min_size=1, max_size=2), st.booleans())
@@ -281,6 +284,16 @@ class Program(RuleBasedStateMachine):
         if is_quiet:
             self.settle()
         self.issue("in turn", [self.predict(call) for call in body * times], thread)
+
+    @rule(body=bursts, times=st.integers(2, 4), waited=st.integers(0, 5), way=ways, thread=threads)
+    def burst(self, body, times, waited, way, thread):
+        """Repeated calls that are in flight together. The first few are waited for in order."""
+        self.settle()
+        for _ in range(times):
+            self.issue("in turn", pairs := [self.predict(call) for call in body], thread)
+            for index, (call, _) in enumerate(pairs):
+                self.unwaited.remove(call.number)
+                self.tell("wait", [(call.number, "wait" if index < waited else each, False, False) for each in way])
 
     @rule(chain=chains(are_slow=False) | chains(are_slow=True), is_plain=st.booleans(), thread=threads, late=late_ranks)
     def callbacks(self, chain, is_plain, thread, late):

@@ -72,8 +72,8 @@ class Puppet:
         self.admitted, self.armed, self.counts = threading.local(), False, Counter()
         self.names = (f"drawn-{number}" for number in itertools.count())
         self._spy(Queue, "admit", self._note_admission)
-        self._spy(Queue, "take_slot", self._note_lone_call)
-        self._spy(Queue, "leave_slot", lambda has_left, *_: self.counts.update({"lone to the end": has_left}))
+        self._spy(Queue, "join_line", self._note_lone_call)
+        self._spy(Queue, "leave_line", lambda has_left, *_: self.counts.update({"lone to the end": has_left}))
         callbacks.SLOW_SECONDS = math.inf  # Or the machine's load would decide the order of messages in callbacks.
 
         def handler(number, frame):
@@ -99,10 +99,11 @@ class Puppet:
         if operation in queue.callbacks.deferred:
             self.counts["deferred collectives" if operation.is_collective else "deferred messages"] += 1
 
-    def _note_lone_call(self, lone, *_):
+    def _note_lone_call(self, lone, queue, *_):
         if lone is not None:
             self.admitted.now = True
             self.counts["lone calls"] += 1
+            self.counts["lone calls behind others"] += len(queue.line) > 1
 
     def begin(self, backend, limits, slots):
         self.device = f"demo:{self.rank}" if backend == "dccl-wrapped" else "cpu"

@@ -36,7 +36,7 @@ class HostExecutor:
         self._blocking, self._interruptible = link.info.blocking, link.info.interruptible
         self._polls, self._only_tests = link.has("poll"), link.only_tests
         self._parked = (Poller if link.only_tests else Sweepers)(self._lock, self._advance_if_parked)
-        self._serving, self._waking_later = False, Recurring(self._wake_unless_taken)
+        self._serving, self.wake_later = False, Recurring(self._wake_unless_taken).wake
         self._checked_ticket = 0
         queue.callbacks.listeners.append(self._resume)
 
@@ -126,8 +126,6 @@ class HostExecutor:
                 return False
         self._runner.attempt(operation, self._runner.advance, seconds)
         self._park_or_end(operation)
-        while self._due and (following := self._claim_to_start()) is not None:  # That spares a thread hop.
-            self._start(following, False, self._runner.start)
         self._hand_on()
         return True
 
@@ -192,18 +190,24 @@ class HostExecutor:
         self._wake()
 
     def _hand_on(self) -> None:
-        """An operation that only holds up others is left a moment to the program, which often waits for it next."""
+        """Spare thread hops. What only holds up others is left a moment to the program, which often waits for it."""
+        while self._due and not has_modes() and (following := self._claim_to_start()) is not None:
+            self._start(following, False, self._runner.start)
         due = self._due.copy()
         if len(due) == 1 and due[0].state is POSTED and due[0].followers:
-            self._waking_later.wake()
+            self.wake_later()
         elif due:
             self._wake()
 
-    def _wake_unless_taken(self) -> None:
-        due = self._due.copy()
+    def _wake_unless_taken(self) -> bool:
+        if not (ticket := self._queue.first_to_hold_up_others()):
+            return False
         time.sleep(_GRACE_SECONDS)
-        if due and due[0] in self._due.copy():
-            self._wake()
+        if ticket != self._queue.first_to_hold_up_others():
+            return True
+        self._queue.promote_all()  # Helpers only drive operations.
+        self._wake()
+        return False
 
     def _wake(self) -> None:
         if self._due and not self._serving and self._take_up_serving():

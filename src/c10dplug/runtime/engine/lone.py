@@ -1,4 +1,4 @@
-"""A planned call that has its group to itself, and so needs no operation unless something goes otherwise."""
+"""Planned calls that end in the order issued, and so need no operation unless something goes otherwise."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class LoneCalls:
     """Calls the hook and waits for its handle, on the caller's thread. That is all that it knows how to do.
 
     At any other turn of events, the call becomes an operation and goes on like any other: when the hook declines or
-    raises, when the handle takes long, or when another call, the watchdog or a failure has already made it one.
+    raises, when the handle takes long, or when another call, a helper or a failure has already made it one.
     """
 
     def __init__(self, link: Link, runner: Runner, executor: HostExecutor, queue: Queue) -> None:
@@ -33,15 +33,22 @@ class LoneCalls:
 
     def call(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool, waits: bool) -> Lone | None:
         """Return None if the call has to be an operation from the start. Signals have to be held."""
-        queue = self._queue
         if not _suits_this_thread(plan) or not (waits or (self._has_handles and plan.is_collective)):
             return None
-        if (lone := queue.take_slot(plan, tensors, arguments, is_async)) is None:
+        if (lone := self._queue.join_line(plan, tensors, arguments, is_async)) is None:
             return None
+        if waits or lone.driver == get_ident():
+            self._start(lone, arguments, waits)
+        else:
+            self._executor.wake_later()
+        return lone
+
+    def _start(self, lone: Lone, arguments: Arguments, waits: bool) -> None:
+        queue, plan = self._queue, lone.plan
         try:
             function, takes_async_op, takes_signature = self._hooks[plan.hook]
             if takes_async_op:
-                arguments = (*arguments, is_async)
+                arguments = (*arguments, lone.is_async)
             if takes_signature:
                 arguments = (*arguments, signature_of(plan.call, lone.entry.sequence if plan.is_collective else 0))
             result = function(*arguments)
@@ -49,34 +56,33 @@ class LoneCalls:
                 lone.handle = result  # Before the next line looks, since whatever makes the operation looks at this.
                 if not waits:
                     if queue.park(lone):
-                        return lone
+                        return
                 elif lone.operation is None and ((poll := self._link.poll) is None or poll(result, SLICE_SECONDS)):
                     result.wait()
                     result = self._nothing_left
         except BaseException as error:
             self._go_on(lone, error, waits)
         else:
-            if result is not self._nothing_left or not queue.leave_slot(lone):
+            if result is not self._nothing_left or not queue.leave_line(lone):
                 self._go_on(lone, result, waits)
-        return lone
 
     @held
     def wait(self, lone: Lone) -> bool:
-        """Finish a call that is parked, if this thread is as the hook's was. Say whether it has ended."""
-        if has_modes() or not _suits_this_thread(lone.plan):
+        """Finish the first call, if this thread is as the hook's was, and start the next. Say whether it has ended."""
+        queue = self._queue
+        if has_modes() or not _suits_this_thread(lone.plan) or not queue.claim_parked(lone):
             return False
-        with self._queue.lock:
-            if lone.driver or lone.operation is not None:
-                return False
-            lone.driver, handle = get_ident(), lone.handle
+        handle = lone.handle
         try:
             if is_ready := (poll := self._link.poll) is None or poll(handle, SLICE_SECONDS):
                 handle.wait()
         except BaseException as error:
             self._go_on(lone, error, False)
         else:
-            if not is_ready or not self._queue.leave_slot(lone):
+            if not is_ready or not queue.leave_line(lone):
                 self._go_on(lone, self._nothing_left if is_ready else handle, False)
+            elif queue.line and (following := queue.claim_to_start(_suits_this_thread)):
+                self._start(following, following.arguments, False)
         return lone.operation is None
 
     def _go_on(self, lone: Lone, outcome: object, waits: bool) -> None:

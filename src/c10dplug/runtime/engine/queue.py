@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from threading import get_ident
 from time import monotonic, time_ns
 from typing import Any
@@ -12,18 +13,20 @@ from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine.callbacks import Callbacks, running
 from c10dplug.runtime.engine.order import Order
 from c10dplug.runtime.health import Health, Phase, Stopped
-from c10dplug.runtime.operation import FAILED, LIBRARY, POSTED, STARTED, SUCCEEDED, Operation, Tensors
+from c10dplug.runtime.operation import FAILED, LIBRARY, POSTED, QUEUED, STARTED, SUCCEEDED, Operation, Tensors
 from c10dplug.runtime.plan.plans import Arguments, Plan
+from c10dplug.runtime.plan.staging import overlap
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.recorder.recorder import Entry, Log
 
 _OPEN = Phase.OPEN
 _LONG_PAUSE_SECONDS = 10.0
 _NEW_NS = 150_000_000
+_MOST_SIDE_BY_SIDE = 16  # In the line, where each is compared with all the others. The order has an index.
 
 
 class Lone:
-    """What a planned call puts in the slot in place of an operation."""
+    """What a planned call puts in the line in place of an operation."""
 
     plan: Plan
     tensors: Tensors
@@ -31,7 +34,7 @@ class Lone:
     is_async: bool
     entry: Entry
     ticket: int
-    driver: int  # 0 while it is parked.
+    driver: int  # 0 while it is parked, or has no handle because it waits for its turn.
     handle: Any = None
     fence: Any = None
     operation: Operation | None = None  # Once something has needed one.
@@ -44,9 +47,9 @@ class Lone:
 class Queue:
     """Holds each call from its issue until the library has let go of it.
 
-    Most calls never meet another. Such a one only takes its numbers, its entry in the recorder and the slot. It moves
-    to the tables and the order when a second one comes, or when anything asks what is pending. With streams the device
-    keeps the order, so the slot is a line of any length, `enqueued`.
+    Most calls are repeated, and end in the order issued. Such a one only takes its numbers, its entry in the recorder
+    and a place in the `line`. An operation that meets no other only takes the slot. Both move to the tables and the
+    order when a call comes that needs more, or when anything asks what is pending.
 
     `lock` guards the queue, the order, the callbacks, and every change of an operation's state or driver. No code of a
     plugin's runs under it.
@@ -62,9 +65,9 @@ class Queue:
         self.last_ticket = self.last_sequence = 0
         self.last_ends = [monotonic()] * 2  # Of a message, and of a collective.
         self.has_graphs = False  # Whether an operation has been captured.
-        self._health, self._streams = health, info.streams
-        self._slot: Operation | Lone | None = None
-        self.enqueued: deque[Lone] = deque()
+        self._health, self._streams, self._in_flight = health, info.streams, info.collectives_in_flight
+        self._slot: Operation | None = None
+        self.line: deque[Lone] = deque()  # These come after all operations. Without streams there are none beside them.
         self.fenced: dict[Operation, None] = {}  # Until the device has reached them, also after a failure.
         self._pending: OrderedDict[Operation, None] = OrderedDict()
         self._timed: OrderedDict[Operation, None] = OrderedDict()
@@ -88,22 +91,35 @@ class Queue:
 
     # Lone calls
 
-    def take_slot(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool) -> Lone | None:
+    def join_line(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool) -> Lone | None:
+        """Return None if the call has to be an operation. The caller is its driver, unless it has to wait its turn."""
         with self.lock:
             if self._health.phase is not _OPEN or running.turn or self.callbacks.in_hooks:  # It may be deferred.
                 return None
-            if self._slot or (self._pending and not self._streams):
+            if self._streams or not (self.line or self._slot or self._pending):
+                driver = get_ident()
+            elif is_async and self._can_follow(plan, tensors):
+                driver = 0 if self._in_flight == 1 else get_ident()
+            else:
                 return None
             lone = Lone()
             lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
-            lone.is_async, lone.driver = is_async, get_ident()
+            lone.is_async, lone.driver = is_async, driver
             lone.entry = self.log.add(plan.form, self._number(plan.is_collective), plan.message)
             lone.ticket = self.last_ticket
-            if self._streams:
-                self.enqueued.append(lone)
-            else:
-                self._slot = lone
+            self.line.append(lone)
             return lone
+
+    def _can_follow(self, plan: Plan, tensors: Tensors) -> bool:
+        """Say whether the order would only have a collective take its turn, or else start it at once."""
+        line = self.line
+        if not (line and plan.is_collective and line[0].plan.is_collective):
+            return False
+        if self._in_flight == 1:
+            return True
+        if line[-1].handle is None or len(line) >= min(self._in_flight, _MOST_SIDE_BY_SIDE):
+            return False
+        return not any(overlap(theirs, ours) for earlier in line for theirs in earlier.tensors for ours in tensors)
 
     def park(self, lone: Lone) -> bool:
         with self.lock:
@@ -111,36 +127,69 @@ class Queue:
                 lone.driver = 0
             return not lone.driver
 
-    def leave_slot(self, lone: Lone) -> bool:
+    def claim_parked(self, lone: Lone) -> bool:
+        with self.lock:
+            if lone.driver or lone.handle is None or self.line[0] is not lone:
+                return False
+            lone.driver = get_ident()
+            return True
+
+    def claim_to_start(self, suits: Callable[[Plan], bool]) -> Lone | None:
+        """Return the call whose turn has come, if the caller may drive it."""
+        with self.lock:
+            if not self.line or (first := self.line[0]).driver or first.handle is not None:
+                return None
+            if self._health.phase is not _OPEN or not suits(first.plan):
+                return None
+            first.driver = get_ident()
+            return first
+
+    def leave_line(self, lone: Lone) -> bool:
         """Return False if it has to end as an operation. After a long pause, that asks the peers."""
         now, ends, kind = monotonic(), self.last_ends, lone.plan.is_collective
         with self.lock:
             if lone.operation is not None or self._health.phase is not _OPEN or now - ends[kind] > self.long_pause:
                 return False
-            if self._streams:
-                self.enqueued.popleft()
-            self._slot = lone.handle = None
+            if self.line[0] is not lone:  # Collectives end in the order issued.
+                return False
+            self.line.popleft()
             ends[kind], lone.entry.ended = now, time_ns()
-            lone.tensors = lone.arguments = ()
+            lone.tensors, lone.arguments, lone.handle = (), (), None
             return True
+
+    def first_to_hold_up_others(self) -> int:
+        """Return the ticket of a call that a helper may have to drive, or 0."""
+        with self.lock:
+            if self.order.due:
+                return self.order.due[0].ticket
+            return self.line[0].ticket if self.line and not self.line[-1].driver and self.line[-1].handle is None else 0
 
     def has_only_new_calls(self) -> bool:
         """Say whether all that is in flight is on a stream, and too new to need a clock."""
         with self.lock:
-            if self._pending or not self.enqueued:
+            if self._pending or not (self._streams and self.line):
                 return False
-            return abs(time_ns() - self.enqueued[0].entry.created) < _NEW_NS
+            return abs(time_ns() - self.line[0].entry.created) < _NEW_NS
 
     @held
     def operation_of(self, lone: Lone) -> Operation:
         with self.lock:
             if lone.operation is None and lone.entry.ended:
                 self._promote(lone).move_to(SUCCEEDED)
-            elif lone.operation is None and not self._streams:
-                self._slot = self._promote(lone)
-            while lone.operation is None:
-                self._enter(self._promote(self.enqueued.popleft()))
+            elif lone.operation is None:
+                self._promote_line(lone if self._streams else self.line[-1])
+            assert lone.operation is not None
             return lone.operation
+
+    def _promote_line(self, last: Lone) -> None:
+        while last.operation is None:
+            operation = self._promote(self.line.popleft())
+            if self._streams or self.line or self._pending:
+                self._enter(operation)
+            else:
+                self._slot = operation
+            if operation.state is QUEUED and not operation.driver and not operation.blockers:
+                self.order.due.append(operation)
 
     def _promote(self, lone: Lone) -> Operation:
         plan = lone.plan
@@ -159,7 +208,8 @@ class Queue:
         if lone.handle is not None:
             operation.move_to(POSTED)
         if not lone.driver:
-            operation.handles.append((lone.handle, None, lone.arguments))
+            if lone.handle is not None:
+                operation.handles.append((lone.handle, None, lone.arguments))
             lone.let_go()
         else:
             operation.driver, operation.inside = lone.driver, LIBRARY
@@ -185,16 +235,17 @@ class Queue:
 
     @property
     def pending(self) -> OrderedDict[Operation, None]:
-        if self._slot is not None:
-            with self.lock:
-                if (call := self._slot) is not None:
-                    self._enter(self.operation_of(call) if isinstance(call, Lone) else call)
-                    self._slot = None
-        elif self.enqueued:
-            with self.lock:
-                if self.enqueued:
-                    self.operation_of(self.enqueued[-1])
+        if self._slot or self.line:
+            self.promote_all()
         return self._pending
+
+    def promote_all(self) -> None:
+        with self.lock:
+            if self.line:
+                self.operation_of(self.line[-1])
+            if self._slot:
+                self._enter(self._slot)
+                self._slot = None
 
     @property
     def timed(self) -> OrderedDict[Operation, None]:
@@ -227,7 +278,8 @@ class Queue:
     def _place(self, operation: Operation) -> bool:
         operation.sequence, operation.ticket = self._number(operation.is_collective), self.last_ticket
         self.log.record(operation)
-        if not (self._slot or self._pending or self._streams or (operation.coalesced and operation.messages)):
+        is_alone = not (self._slot or self.line or self._pending)
+        if is_alone and not self._streams and not (operation.coalesced and operation.messages):
             self._slot = operation
             return True
         needed, operation.needed = operation.needed, False  # A future can be asked for while it is deferred.

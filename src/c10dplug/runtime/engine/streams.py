@@ -74,7 +74,7 @@ class StreamExecutor:
             return None
         queue, lanes, self._usual_device = self._queue, self._lanes, accelerator.device
         with self._enqueuing:
-            if (lone := queue.take_slot(plan, tensors, arguments, is_async)) is None:
+            if (lone := queue.join_line(plan, tensors, arguments, is_async)) is None:
                 return None
             try:
                 function, takes_async_op, takes_signature = self._hooks[plan.hook]
@@ -286,12 +286,12 @@ class StreamExecutor:
                     return
                 reached = self._reached_operations()
                 with queue.lock:  # A call that becomes an operation before it has a fence is its caller's to note.
-                    fences = [(lone, lone.fence) for lone in queue.enqueued.copy()]
+                    fences = [(lone, lone.fence) for lone in queue.line.copy()]
                 count = bisect_left(fences, True, key=lambda each: each[1] is None or not each[1].reached())
                 for operation in reached:  # In here too, since that frees tensors.
                     self._end(operation)
                 for lone, _ in fences[:count]:
-                    if not queue.leave_slot(lone):
+                    if not queue.leave_line(lone):
                         self._end(queue.operation_of(lone))
         except Exception as error:
             for operation in list(queue.fenced):  # A disagreement may be what has stopped the device.
