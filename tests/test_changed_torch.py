@@ -131,6 +131,19 @@ def test_changes_that_do_no_harm(old, new):
     assert "c10dplug" not in python(old, new, WORKS)[0]
 
 
+LACKS_A_PACKAGE = """
+import sys, pytest, torch.distributed as dist
+from c10dplug import PluginError
+sys.modules["numpy"] = None
+with pytest.raises(PluginError, match="cannot run here: the module numpy is missing"):
+    dist.init_process_group("plug-gloo", store=dist.HashStore(), rank=0, world_size=1)
+"""
+
+
+def test_a_missing_package_is_not_blamed_on_torch():
+    run(sys.executable, "-c", LACKS_A_PACKAGE)
+
+
 EACH_NAME = """
 import os, sys, traceback, torch, torch.distributed as dist
 from c10dplug.bridge import applying, patching, probing, table

@@ -84,7 +84,9 @@ def refusal(plugin: str, problem: str) -> Exception:
 
 
 def explain(error: Exception) -> str:
-    """Say which torch this is, and what is wrong with it."""
+    """Say which torch this is and what is wrong with it, unless another package is missing."""
+    if isinstance(error, ModuleNotFoundError) and error.name and error.name.partition(".")[0] != "torch":
+        return f"the module {error.name} is missing. Install c10dplug again, with its dependencies"
     what = error if isinstance(error, Mismatch) else f"is not as c10dplug expects ({type(error).__name__}: {error})"
     return f"torch {_version()} {what}. Upgrade c10dplug, or install a torch that it supports"
 
