@@ -148,6 +148,15 @@ class GroupMethod(Method):
         return _ForOurGroups(own, self._wrap(stock, replacement))
 
 
+class CollectiveMethod(GroupMethod):
+    """Its replacement takes only what it replaces, and returns the method. That spares each call a frame."""
+
+    def _wrap(self, stock: Any, replacement: Replacement) -> Any:
+        from c10dplug.bridge.dynamo import hide
+
+        return hide(functools.wraps(stock)(replacement(stock)))
+
+
 class _ForOurGroups:
     """Gives any other group, and the class, torch's own method.
 

@@ -9,6 +9,7 @@ from operator import index
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C._dynamo.guards import TensorGuards
 
 from c10dplug.bridge.common.calls import Calls, is_thread_profiled, profiler
@@ -20,146 +21,159 @@ from c10dplug.runtime.group import Group
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.signals import held
 
-#: Takes an entry, and the arguments of a method as torch's own functions pass them. Returns the key of its plan, the
-#: tensors with the output first, and the options.
-Reader = Callable[..., tuple[Hashable, Sequence[torch.Tensor], Any]]
+#: Takes a method, and its arguments as torch's own functions pass them. Returns the key of its plan, the tensors with
+#: the output first, and the options.
+Reader = Callable[[Hashable, Any], tuple[Hashable, Sequence[torch.Tensor], Any]]
 
 _MOST_PLANS = 1024
+_OUR_FRAMES = 3  # The method, `held` and `repeat`.
 _UNSEEN = None, None  # As a guard and a plan.
 _NO_TIMEOUT = timedelta(0)
 _PLAIN = torch.Tensor, torch.nn.Parameter
 #: What `repeat` returns if the call has to take the general way.
 MISS: Any = object()
 
+_number_of = dist.ReduceOp.__hash__  # A third of the cost of asking for it. An op with a factor gets no plan.
+
 # A key has the shape of every tensor. Asking for that keeps nested ones from the guard, which would end the process.
 # A bare tensor in place of a list has no `copy`, and unpacking it would make a view of every row.
 # A number may be a tensor, whose hash would outlast its value.
-# The hash of an op is its number, at a third of the cost of asking for that. One with a factor gets no plan.
 
 
-def _allreduce(entry: int, tensors: Any, opts: Any) -> Any:
+def _allreduce(method: Hashable, args: Any) -> Any:
+    tensors, opts = args
     [tensor] = tensors = tensors.copy()
-    return (entry, "allreduce", tensor.dtype, tensor.shape, hash(opts.reduceOp)), tensors, opts
+    return (method, tensor.dtype, tensor.shape, _number_of(opts.reduceOp)), tensors, opts
 
 
-def _broadcast(entry: int, tensors: Any, opts: Any) -> Any:
+def _broadcast(method: Hashable, args: Any) -> Any:
+    tensors, opts = args
     [tensor] = tensors = tensors.copy()
-    return (entry, "broadcast", tensor.dtype, tensor.shape, opts.rootRank), tensors, opts
+    return (method, tensor.dtype, tensor.shape, opts.rootRank), tensors, opts
 
 
-def _reduce(entry: int, tensors: Any, opts: Any) -> Any:
+def _reduce(method: Hashable, args: Any) -> Any:
+    tensors, opts = args
     [tensor] = tensors = tensors.copy()
-    return (entry, "reduce", tensor.dtype, tensor.shape, hash(opts.reduceOp), opts.rootRank), tensors, opts
+    return (method, tensor.dtype, tensor.shape, _number_of(opts.reduceOp), opts.rootRank), tensors, opts
 
 
-def _all_gather_single(entry: int, output: Any, input: Any, opts: Any) -> Any:
-    return (entry, "all_gather", input.dtype, output.shape, input.shape), [output, input], opts
+def _all_gather_single(method: Hashable, args: Any) -> Any:
+    output, input, opts = args
+    return (method, input.dtype, output.shape, input.shape), [output, input], opts
 
 
-def _reduce_scatter_single(entry: int, output: Any, input: Any, opts: Any) -> Any:
-    return (entry, "reduce_scatter", input.dtype, output.shape, input.shape, hash(opts.reduceOp)), [output, input], opts
+def _reduce_scatter_single(method: Hashable, args: Any) -> Any:
+    output, input, opts = args
+    return (method, input.dtype, output.shape, input.shape, _number_of(opts.reduceOp)), [output, input], opts
 
 
-def _all_gather_coalesced(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [output], [input] = outputs.copy(), inputs.copy()  # As the functional collectives call it, and likewise the next.
-    return (entry, "all_gather_coalesced", input.dtype, output.shape, input.shape), [output, input], opts
+def _of_one_pair(read: Reader) -> Reader:
+    """The functional collectives call the coalesced methods so."""
+
+    def read_pair(method: Hashable, args: Any) -> Any:
+        outputs, inputs, opts = args
+        [output], [input] = outputs.copy(), inputs.copy()
+        return read(method, (output, input, opts))
+
+    return read_pair
 
 
-def _reduce_scatter_coalesced(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [output], [input] = outputs.copy(), inputs.copy()
-    key = entry, "reduce_scatter_coalesced", input.dtype, output.shape, input.shape, hash(opts.reduceOp)
-    return key, [output, input], opts
-
-
-def _all_to_all_single(entry: int, output: Any, input: Any, output_rows: Any, input_rows: Any, opts: Any) -> Any:
-    key = entry, "all_to_all", input.dtype, output.shape, input.shape, len(output_rows)
+def _all_to_all_single(method: Hashable, args: Any) -> Any:
+    output, input, output_rows, input_rows, opts = args
+    key = method, input.dtype, output.shape, input.shape, len(output_rows)
     return (*key, *map(index, output_rows), *map(index, input_rows)), [output, input], opts
 
 
-def _gather(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [input] = inputs.copy()
-    return (entry, "gather", input.dtype, input.shape, opts.rootRank), [input], opts
+def _gather(method: Hashable, args: Any) -> Any:
+    return _broadcast(method, args[1:])
 
 
-def _scatter(entry: int, outputs: Any, inputs: Any, opts: Any) -> Any:
-    [output] = outputs.copy()
-    return (entry, "scatter", output.dtype, output.shape, opts.rootRank), [output], opts
+def _scatter(method: Hashable, args: Any) -> Any:
+    outputs, _, opts = args
+    return _broadcast(method, (outputs, opts))
 
 
-def _barrier(entry: int, opts: Any) -> Any:
-    return (entry, "barrier", *opts.device_ids), [], opts
+def _barrier(method: Hashable, args: Any) -> Any:
+    [opts] = args
+    return (method, *opts.device_ids), [], opts
 
 
-def _send(entry: int, tensors: Any, peer: int, tag: int) -> Any:
+def _message(method: Hashable, args: Any) -> Any:
+    tensors, peer, tag = args
     [tensor] = tensors = tensors.copy()
-    return (entry, "send", tensor.dtype, tensor.shape, index(peer), index(tag)), tensors, None
+    return (method, tensor.dtype, tensor.shape, index(peer), index(tag)), tensors, None
 
 
-def _recv(entry: int, tensors: Any, peer: int, tag: int) -> Any:
-    [tensor] = tensors = tensors.copy()
-    return (entry, "recv", tensor.dtype, tensor.shape, index(peer), index(tag)), tensors, None
-
-
-_METHODS: dict[Reader, Any] = {
-    _allreduce: Calls.allreduce,
-    _broadcast: Calls.broadcast,
-    _reduce: Calls.reduce,
-    _all_gather_single: Calls.all_gather_single,
-    _reduce_scatter_single: Calls.reduce_scatter_single,
-    _all_gather_coalesced: Calls.all_gather_single_coalesced,
-    _reduce_scatter_coalesced: Calls.reduce_scatter_single_coalesced,
-    _all_to_all_single: Calls.all_to_all_single,
-    _gather: Calls.gather,
-    _scatter: Calls.scatter,
-    _barrier: Calls.barrier,
-    _send: Calls.send,
-    _recv: Calls.recv,
+_READERS: dict[Any, Reader] = {
+    Calls.allreduce: _allreduce,
+    Calls.broadcast: _broadcast,
+    Calls.reduce: _reduce,
+    Calls.all_gather_single: _all_gather_single,
+    Calls.reduce_scatter_single: _reduce_scatter_single,
+    Calls.all_gather_single_coalesced: _of_one_pair(_all_gather_single),
+    Calls.reduce_scatter_single_coalesced: _of_one_pair(_reduce_scatter_single),
+    Calls.all_to_all_single: _all_to_all_single,
+    Calls.gather: _gather,
+    Calls.scatter: _scatter,
+    Calls.barrier: _barrier,
+    Calls.send: _message,
+    Calls.recv: _message,
 }
-#: By every name of a method.
-READERS = {name: read for read, method in _METHODS.items() for name, each in vars(Calls).items() if each is method}
 
 
-@held  # Or the error of a handler could be taken for one of the arguments.
-def repeat(group: Group, read: Reader, entry: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work | None:
-    """Make a call by its plan, which it gets when it comes a second time.
+def repeating(name: str) -> Callable[[Group, tuple[Any, ...], dict[str, Any]], Work | None] | None:
+    """Return what makes a call of this method by its plan, which the call gets when it comes a second time.
 
-    `entry` is the number of our frames beneath the caller's. Each entry has plans of its own, since the dispatcher
-    changes what a guard sees.
+    Each result has plans of its own, since the dispatcher changes what a guard sees. The method itself has to call it.
     """
-    if group.batches.open or in_flight_context() or profiler._is_profiler_enabled or is_thread_profiled():
-        return MISS
-    try:
-        key, tensors, opts = read(entry, *args, **kwargs)
-        fits, plan = group.plans.get(key, _UNSEEN)
-        if fits is None or not fits(*tensors):
-            plan = _learn(group, key, tensors, partial(_METHODS[read], _Planner(group), *args, **kwargs))
-        if plan is None or (arguments := plan.arguments(*tensors)) is None:
+    validate: Any = getattr(Calls, name, None)
+    if (read := _READERS.get(validate)) is None:
+        return None
+    method = object()
+
+    @held  # Or the error of a handler could be taken for one of the arguments.
+    def repeat(group: Group, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work | None:
+        if group.batches.open or in_flight_context() or profiler._is_profiler_enabled or is_thread_profiled():
             return MISS
-        if not plan.is_collective:
-            is_async, waits = True, inside_send_or_recv(entry + 3)
-        elif opts.timeout > _NO_TIMEOUT or (HAS_CALL_CONFIG and getattr(opts, "config", None) is not None):
+        if kwargs:
+            if list(kwargs) != ["opts"]:
+                return MISS
+            args = (*args, kwargs["opts"])
+        try:
+            key, tensors, opts = read(method, args)
+            fits, plan = group.plans.get(key, _UNSEEN)
+            if fits is None or not fits(*tensors):
+                plan = _learn(group, key, tensors, validate, args)
+            if plan is None or (arguments := plan.arguments(tensors)) is None:
+                return MISS
+            if not plan.is_collective:
+                is_async, waits = True, inside_send_or_recv(_OUR_FRAMES)
+            elif opts.timeout > _NO_TIMEOUT or (HAS_CALL_CONFIG and getattr(opts, "config", None) is not None):
+                return MISS
+            else:
+                waits = not (is_async := opts.asyncOp)
+        except (AttributeError, TypeError, ValueError, RuntimeError):  # An overload, or a mistake. Validation names it.
             return MISS
+        work: Work | None
+        if plan.goes_alone and (lone := group.call_alone(plan, tensors, arguments, is_async, waits)) is not None:
+            if not is_async:
+                if lone.operation is not None:
+                    group.finish(group.operation_of(lone))
+                return None
+            work = LoneWork(group, lone, tensors[plan.results])
         else:
-            waits = not (is_async := opts.asyncOp)
-    except (AttributeError, TypeError, ValueError, RuntimeError):  # An overload, or a mistake that validation names.
-        return MISS
-    work: Work | None
-    if plan.goes_alone and (lone := group.call_alone(plan, tensors, arguments, is_async, waits)) is not None:
-        if not is_async:
-            if lone.operation is not None:
-                group.finish(group.operation_of(lone))
-            return None
-        work = LoneWork(group, lone, tensors[plan.results])
-    else:
-        operation = plan.operation(tensors, arguments)
-        work = Work(group, operation) if is_async else None
-        if not plan.is_collective:
-            operation.waited_at_once = waits
-            group.watch_owner(operation, work)
-        group.issue(operation, is_async)
-    if work is not None and not waits and plan.hook == "send" and inside_functional_op(entry + 3):
-        work.registered = tensors
-    return work
+            operation = plan.operation(tensors, arguments)
+            work = Work(group, operation) if is_async else None
+            if not plan.is_collective:
+                operation.waited_at_once = waits
+                group.watch_owner(operation, work)
+            group.issue(operation, is_async)
+        if work is not None and not waits and plan.hook == "send" and inside_functional_op(_OUR_FRAMES):
+            work.registered = tensors
+        return work
+
+    return repeat
 
 
 class _Planner(Calls):
@@ -174,7 +188,7 @@ class _Planner(Calls):
     _issue = _call  # type: ignore[assignment]
 
 
-def _learn(group: Group, key: Hashable, tensors: Sequence[torch.Tensor], validate: Callable[[], Operation]) -> Any:
+def _learn(group: Group, key: Hashable, tensors: Sequence[torch.Tensor], validate: Any, args: Any) -> Any:
     plans = group.plans
     if key not in plans:
         if len(plans) >= _MOST_PLANS:
@@ -183,7 +197,7 @@ def _learn(group: Group, key: Hashable, tensors: Sequence[torch.Tensor], validat
         return None
     if not all(map(_is_ordinary, tensors)) or not _has_only(torch._C._dispatch_tls_local_include_set(), _OF_THREADS):
         return None
-    plan = group.plan_for(validate())
+    plan = group.plan_for(validate(_Planner(group), *args))
     plans[key] = _guard(*tensors) if tensors else partial(_guard(_NOTHING), _NOTHING), plan
     return plan
 

@@ -19,7 +19,7 @@ from c10dplug.bridge.common.backend import Common, registry_tensors
 from c10dplug.bridge.common.calls import collective_methods
 from c10dplug.bridge.common.frames import called_by, inside_functional_op
 from c10dplug.bridge.common.overloads import by_position
-from c10dplug.bridge.common.repeats import MISS, READERS, repeat
+from c10dplug.bridge.common.repeats import MISS, repeating
 from c10dplug.bridge.common.work import Work
 from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.bridge.patching import adopt
@@ -127,10 +127,10 @@ def _is_plain(value: Any) -> bool:
 
 def _aware_of_subclasses(name: str) -> Callable[..., Any]:
     plain, stock = getattr(Common, name), getattr(dist.ProcessGroup, name)
-    positional, read = by_position(name, plain), READERS.get(name)
+    positional, repeat = by_position(name, plain), repeating(name)
 
     def method(self: PluginProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        if read and (work := repeat(self._group, read, 0, args, kwargs)) is not MISS:
+        if repeat and (work := repeat(self._group, args, kwargs)) is not MISS:
             return work
         given = positional(args, kwargs) if kwargs else args
         if all(map(_is_plain, given[:2])) and not _count_modes() and not _is_included(_PRE_DISPATCH):

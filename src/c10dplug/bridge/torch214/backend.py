@@ -15,7 +15,7 @@ from c10dplug.bridge.common import registry
 from c10dplug.bridge.common.backend import Common, registry_tensors
 from c10dplug.bridge.common.calls import collective_methods
 from c10dplug.bridge.common.overloads import by_position
-from c10dplug.bridge.common.repeats import MISS, READERS, repeat
+from c10dplug.bridge.common.repeats import MISS, repeating
 from c10dplug.bridge.common.work import Work
 from c10dplug.bridge.dynamo import hide, hide_methods
 from c10dplug.runtime.group import Group
@@ -93,10 +93,10 @@ class PluginBackend(Common, c10d.Backend):
 def _taking_keywords(name: str) -> Callable[..., Any]:
     """C++ passes arguments by position, but a program may call the backend itself."""
     plain = getattr(Common, name)
-    positional, read = by_position(name, plain), READERS.get(name)
+    positional, repeat = by_position(name, plain), repeating(name)
 
     def method(self: PluginBackend, *args: Any, **kwargs: Any) -> Any:
-        if read and (work := repeat(self._group, read, 0, args, kwargs)) is not MISS:
+        if repeat and (work := repeat(self._group, args, kwargs)) is not MISS:
             return self._hand_over(work)
         return plain(self, *(positional(args, kwargs) if kwargs else args))
 

@@ -7,10 +7,11 @@ skips the dispatcher, which costs as much as all the rest.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from c10dplug.bridge.common import registry
-from c10dplug.bridge.common.repeats import MISS, READERS, repeat
+from c10dplug.bridge.common.repeats import MISS, repeating
 from c10dplug.bridge.patching import is_ours
 from c10dplug.bridge.torch214.backend import PluginBackend, issued
 from c10dplug.runtime.process.signals import held
@@ -19,15 +20,19 @@ from c10dplug.runtime.process.signals import held
 _backends: dict[int, PluginBackend | None] = {}
 
 
-def unwrap(stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-    try:
-        backend = _backends[id(group)]
-    except KeyError:
-        backend = _note(group, _only_backend(group))
-    read = backend is not None and READERS.get(stock.__name__)
-    if read and (work := repeat(backend._group, read, 1, args, kwargs)) is not MISS:  # type: ignore[union-attr]
-        return work
-    return _through_cpp(stock, group, args, kwargs)
+def unwrapping(stock: Any) -> Callable[..., Any]:
+    repeat = repeating(stock.__name__)
+
+    def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            backend = _backends[id(group)]
+        except KeyError:
+            backend = _note(group, _only_backend(group))
+        if repeat and backend is not None and (work := repeat(backend._group, args, kwargs)) is not MISS:
+            return work
+        return _through_cpp(stock, group, args, kwargs)
+
+    return method
 
 
 @held  # pybind looks for signals while it finds our method, and leaks the caller's frames if a handler raises there.

@@ -5,6 +5,7 @@ from c10dplug.bridge.patching import (
     FROM_2_14,
     GROUP,
     PYTHON,
+    CollectiveMethod,
     Function,
     GroupKernels,
     GroupMethod,
@@ -49,11 +50,11 @@ PATCHES = (
         needs=("torch.distributed._functional_collectives.AsyncCollectiveTensor.trigger_wait",),
     ),
     Patch(
-        GroupMethod(*names_in(GROUP, *RETURN_A_WORK), label="The methods of `ProcessGroup` that return a work"),
+        CollectiveMethod(*names_in(GROUP, *RETURN_A_WORK), label="The methods of `ProcessGroup` that return a work"),
         ONLY_2_14_AND_2_15,
         "The C++ wrapper around a Python work never reports completion, loses the source rank and stays in the "
         "registry. The caller gets the work itself, and a repeated call skips the dispatcher",
-        "torch214.holders.unwrap",
+        "torch214.holders.unwrapping",
     ),
     Patch(
         GroupMethod(*names_in(GROUP, "register_pre_hook", "register_post_hook")),

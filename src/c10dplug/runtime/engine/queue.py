@@ -28,6 +28,8 @@ _MOST_SIDE_BY_SIDE = 16  # In the line, where each is compared with all the othe
 class Lone:
     """What a planned call puts in the line in place of an operation."""
 
+    __slots__ = "arguments", "driver", "entry", "fence", "handle", "is_async", "operation", "plan", "tensors", "ticket"
+
     plan: Plan
     tensors: Tensors
     arguments: Arguments
@@ -35,9 +37,9 @@ class Lone:
     entry: Entry
     ticket: int
     driver: int  # 0 while it is parked, or has no handle because it waits for its turn.
-    handle: Any = None
-    fence: Any = None
-    operation: Operation | None = None  # Once something has needed one.
+    handle: Any
+    fence: Any
+    operation: Operation | None  # Once something has needed one.
 
     def let_go(self) -> None:
         """Its operation has all this from now on."""
@@ -93,7 +95,8 @@ class Queue:
 
     def join_line(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool) -> Lone | None:
         """Return None if the call has to be an operation. The caller is its driver, unless it has to wait its turn."""
-        with self.lock:
+        self.lock.acquire()  # Here and in `leave_line`, `with` would be a twentieth of the call's cost.
+        try:
             if self._health.phase is not _OPEN or running.turn or self.callbacks.in_hooks:  # It may be deferred.
                 return None
             if self._streams or not (self.line or self._slot or self._pending):
@@ -105,10 +108,13 @@ class Queue:
             lone = Lone()
             lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
             lone.is_async, lone.driver = is_async, driver
+            lone.handle = lone.fence = lone.operation = None
             lone.entry = self.log.add(plan.form, self._number(plan.is_collective), plan.message)
             lone.ticket = self.last_ticket
             self.line.append(lone)
             return lone
+        finally:
+            self.lock.release()
 
     def _can_follow(self, plan: Plan, tensors: Tensors) -> bool:
         """Say whether the order would only have a collective take its turn, or else start it at once."""
@@ -147,15 +153,18 @@ class Queue:
     def leave_line(self, lone: Lone) -> bool:
         """Return False if it has to end as an operation. After a long pause, that asks the peers."""
         now, ends, kind = monotonic(), self.last_ends, lone.plan.is_collective
-        with self.lock:
-            if lone.operation is not None or self._health.phase is not _OPEN or now - ends[kind] > self.long_pause:
+        self.lock.acquire()
+        try:
+            if lone.operation is not None or self.line[0] is not lone:  # Collectives end in the order issued.
                 return False
-            if self.line[0] is not lone:  # Collectives end in the order issued.
+            if self._health.phase is not _OPEN or now - ends[kind] > self.long_pause:
                 return False
             self.line.popleft()
             ends[kind], lone.entry.ended = now, time_ns()
             lone.tensors, lone.arguments, lone.handle = (), (), None
             return True
+        finally:
+            self.lock.release()
 
     def first_to_hold_up_others(self) -> int:
         """Return the ticket of a call that a helper may have to drive, or 0."""

@@ -63,20 +63,21 @@ class Plan:
         return operation
 
 
-def _arguments_of(hook: str, constants: Arguments, tensors: Tensors, rank: int) -> Callable[..., Arguments | None]:
-    if not tensors:
-        return lambda: constants
-    flat = _flattener(tensors[0])
+def _arguments_of(hook: str, constants: Arguments, like: Tensors, rank: int) -> Callable[[Tensors], Arguments | None]:
+    if not like:
+        return lambda _: constants
+    flat = _flattener(like[0])
     if hook == "gather":  # On any rank but the root, and likewise scatter.
-        return lambda input: (None, flat(input), *constants)
+        return lambda tensors: (None, flat(tensors[0]), *constants)
     if hook == "scatter":
-        return lambda output: (flat(output), None, *constants)
-    if len(tensors) == 1:
-        return lambda tensor: (flat(tensor), *constants)
-    flat_input, output_bytes, input_bytes = _flattener(tensors[1]), tensors[0].nbytes, tensors[1].nbytes
+        return lambda tensors: (flat(tensors[0]), None, *constants)
+    if len(like) == 1:
+        return lambda tensors: (flat(tensors[0]),) + constants  # noqa: RUF005  # Unpacking makes a list first.
+    flat_input, output_bytes, input_bytes = _flattener(like[1]), like[0].nbytes, like[1].nbytes
     own_block = rank * input_bytes if hook == "all_gather" else None
 
-    def apart(output: torch.Tensor, input: torch.Tensor) -> Arguments | None:
+    def apart(tensors: Tensors) -> Arguments | None:
+        output, input = tensors
         offset = input.data_ptr() - output.data_ptr()
         if -input_bytes < offset < output_bytes and offset != own_block:
             return None
@@ -87,5 +88,6 @@ def _arguments_of(hook: str, constants: Arguments, tensors: Tensors, rank: int) 
 
 def _flattener(like: torch.Tensor) -> Any:
     """Return what `alias` does for tensors of this layout."""
-    shape = (like.numel(),)
-    return attrgetter("data") if like.stride() == (1,) else lambda each: each.data.as_strided(shape, (1,))
+    if like.stride() == (1,):
+        return attrgetter("data")
+    return alias if like.numel() == 1 else lambda each: each.data.view(-1)  # A single element would keep its stride.

@@ -44,14 +44,16 @@ Form = tuple[str, Sizes, Sizes]
 class Entry:
     """A collective or a message. It refers to no tensor."""
 
+    __slots__ = "created", "ended", "form", "log", "number", "route", "sequence", "thread"
+
     log: Log
     form: Form
     number: int  # Among all entries.
     sequence: int
     thread: int
     created: int
-    ended = 0  # When it succeeded.
-    route: tuple[int | None, int] | None = None  # Of a message: its peer, and its place among those in that direction.
+    ended: int  # When it succeeded, or 0.
+    route: tuple[int | None, int] | None  # Of a message: its peer, and its place among those in that direction.
 
 
 class Log:
@@ -72,8 +74,9 @@ class Log:
         entry = Entry()
         entry.log, entry.form, entry.sequence = self, form, sequence
         entry.number, entry.thread, entry.created = next(_numbers), get_ident(), time_ns()
+        entry.ended = 0
         if message is None:
-            self.latest = entry.number, sequence
+            entry.route, self.latest = None, (entry.number, sequence)
         else:
             entry.route = self._next_on_route(message.outgoing, message.peer)
         self._append(entry)
