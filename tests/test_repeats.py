@@ -205,6 +205,9 @@ def _overloads(rank):
         works = group.allreduce(tensor.fill_(1), dist.ReduceOp.SUM), backend._allgather_base(output, tensor, None)
         assert all(work.wait() for work in works) and output.tolist() == [[2] * 4]
         assert backend.allreduce(tensor, dist.AllreduceOptions()).get_future().wait()[0].tolist() == [[4, 4]]
+        (group.recv if rank else group.send)([tensor], 1 - rank, 3).wait()
+        with pytest.raises(TypeError):
+            group.send([tensor], 1 - rank, opts=3)
 
 
 def test_overloads_may_be_repeated():
@@ -333,6 +336,38 @@ def _leaves_a_burst(rank, waited):
 @pytest.mark.parametrize("waited", [0, 1, 2])
 def test_repeated_calls_take_their_turns_though_nobody_waits(waited):
     run_ranks(_leaves_a_burst, waited, backend="handles-interruptible")
+
+
+def _waits_in_inference_mode(rank):
+    for _ in range(10):
+        first, second = burst(tensors := [ones(4), ones(4)])
+        with torch.inference_mode():
+            first.wait()
+        assert second.wait() and torch.cat(tensors).eq(2).all()
+
+
+def test_a_waiters_inference_mode_does_not_reach_the_next_hook():
+    run_ranks(_waits_in_inference_mode, backend="lingering", size=1)
+
+
+def _promotes_slowly(rank):
+    def promote(lone):
+        thread.start()
+        thread.join(0.2)
+        return stock(lone)
+
+    warm_up()
+    watchdog.groups, queue, seen = [], backend_of()._group.queue, []
+    work, thread = burst([ones(4)])[0], threading.Thread(target=lambda: seen.append(queue.is_empty()))
+    stock, queue._promote = queue._promote, promote
+    queue.promote_all()
+    thread.join()
+    assert seen == [False] and work.wait()
+
+
+def test_a_call_that_is_becoming_an_operation_counts_as_pending():
+    """Or `destroy_process_group` would not wait for it."""
+    run_ranks(_promotes_slowly, backend="in-flight")
 
 
 def _burst_fails(rank):

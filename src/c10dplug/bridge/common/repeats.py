@@ -137,7 +137,7 @@ def repeating(name: str) -> Callable[[Group, tuple[Any, ...], dict[str, Any]], W
         if group.batches.open or in_flight_context() or profiler._is_profiler_enabled or is_thread_profiled():
             return MISS
         if kwargs:
-            if list(kwargs) != ["opts"]:
+            if read is _message or list(kwargs) != ["opts"]:
                 return MISS
             args = (*args, kwargs["opts"])
         try:

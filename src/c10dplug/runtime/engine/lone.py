@@ -81,7 +81,7 @@ class LoneCalls:
         else:
             if not is_ready or not queue.leave_line(lone):
                 self._go_on(lone, self._nothing_left if is_ready else handle, False)
-            elif queue.line and (following := queue.claim_to_start(_suits_this_thread)):
+            elif queue.line and (following := queue.claim_to_start(torch.is_inference_mode_enabled())):
                 self._start(following, following.arguments, False)
         return lone.operation is None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable
 from threading import get_ident
 from time import monotonic, time_ns
 from typing import Any
@@ -36,10 +35,14 @@ class Lone:
     is_async: bool
     entry: Entry
     ticket: int
-    driver: int  # 0 while it is parked, or has no handle because it waits for its turn.
+    driver: int  # 0 while it is parked or awaits its turn.
     handle: Any
     fence: Any
     operation: Operation | None  # Once something has needed one.
+
+    @property
+    def awaits_its_turn(self) -> bool:
+        return not self.driver and self.handle is None
 
     def let_go(self) -> None:
         """Its operation has all this from now on."""
@@ -135,17 +138,17 @@ class Queue:
 
     def claim_parked(self, lone: Lone) -> bool:
         with self.lock:
-            if lone.driver or lone.handle is None or self.line[0] is not lone:
+            if lone.operation is not None or lone.driver or lone.handle is None or self.line[0] is not lone:
                 return False
             lone.driver = get_ident()
             return True
 
-    def claim_to_start(self, suits: Callable[[Plan], bool]) -> Lone | None:
-        """Return the call whose turn has come, if the caller may drive it."""
+    def claim_to_start(self, inference: bool) -> Lone | None:
+        """Return the call whose turn has come, if the caller's mode gives its hook the right kind of scratch tensor."""
         with self.lock:
-            if not self.line or (first := self.line[0]).driver or first.handle is not None:
+            if not self.line or not (first := self.line[0]).awaits_its_turn:
                 return None
-            if self._health.phase is not _OPEN or not suits(first.plan):
+            if self._health.phase is not _OPEN or first.plan.inference != inference:
                 return None
             first.driver = get_ident()
             return first
@@ -171,7 +174,7 @@ class Queue:
         with self.lock:
             if self.order.due:
                 return self.order.due[0].ticket
-            return self.line[0].ticket if self.line and not self.line[-1].driver and self.line[-1].handle is None else 0
+            return self.line[0].ticket if self.line and self.line[-1].awaits_its_turn else 0
 
     def has_only_new_calls(self) -> bool:
         """Say whether all that is in flight is on a stream, and too new to need a clock."""
@@ -192,11 +195,12 @@ class Queue:
 
     def _promote_line(self, last: Lone) -> None:
         while last.operation is None:
-            operation = self._promote(self.line.popleft())
-            if self._streams or self.line or self._pending:
+            operation = self._promote(self.line[0])
+            if self._streams or len(self.line) > 1 or self._pending:
                 self._enter(operation)
             else:
                 self._slot = operation
+            self.line.popleft()  # Last, since `pending` looks without the lock.
             if operation.state is QUEUED and not operation.driver and not operation.blockers:
                 self.order.due.append(operation)
 
@@ -244,7 +248,7 @@ class Queue:
 
     @property
     def pending(self) -> OrderedDict[Operation, None]:
-        if self._slot or self.line:
+        if self.line or self._slot:  # In the order in which a call moves.
             self.promote_all()
         return self._pending
 
