@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -27,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:barrier... using the device unde
 from_2_14 = pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
 HANDLED = {"C10DPLUG_HANDLE_FAILURES": "1"}
 MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+SHRINK_ABORT = getattr(dist.distributed_c10d, "SHRINK_ABORT", None)
 ENDING = "ending the process, so that no unfinished result is used"
 
 
@@ -55,10 +57,10 @@ def slow_down_the_store():
     poller._read = lambda store: (time.sleep(0.7), read(store))
 
 
-def all_are_idle(rank, groups):
+def all_are_idle(rank, groups, device="demo"):
     for group in groups:
         if group != dist.GroupMember.NON_GROUP_MEMBER:
-            total("demo", group)
+            total(device, group)
             eventually(backend_of(group)._group.queue.is_empty)
     post(f"idle {rank}")
     for peer in range(dist.get_world_size()):
@@ -330,6 +332,31 @@ def test_a_peer_that_has_closed_a_captured_group_has_confirmed():
     run_simulated(_aborts_after_graphs)
 
 
+def _destroys_during_a_replay(rank):
+    total(group=(group := dist.new_group()))
+    tensor = torch.ones(1, device="cuda")
+    if rank == 0:
+        await_post("replayed")
+        time.sleep(1)
+        torch.cuda._sleep(3_000_000_000)
+        dist.all_reduce(tensor, group=group)
+        return group.abort()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor, group=group)
+    graph.replay()
+    post("replayed")
+    del graph
+    dist.destroy_process_group(group)
+    print("the program went on", tensor.item(), flush=True)
+
+
+@needs_stand_in
+def test_a_group_is_not_closed_while_a_replay_may_be_in_flight(capsys):
+    run_simulated(_destroys_during_a_replay, silent_peers=True, exit_codes={1: 1})
+    output = capsys.readouterr().out
+    assert ENDING in output and "the program went on" not in output
+
+
 def _late(rank, ending, folder):
     total("demo")
     if rank == 0:
@@ -469,7 +496,7 @@ def _aborts_a_chain(rank, folder, order, way):
     if way == "all":
         dist.distributed_c10d._abort_process_group()
     else:
-        groups[2].abort() if way == "one" else dist.shrink_group([1], group=groups[2])
+        groups[2].abort() if way == "one" else dist.shrink_group([1], groups[2], SHRINK_ABORT)
         with pytest.raises(dist.DistBackendError, match=r"the abort of group .* may have spoiled its input"):
             dist.destroy_process_group(groups[1])
     store.set("aborted", "")
@@ -509,6 +536,111 @@ def _aborts_at_one_remove(rank, folder):
 def test_an_abort_releases_no_garbage_through_two_other_groups(tmp_path):
     run_on_demo(_aborts_at_one_remove, tmp_path, size=3, exit_codes={0: 0, 1: 0, 2: 1})
     assert not list(tmp_path.iterdir())
+
+
+def _aborts_too_late(rank, folder):
+    first, second = groups = [dist.new_group([0, peer]) for peer in (2, 1)]
+    all_are_idle(rank, groups)
+    tensor, has_failed = torch.ones(1, device="demo"), threading.Event()
+    if rank == 0:
+        await_post("issued")
+        expire_soon(first)
+        backend_of(first).register_abort_hook(0, lambda: (has_failed.set(), time.sleep(0.3)))
+        for group in groups:
+            dist.all_reduce(tensor, group=group)
+        has_failed.wait()
+        first.abort()
+    elif rank == 1:
+        dist.all_reduce(tensor, group=second)
+        post("issued")
+        Path(folder, "checkpoint").write_text(str(tensor.item()))
+    else:
+        eventually(lambda: backend_of(first).get_error().name != "SUCCESS")
+    os._exit(0)
+
+
+@needs_demo
+def test_an_abort_after_the_failure_does_not_spare_the_process(tmp_path):
+    run_on_demo(_aborts_too_late, tmp_path, size=3, exit_codes={0: 1, 1: 1, 2: 0})
+    assert not list(tmp_path.iterdir())
+
+
+def _two_abort_while_a_third_is_paused(rank, folder):
+    """Rank 2 is only in the second group, which on rank 0 is behind the first."""
+    first, second = dist.new_group([0, 1]), dist.new_group([0, 2])
+    all_are_idle(rank, [first, second], "cuda")
+    tensor = torch.ones(1, device="cuda")
+    if rank == 2:
+        dist.all_reduce(tensor, group=second)
+        post("issued")
+        ctypes.PyDLL(None).sleep(5)  # It keeps the GIL.
+        if (result := tensor.item()) != 3:
+            Path(folder, "checkpoint").write_text(str(result))
+        os._exit(1)  # The failure may or may not have found its call finished.
+    await_post("issued")
+    if rank == 1:
+        torch.cuda._sleep(3_000_000_000)
+    for group in (first,) if rank else (first, second):
+        dist.all_reduce(tensor, group=group)
+    backend_of(first)._group.spare_the_process()  # So that neither is ended by the other's abort.
+    post(f"ready {rank}")
+    await_post(f"ready {1 - rank}")
+    first.abort()
+    post(f"aborted {rank}")
+    await_post(f"aborted {1 - rank}")
+    os._exit(0)
+
+
+@needs_stand_in
+def test_no_rank_aborts_before_the_peers_of_the_groups_behind_know(tmp_path):
+    run_simulated(
+        _two_abort_while_a_third_is_paused, tmp_path, size=3, silent_peers=True, exit_codes={0: 0, 1: 0, 2: 1}
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def _shrinks_early(rank):
+    """One device is behind by more than a retiring group's patience, and another group's call follows."""
+    from torch_demo.controls import launch
+
+    all_are_idle(rank, [group := dist.new_group(), None])
+    tensor = torch.ones(1, device="demo")
+    if rank == 1:
+        launch(lambda: time.sleep(2))
+    for each in group, None:
+        dist.all_reduce(tensor, group=each)
+    if rank < 2:
+        assert total("demo", dist.shrink_group([2], group)) == 2
+    assert tensor.item() == 9 and total("demo") == 3
+
+
+@needs_demo
+@from_2_14
+def test_shrinking_a_plain_group_lets_its_calls_finish():
+    run_on_demo(_shrinks_early, size=3)
+
+
+def _shrinks_with_receives_pending(rank):
+    all_are_idle(rank, groups := [None, dist.new_group()])
+    tensor = torch.ones(1, device="demo")
+    for group in groups if rank else ():  # The first message connects.
+        (dist.recv if rank == 1 else dist.send)(tensor, 3 - rank, group)
+        eventually(backend_of(group)._group.queue.is_empty)
+    if rank == 2:
+        eventually(lambda: backend_of().get_error().name != "SUCCESS")
+        os._exit(0)
+    if rank == 1:
+        works = [dist.irecv(tensor.clone(), 2, group) for group in groups]
+    else:
+        eventually(lambda: backend_of().get_error().name != "SUCCESS")
+    dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
+    assert total("demo") == 2 and (rank == 0 or not any(work.is_success() for work in works))
+
+
+@needs_demo
+@from_2_14
+def test_shrinking_the_default_group_aborts_all_groups_together():
+    run_on_demo(_shrinks_with_receives_pending, size=3, exit_codes={2: 0})
 
 
 def _one_moves_on(rank):

@@ -286,8 +286,12 @@ class Group:
     def abort(self) -> None:
         self.closing.abort()
 
+    def finish_unless_spared(self) -> None:
+        """Wait for the calls that `retire` could not cut short."""
+        self.closing.finish_unless_spared()
+
     def retire(self, reason: str) -> None:
-        """Close a group that another replaces, without waiting for peers."""
+        """Close a group that another replaces."""
         self.closing.retire(reason)
 
     def shutdown(self, since: float | None) -> BaseException | None:

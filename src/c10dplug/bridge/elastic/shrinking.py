@@ -26,7 +26,14 @@ def shrink_group(
     _python._validate_shrink_inputs(ranks_to_exclude, shrink_flags)
     facts = _python._prepare_shrink_target_group(group)
     excluded = _python._validate_and_process_excluded_ranks(ranks_to_exclude, facts)
+    # Old ranks mean nothing in a new default group.
+    doomed = list(_python._world.pg_names) if parent is dist.GroupMember.WORLD else [parent]
+    groups = [each._group for listed in doomed for each in backends_in(listed)]
+    for each in groups:  # Before the ranks meet, since after that a peer may abort any of them.
+        each.spare_the_process() if shrink_flags & _python.SHRINK_ABORT else each.finish_unless_spared()
     child = backend.shrink(excluded, shrink_flags, pg_options)
+    for each in groups:
+        each.retire("it was closed by shrink_group")
     return _replace(parent, child)
 
 
@@ -42,10 +49,7 @@ def _replace(parent: Any, backend: Any) -> Any:
     name, pairs = world.pg_map[parent][0], world.pg_backend_config[parent].split(",")
     config = next(pair for pair in pairs if pair.startswith(f"{context.device.type}:"))
     group = named(group_around(backend), backend, "default:shrunken" if is_default else f"{parent.group_name}:shrunk")
-    for doomed in list(world.pg_names) if is_default else [parent]:  # Old ranks mean nothing in a new default group.
-        for each in backends_in(doomed):
-            each._group.retire("it was closed by shrink_group")
-    _python._abort_process_group(parent)  # Unlike destroying, this waits for no peer.
+    _python._abort_process_group(parent)  # Destroying would wait for the peers' libraries.
     if is_default:
         _python._update_default_pg(group)
         renewal.forget_meshes()

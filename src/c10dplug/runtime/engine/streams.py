@@ -30,7 +30,7 @@ from c10dplug.runtime.operation import FAILED, Operation, Tensors
 from c10dplug.runtime.plan.plans import Arguments, Plan
 from c10dplug.runtime.process import captures
 from c10dplug.runtime.process.signals import held
-from c10dplug.runtime.process.threads import NoThread, Recurring, call_bounded, wait_until
+from c10dplug.runtime.process.threads import Late, NoThread, Recurring, call_bounded, wait_until
 from c10dplug.runtime.process.variables import waits_block
 from c10dplug.signatures import signature_of
 
@@ -262,6 +262,22 @@ class StreamExecutor:
             self.retire_now()
         with self._queue.lock:
             return list(self._queue.pending)
+
+    def await_replays(self) -> None:
+        """Nothing tells us of a graph's replay, so this waits for all of the device."""
+        health, limit, device = self._health, self._queue.timeout, self._usual_device
+
+        def synchronize() -> None:
+            with captures.kept_still(self._info.device) as may_query, on_device(device):
+                if may_query and not captures.is_under_way():  # That would fail, and began with a synchronisation.
+                    getattr(torch.get_device_module(device), "synchronize", torch.accelerator.synchronize)()
+
+        try:
+            call_bounded(synchronize, limit, gives_up=lambda: health.failure, surely=True)
+        except Late:
+            health.time_out(f"the replays of its graphs timed out after {limit:g} s")
+        except Exception as error:
+            health.report(f"the device reported {summary(error)}", error)
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""

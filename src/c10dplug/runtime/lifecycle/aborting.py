@@ -90,6 +90,14 @@ class StreamAborter(Aborter):
         return self._variables_spare or self._health.is_handled
 
     @property
+    def spares_the_process(self) -> bool:
+        return self._is_handled or self.ordered is not None
+
+    @property
+    def _needs_confirmations(self) -> bool:
+        return bool(self.ordered) and not self._is_handled and self._may_have_kernels
+
+    @property
     def _may_have_kernels(self) -> bool:
         return bool(self._queue.pending or self._queue.has_graphs)
 
@@ -97,21 +105,25 @@ class StreamAborter(Aborter):
 
     def order(self, reason: str) -> None:
         """A group that may send what this abort releases goes with it, as the program cannot take that call back."""
-        doomed = [self] if self._health.phase in (Phase.OPEN, Phase.DRAINING) and not self._is_handled else []
-        for each in doomed:  # It grows, since the abort of those releases more.
-            if (since := each._executor.blocks_program_since()) < math.inf:
-                spared = [other for other in self._of_all_groups() if other not in doomed and not other.ordered]
-                doomed += [other for other in spared if other._executor.sends_after(since)]
-        for other in doomed[1:]:
-            other.ordered = f"the abort of group {self._connection.context.name!r} may have spoiled its input"
-        super().order(reason)
+        if self._health.phase not in (Phase.OPEN, Phase.DRAINING):  # It comes too late to change anything.
+            return
+        with self._deciding:
+            doomed = [] if self._is_handled else [self]
+            for each in doomed:  # It grows, since the abort of those releases more.
+                if (since := each._executor.blocks_program_since()) < math.inf:
+                    spared = [other for other in self._of_all_groups() if other not in doomed and not other.ordered]
+                    doomed += [other for other in spared if other._executor.sends_after(since)]
+            for other in doomed[1:]:
+                other.ordered = f"the abort of group {self._connection.context.name!r} may have spoiled its input"
+            super().order(reason)
 
     def _decide_together(self) -> None:
         """What one abort releases may be the input of another group's kernel, so the peers of all are told first.
 
         They are told at once, too, since the store's host may be about to exit.
         """
-        ordered = [each for each in self._of_all_groups() if each.ordered]
+        with self._deciding:  # An order that has begun is complete by now.
+            ordered = [each for each in self._of_all_groups() if each.ordered]
         others = [each for each in ordered if each is not self] if self in ordered else []
         for other in others:
             other.carry_out_order()
@@ -161,14 +173,15 @@ class StreamAborter(Aborter):
         remedy = f"To get an error instead, set {HANDLE_FAILURES}=1"
         if self._executor.first_calls.has_programs_memory and self._has_unfinished_results():
             return "A call that is connecting may yet write, and had no room for copies"
-        if not (self._is_handled or self.ordered) and self._has_unfinished_results():
+        if not self.spares_the_process and self._has_unfinished_results():
             return remedy
         for link in self._connection.links:  # Before a peer learns that it may abort.
             link.comparison.spare_the_device()
-        if has_to_ask := self.ordered and not self._is_handled and self._may_have_kernels:
+        if has_to_ask := self._needs_confirmations:
             self.confirmations.keep()  # Once the group has a notice, any rank may delete its keys.
         self._tell_peers(failure)
-        self.confirmations.confirm()
+        together = [each for each in self._of_all_groups() if has_to_ask and each._needs_confirmations]
+        self.confirmations.confirm([each.confirmations for each in together])
         if has_to_ask and (silence := self.confirmations.await_peers()):
             return f"{silence}, so the peers cannot be told before the abort. {remedy} on all ranks"
         return None

@@ -110,7 +110,7 @@ class Closing:
             return False
 
         wait_until(lambda: not queue.callbacks.deferred or health.failure)  # The callbacks before them may issue more.
-        self.close(Policy(stops_waiting, queue.timeout))
+        self.close(Policy(stops_waiting, queue.timeout, self._await_replays))
         self._dump.let_peers_dump()
         return health.untold_error()
 
@@ -138,8 +138,20 @@ class Closing:
             pool.run_surely(lambda: self.shutdown(None))
 
     @held
+    def finish_unless_spared(self) -> None:
+        """With streams a result is used before it is there, so only a program that expects failures may lose it."""
+        if isinstance(self._aborter, StreamAborter) and not self._aborter.spares_the_process:
+            self._await_operations(bool)
+            self._await_replays()
+            self._health.settle()
+
+    def _await_replays(self) -> None:
+        if isinstance(self._executor, StreamExecutor) and self._queue.has_graphs and self._health.failure is None:
+            self._executor.await_replays()
+
+    @held
     def retire(self, reason: str) -> None:
-        """Close a group that another replaces. Peers may be dead, so every wait is short.
+        """Close a group that another replaces. Peers may be dead, so every wait is short where that is safe.
 
         An idle group closes in good order, which spares a peer that is still inside the last collective. A device's
         library may close only together with its peers, so it is aborted.
@@ -151,6 +163,7 @@ class Closing:
                 self._aborter.carry_out_order()
 
         if os.getpid() == self._process:
+            self.finish_unless_spared()
             self._health.why_closed, self._aborter.is_retired = reason, True
             self._aborter.order(reason)
             deadline = time.monotonic() + _RETIRING_SECONDS
@@ -178,15 +191,8 @@ class Closing:
 
     def close(self, policy: Policy) -> None:
         health, queue = self._health, self._queue
-
-        def has_waited() -> bool:
-            if not queue.pending or health.failure is not None:
-                return True
-            self._executor.check()
-            return policy.stops_waiting()
-
         queue.stop_admitting()
-        wait_until(has_waited)
+        self._await_operations(policy.stops_waiting)
         policy.after_waiting()
         if isinstance(self._aborter, StreamAborter) and health.phase is Phase.DRAINING:
             self._monitor.check_now()  # The last operation may have failed since, or a peer's abort has released it.
@@ -196,6 +202,15 @@ class Closing:
         self._is_drained = True
         if health.failure is not None or not queue.pending:
             self._await_freeing(policy.seconds)
+
+    def _await_operations(self, stops_waiting: Callable[[], bool]) -> None:
+        def has_waited() -> bool:
+            if not self._queue.pending or self._health.failure is not None:
+                return True
+            self._executor.check()
+            return stops_waiting()
+
+        wait_until(has_waited)
 
     def _await_freeing(self, seconds: float) -> None:
         """After a failure the plugin may be stuck for good, and it is freed whenever its last call returns."""

@@ -6,7 +6,8 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from c10dplug.hookspec import GroupContext
@@ -19,20 +20,25 @@ _POLLS = 40  # Ten seconds, counted so that a pause of this process takes none o
 
 
 class Confirmations:
-    """A list in the store. Each rank adds a line that names its process, and later one that says that it is safe."""
+    """A list in the store. Each rank adds a line that names its process, and later one that says that it is safe.
+
+    That line also names the groups into which the rank may pass what an abort releases. Their ranks count too.
+    """
 
     def __init__(self, notices: Notices, context: GroupContext) -> None:
-        self._notices = notices
-        self._key, self._kept = key_of(notices.token, "confirmations"), key_of(notices.token, KEPT_UNTIL)
-        self._rank, self._ranks = context.global_ranks[context.rank], context.global_ranks
-        self._has_confirmed, self._safe = False, {self._rank}
-        self._add([own_place(), os.getpid()])
+        self._notices, self._kept = notices, key_of(notices.token, KEPT_UNTIL)
+        self._rank, self._size = context.global_ranks[context.rank], context.size
+        self._has_confirmed = False
+        self._sizes = {notices.token: context.size}  # Of the groups that count, by their tokens.
+        self._safe: defaultdict[str, set[int]] = defaultdict(set, {notices.token: {self._rank}})
+        self._unsafe = {(notices.token, rank) for rank in context.global_ranks}
+        self._add([own_place(), os.getpid()], {})
 
-    def confirm(self) -> None:
+    def confirm(self, behind: Sequence[Confirmations] = ()) -> None:
         """Say that no unfinished result can do harm here: the group or the process ends, or the program is told."""
         if not self._has_confirmed:
             self._has_confirmed = True
-            self._add(None)
+            self._add(None, {each._notices.token: each._size for each in behind if each._size > 1})
 
     def keep(self) -> None:
         """Have no rank delete the list until `await_peers` has returned."""
@@ -45,24 +51,35 @@ class Confirmations:
         """
         for _ in range(_POLLS):
             self._notices.send(self._read)
-            if not (silent := [rank for rank in self._ranks if rank not in self._safe]):
+            if not self._unsettled():
                 self._post(lambda store: store.set(self._kept, "0"))  # Not every store can delete.
                 return None
             if self._notices.is_store_lost:
                 break
             time.sleep(POLL_SECONDS)
+        silent = sorted({rank for token, rank in self._unsafe.copy() if rank not in self._safe[token]})
         return "The store does not answer" if self._notices.store_error else f"Ranks {silent} do not answer"
 
-    def _add(self, process: object) -> None:
-        self._post(lambda store: store.append(self._key, json.dumps([self._rank, process]) + "\n"))
+    def _unsettled(self) -> list[str]:
+        return [token for token, size in self._sizes.copy().items() if len(self._safe[token]) < size]
+
+    def _add(self, process: object, behind: dict[str, int]) -> None:
+        line = json.dumps([self._rank, process, behind]) + "\n"
+        self._post(lambda store: store.append(key_of(self._notices.token, "confirmations"), line))
 
     def _post(self, request: Callable[[Any], object]) -> None:
-        if len(self._ranks) > 1:  # Without the group's first key, one of these would outlive the others.
+        if self._size > 1:  # Without the group's first key, one of these would outlive the others.
             self._notices.send(lambda store: store.check([key_of(self._notices.token)]) and request(store))
 
     def _read(self, store: Any) -> None:
-        for line in peek(store, self._key).splitlines():
-            with contextlib.suppress(ValueError, TypeError, ImportError):  # A stray line, or no psutil.
-                rank, process = json.loads(line)
-                if process is None or Process(*process).has_died():
-                    self._safe.add(rank)
+        read: set[str] = set()
+        while token := next((each for each in self._unsettled() if each not in read), None):  # A list may name more.
+            read.add(token)
+            for line in peek(store, key_of(token, "confirmations")).splitlines():
+                with contextlib.suppress(ValueError, TypeError, AttributeError, ImportError):  # Stray, or no psutil.
+                    rank, process, behind = json.loads(line)
+                    self._sizes |= {other: int(size) for other, size in behind.items()}
+                    if process is None or Process(*process).has_died():
+                        self._safe[token].add(rank)
+                    else:
+                        self._unsafe.add((token, rank))

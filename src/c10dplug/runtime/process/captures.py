@@ -65,6 +65,10 @@ def kept_still(device_type: str) -> Iterator[bool]:
             _lock.notify_all()
 
 
+def is_under_way() -> bool:
+    return bool(_capturing)
+
+
 def reset_graphs() -> None:
     for graph in list(_captured):
         with contextlib.suppress(RuntimeError):
