@@ -61,6 +61,12 @@ PATCHES = (
     ),
     Patch(GraphMethod("capture_end"), ALL, "The same", "common.replacements.capture_end"),
     Patch(
+        GraphMethod("replay"),
+        ALL,
+        "A group must not close while its calls are being replayed. An event follows each graph that has any",
+        "common.replacements.replay",
+    ),
+    Patch(
         Method("torch._C.Future.wait"),
         ALL,
         "A plugin's futures complete in order, so a callback that waits for a later one has to let it pass. Only waits "

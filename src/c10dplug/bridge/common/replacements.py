@@ -68,3 +68,9 @@ def capture_begin(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
 def capture_end(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     with captures.edge(graph, begins=False):
         return stock(graph, *args, **kwargs)
+
+
+def replay(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    result = stock(graph, *args, **kwargs)
+    captures.note_replay(graph)
+    return result

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from functools import partial
 from time import monotonic
@@ -17,7 +17,7 @@ import torch
 
 from c10dplug.devices import Accelerator, accelerator_of, current_device, likely_device, on_device
 from c10dplug.runtime.engine.deadlines import Deadlines
-from c10dplug.runtime.engine.fences import Fence, Lanes
+from c10dplug.runtime.engine.fences import Fence, Lanes, Replays
 from c10dplug.runtime.engine.first_calls import FirstCalls
 from c10dplug.runtime.engine.lone import resumed
 from c10dplug.runtime.engine.queue import Lone, Queue
@@ -52,7 +52,7 @@ class StreamExecutor:
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
         self._notices, self._informed_until = connection.notices, monotonic() + NOTICE_SECONDS
-        self._lanes, self._enqueuing = Lanes(), threading.RLock()
+        self._lanes, self._replays, self._enqueuing = Lanes(), Replays(), threading.RLock()
         self._retiring = Recurring(self._retire_reached)  # Querying an event can block.
 
     # Lone calls
@@ -133,7 +133,8 @@ class StreamExecutor:
             self._notices.poll(STORE_SECONDS)
         accelerator = accelerator_of(self._device_of(operation))
         with self._enqueuing, accelerator.selected():
-            capturing = accelerator.is_capturing(current := accelerator.current_stream())
+            if capturing := accelerator.is_capturing(current := accelerator.current_stream()):
+                self._replays.follow_capture(accelerator)
             with queue.lock:
                 queue.admit(operation)
                 operation.driver = threading.get_ident()
@@ -264,32 +265,32 @@ class StreamExecutor:
             return list(self._queue.pending)
 
     def await_replays(self) -> None:
-        """Nothing tells us of a graph's replay, so this waits for all of the device."""
-        health, limit, device = self._health, self._queue.timeout, self._usual_device
-
-        def synchronize() -> None:
-            with captures.kept_still(self._info.device) as may_query, on_device(device):
-                if may_query and not captures.is_under_way():  # That would fail, and began with a synchronisation.
-                    getattr(torch.get_device_module(device), "synchronize", torch.accelerator.synchronize)()
-
+        """Give them the timeout, or fail the group."""
+        health, limit = self._health, self._queue.timeout
         try:
-            call_bounded(synchronize, limit, gives_up=lambda: health.failure, surely=True)
-        except Late:
-            health.time_out(f"the replays of its graphs timed out after {limit:g} s")
+            has_ended = self._device_gets_to(lambda: health.failure or self._replays.have_ended(), limit)
         except Exception as error:
             health.report(f"the device reported {summary(error)}", error)
+        else:
+            if not has_ended:
+                health.time_out(f"the replay of a graph timed out after {limit:g} s")
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""
         pending = list(self._queue.pending)
+        try:
+            return self._device_gets_to(lambda: all(map(self.has_finished, pending)), _FINISHING_SECONDS)
+        except Exception:
+            return False
 
-        def have_finished() -> bool:
+    def _device_gets_to(self, query: Callable[[], object], seconds: float) -> bool:
+        def is_there() -> object:
             with captures.kept_still(self._info.device) as may_query:
-                return may_query and all(map(self.has_finished, pending))
+                return may_query and query()
 
         try:
-            return call_bounded(lambda: wait_until(have_finished, _FINISHING_SECONDS), _FINISHING_SECONDS, surely=True)
-        except Exception:
+            return call_bounded(lambda: wait_until(is_there, seconds), seconds, surely=True)
+        except Late:
             return False
 
     def _retire_reached(self) -> None:

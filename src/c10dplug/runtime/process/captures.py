@@ -12,7 +12,7 @@ import gc
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,7 @@ _QUERY_SECONDS = 1.0
 _lock = threading.Condition()
 _capturing: weakref.WeakSet[object] = weakref.WeakSet()
 _captured: weakref.WeakSet[Any] = weakref.WeakSet()
+_listeners = weakref.WeakKeyDictionary[object, dict[Hashable, Callable[[], object]]]()
 _helpers = _edges = 0
 _collects = True
 
@@ -65,8 +66,15 @@ def kept_still(device_type: str) -> Iterator[bool]:
             _lock.notify_all()
 
 
-def is_under_way() -> bool:
-    return bool(_capturing)
+def after_replays(key: Hashable, listener: Callable[[], object]) -> None:
+    """Have `listener` called after each replay of the graphs that are being captured, once for each `key`."""
+    for graph in list(_capturing):
+        _listeners.setdefault(graph, {})[key] = listener
+
+
+def note_replay(graph: object) -> None:
+    for listener in _listeners.get(graph, {}).values():
+        listener()
 
 
 def reset_graphs() -> None:
