@@ -357,6 +357,51 @@ def test_a_group_is_not_closed_while_a_replay_may_be_in_flight(capsys):
     assert ENDING in output and "the program went on" not in output
 
 
+def _destroys_beside_a_receive(rank):
+    total(group=(group := dist.new_group()))
+    tensor, message = torch.ones(1, device="cuda"), torch.full((1,), rank + 0.0, device="cuda")
+    dist.send(message, 0) if rank else dist.recv(message, 1)  # The first one connects.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor, group=group)
+    graph.replay()
+    del graph
+    work = None if rank else dist.irecv(message, 1)
+    dist.destroy_process_group(group)
+    await_post("destroyed") if rank else post("destroyed")
+    dist.send(message + 6, 0) if rank else work.wait()
+    assert tensor.item() == 2 and (rank or message.item() == 7)
+
+
+@needs_stand_in
+def test_closing_a_captured_group_waits_for_nothing_but_its_replays():
+    run_simulated(_destroys_beside_a_receive)
+
+
+def _aborts_while_an_old_graph_lives(rank):
+    total(group=(old := dist.new_group()))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(torch.ones(1, device="cuda"), group=old)
+    backend_of(old)._group.spare_the_process()  # So that neither is ended by the other's abort.
+    all_are_idle(rank, [])
+    old.abort()
+    total(group=(new := dist.new_group()))  # This deletes the old group's keys.
+    if rank == 0:
+        await_post("idle")
+        dist.all_reduce(torch.ones(1, device="cuda"), group=new, async_op=True)
+        new.abort()
+        post("aborted")
+    else:
+        eventually(backend_of(new)._group.queue.is_empty)
+        post("idle")
+        await_post("aborted")
+    os._exit(graph is None)
+
+
+@needs_stand_in
+def test_an_abort_does_not_wait_for_a_group_that_was_aborted_before():
+    run_simulated(_aborts_while_an_old_graph_lives, exit_codes={0: 0, 1: 0})
+
+
 def _late(rank, ending, folder):
     total("demo")
     if rank == 0:
@@ -620,27 +665,36 @@ def test_shrinking_a_plain_group_lets_its_calls_finish():
     run_on_demo(_shrinks_early, size=3)
 
 
-def _shrinks_with_receives_pending(rank):
+def _shrinks_with_receives_pending(rank, first):
     all_are_idle(rank, groups := [None, dist.new_group()])
     tensor = torch.ones(1, device="demo")
     for group in groups if rank else ():  # The first message connects.
         (dist.recv if rank == 1 else dist.send)(tensor, 3 - rank, group)
         eventually(backend_of(group)._group.queue.is_empty)
+    post(f"connected {rank}")
+    await_post("connected 1")
+    await_post("connected 2")
     if rank == 2:
         eventually(lambda: backend_of().get_error().name != "SUCCESS")
+        await_post("shrunk")
         os._exit(0)
-    if rank == 1:
-        works = [dist.irecv(tensor.clone(), 2, group) for group in groups]
+    works = [dist.irecv(tensor.clone(), 2, group) for group in groups[first == 0 :] if rank == 1]
+    if rank == first:
+        await_post("waiting")
     else:
+        post("waiting")
         eventually(lambda: backend_of().get_error().name != "SUCCESS")
+    old_store = dist.distributed_c10d._get_default_store()
     dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
-    assert total("demo") == 2 and (rank == 0 or not any(work.is_success() for work in works))
+    assert total("demo") == 2 and not any(work.is_success() for work in works)
+    old_store.set("shrunk", "")
 
 
 @needs_demo
 @from_2_14
-def test_shrinking_the_default_group_aborts_all_groups_together():
-    run_on_demo(_shrinks_with_receives_pending, size=3, exit_codes={2: 0})
+@pytest.mark.parametrize("first", [0, 1])
+def test_shrinking_the_default_group_with_an_abort_ends_no_survivor(first):
+    run_on_demo(_shrinks_with_receives_pending, first, size=3, exit_codes={2: 0})
 
 
 def _one_moves_on(rank):

@@ -95,7 +95,8 @@ class StreamAborter(Aborter):
 
     @property
     def _needs_confirmations(self) -> bool:
-        return bool(self.ordered) and not self._is_handled and self._may_have_kernels
+        is_over = self._has_decided or self._health.phase is Phase.CLOSED  # It stays for as long as its graphs.
+        return bool(self.ordered) and not (is_over or self._is_handled) and self._may_have_kernels
 
     @property
     def _may_have_kernels(self) -> bool:
