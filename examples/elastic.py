@@ -129,6 +129,8 @@ class Supervisor:
 
 
 def main() -> None:
+    if not hasattr(dist, "_reconfigure"):
+        raise SystemExit(f"This example needs torch 2.14 or later, not {torch.__version__}")
     job = Supervisor(sys.argv[1] if len(sys.argv) > 1 else "plug-shm")
 
     def train() -> None:

@@ -315,3 +315,8 @@ def test_a_shrunk_group_is_an_ordinary_default_group():
 def test_the_example_matches_a_single_process():
     output = run(sys.executable, ROOT / "examples/elastic.py", TORCH_FR_DUMP_ON_TIMEOUT="0")
     assert [line.split()[3] for line in output.splitlines() if line.endswith("a single process")] == ["3", "2", "3"]
+
+
+@pytest.mark.skipif(HAS_PYTHON_BACKEND, reason="it needs a torch before 2.14")
+def test_the_example_says_which_torch_it_needs():
+    assert "needs torch 2.14" in run(sys.executable, ROOT / "examples/elastic.py", status=1, timeout=60)
