@@ -63,7 +63,7 @@ PATCHES = (
     Patch(
         GraphMethod("replay"),
         ALL,
-        "A group must not close while its calls are being replayed. An event follows each graph that has any",
+        "A graph with a plugin's calls must not run once their group has ended, nor the group close while it runs",
         "common.replacements.replay",
     ),
     Patch(

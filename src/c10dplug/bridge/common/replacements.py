@@ -71,6 +71,5 @@ def capture_end(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def replay(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    result = stock(graph, *args, **kwargs)
-    captures.note_replay(graph)
-    return result
+    with captures.replaying(graph):
+        return stock(graph, *args, **kwargs)

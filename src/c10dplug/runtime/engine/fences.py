@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import count
 from time import monotonic
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from c10dplug.devices import Accelerator, on_device
-from c10dplug.runtime.process import captures
 from c10dplug.runtime.process.signals import held
 
 _places = count(1)
@@ -95,25 +94,6 @@ class Fence:
 @cache
 def _ends_of_spare_streams(accelerator: Accelerator) -> dict[torch.Stream, Fence]:
     return {}
-
-
-class Replays:
-    """Fences after the latest replays of the graphs that have a group's calls, one for each stream."""
-
-    def __init__(self) -> None:
-        self._fences: dict[torch.Stream, Fence] = {}
-
-    def follow_capture(self, accelerator: Accelerator) -> None:
-        captures.after_replays((self, accelerator), partial(self._note, accelerator))
-
-    def _note(self, accelerator: Accelerator) -> None:
-        with accelerator.selected():
-            fence = Fence(accelerator, accelerator.current_stream(), False)
-            fence.event.record(fence.stream)
-        self._fences[fence.stream] = fence
-
-    def have_ended(self) -> bool:
-        return all(fence.reached() for fence in self._fences.copy().values())
 
 
 class Lanes:

@@ -69,7 +69,7 @@ class Queue:
         self.awaited: dict[object, tuple[Operation, float]] = {}
         self.last_ticket = self.last_sequence = 0
         self.last_ends = [monotonic()] * 2  # Of a message, and of a collective.
-        self.has_graphs = False  # Whether an operation has been captured.
+        self.may_replay = False  # Whether a graph that has captured an operation may be running.
         self._health, self._streams, self._in_flight = health, info.streams, info.collectives_in_flight
         self._slot: Operation | None = None
         self.line: deque[Lone] = deque()  # These come after all operations. Without streams there are none beside them.
@@ -239,7 +239,7 @@ class Queue:
             operation.move_to(POSTED)
             if fence.captured:  # Nothing of it runs until its graph is replayed, so there is nothing to watch.
                 self.forget(operation)
-                self.has_graphs = True
+                self.may_replay = True
                 self.log.succeed(operation)
             else:
                 self.fenced[operation] = None

@@ -17,10 +17,11 @@ import torch
 
 from c10dplug.devices import Accelerator, accelerator_of, current_device, likely_device, on_device
 from c10dplug.runtime.engine.deadlines import Deadlines
-from c10dplug.runtime.engine.fences import Fence, Lanes, Replays
+from c10dplug.runtime.engine.fences import Fence, Lanes
 from c10dplug.runtime.engine.first_calls import FirstCalls
 from c10dplug.runtime.engine.lone import resumed
 from c10dplug.runtime.engine.queue import Lone, Queue
+from c10dplug.runtime.engine.replays import Replays
 from c10dplug.runtime.engine.runner import Action, Runner
 from c10dplug.runtime.health import summary
 from c10dplug.runtime.lifecycle.connection import Connection
@@ -52,7 +53,7 @@ class StreamExecutor:
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
         self._notices, self._informed_until = connection.notices, monotonic() + NOTICE_SECONDS
-        self._lanes, self._replays, self._enqueuing = Lanes(), Replays(), threading.RLock()
+        self._lanes, self._replays, self._enqueuing = Lanes(), Replays(self._health, queue), threading.RLock()
         self._retiring = Recurring(self._retire_reached)  # Querying an event can block.
 
     # Lone calls
@@ -249,14 +250,14 @@ class StreamExecutor:
 
     def blocks_program_since(self) -> float:
         """Return the time since which the program's kernels may be queued behind an unfinished operation."""
-        if self._queue.has_graphs:
+        if self._queue.may_replay:
             return -math.inf
         return min((each.fence.followed_at for each in self._unfinished() if each.fence), default=math.inf)
 
     def sends_after(self, time: float) -> bool:
         """Say whether an operation that gives the peers data was issued after `time`, and has yet to finish."""
         fences = [operation.fence for operation in self._unfinished() if operation.name != "recv"]
-        return self._queue.has_graphs or any(fence is None or fence.created_at >= time for fence in fences)
+        return self._queue.may_replay or any(fence is None or fence.created_at >= time for fence in fences)
 
     def _unfinished(self) -> list[Operation]:
         if self._queue.pending:
@@ -265,15 +266,21 @@ class StreamExecutor:
             return list(self._queue.pending)
 
     def await_replays(self) -> None:
-        """Give them the timeout, or fail the group."""
+        """Give each the timeout, or fail the group."""
         health, limit = self._health, self._queue.timeout
+
+        def is_over(fence: Fence) -> object:
+            return health.failure or fence.reached()
+
         try:
-            has_ended = self._device_gets_to(lambda: health.failure or self._replays.have_ended(), limit)
+            for fence in self._replays.fences():
+                if health.failure is None and not self._device_gets_to(partial(is_over, fence), limit):
+                    health.time_out(f"the replay of a graph timed out after {limit:g} s")
         except Exception as error:
             health.report(f"the device reported {summary(error)}", error)
-        else:
-            if not has_ended:
-                health.time_out(f"the replay of a graph timed out after {limit:g} s")
+
+    def reset_graphs(self) -> None:
+        captures.reset_graphs(self._replays)
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""

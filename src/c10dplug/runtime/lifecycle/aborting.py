@@ -100,7 +100,7 @@ class StreamAborter(Aborter):
 
     @property
     def _may_have_kernels(self) -> bool:
-        return bool(self._queue.pending or self._queue.has_graphs)
+        return bool(self._queue.pending or self._queue.may_replay)
 
     # Other groups
 
@@ -188,7 +188,7 @@ class StreamAborter(Aborter):
         return None
 
     def _has_unfinished_results(self) -> bool:
-        if self._queue.has_graphs:  # Nothing tells us of a replay.
+        if self._queue.may_replay:  # C++ can launch a replay unseen.
             return True
         pending = list(self._queue.pending)  # After a failure, those that reached the device stay until the abort.
         if any(not isinstance(each.error, Stopped | None) for each in pending):

@@ -21,7 +21,7 @@ from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
 from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
 from c10dplug.runtime.operation import Operation
-from c10dplug.runtime.process import captures, exiting
+from c10dplug.runtime.process import exiting
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import Job, Recurring, pool, wait_until
 from c10dplug.runtime.process.watchdog import watchdog
@@ -142,11 +142,14 @@ class Closing:
         """With streams a result is used before it is there, so only a program that expects failures may lose it."""
         if isinstance(self._aborter, StreamAborter) and not self._aborter.spares_the_process:
             self._await_operations(bool)
-            self._await_replays()
+            if self._queue.may_replay:
+                self._await_replays()
+                self._monitor.check_now()  # A peer's abort may be what has ended them.
+                self._queue.may_replay = self._health.failure is not None
             self._health.settle()
 
     def _await_replays(self) -> None:
-        if isinstance(self._executor, StreamExecutor) and self._queue.has_graphs and self._health.failure is None:
+        if isinstance(self._executor, StreamExecutor):
             self._executor.await_replays()
 
     @held
@@ -179,8 +182,10 @@ class Closing:
             if self._queue.pending:
                 ending = f"crashed ({summary(crash)})" if (crash := getattr(sys, "last_value", None)) else "exited"
                 self._health.give_up(f"the process {ending} with work pending", deliberate=not exiting.has_crashed())
-            if self._queue.has_graphs:  # NCCL neither closes nor aborts while a graph that captured it lives.
-                captures.reset_graphs()
+            if isinstance(self._executor, StreamExecutor):
+                if deadline == math.inf:
+                    self._executor.await_replays()
+                self._executor.reset_graphs()  # NCCL neither closes nor aborts while a graph that captured it lives.
 
         self.close(Policy(lambda: time.monotonic() > deadline, exiting.GRACE_SECONDS, abort_the_rest))
         self._dump.let_peers_dump()

@@ -16,13 +16,14 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from typing import Any
 
+Surrounding = Callable[[], contextlib.AbstractContextManager[None]]
+
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _QUERY_SECONDS = 1.0
 
 _lock = threading.Condition()
 _capturing: weakref.WeakSet[object] = weakref.WeakSet()
-_captured: weakref.WeakSet[Any] = weakref.WeakSet()
-_listeners = weakref.WeakKeyDictionary[object, dict[Hashable, Callable[[], object]]]()
+_surroundings = weakref.WeakKeyDictionary[Any, dict[Hashable, Surrounding]]()
 _helpers = _edges = 0
 _collects = True
 
@@ -39,8 +40,8 @@ def edge(graph: object, *, begins: bool) -> Iterator[None]:
             _lock.wait_for(lambda: not _helpers, _QUERY_SECONDS)
         yield
         if begins:
+            _surroundings[graph] = {}
             _capturing.add(graph)
-            _captured.add(graph)
     finally:
         if not begins:
             _capturing.discard(graph)
@@ -66,21 +67,25 @@ def kept_still(device_type: str) -> Iterator[bool]:
             _lock.notify_all()
 
 
-def after_replays(key: Hashable, listener: Callable[[], object]) -> None:
-    """Have `listener` called after each replay of the graphs that are being captured, once for each `key`."""
+def surround_replays(owner: Hashable, surrounding: Surrounding) -> None:
+    """Have each replay of the graph that is being captured run inside `surrounding()`, once for each `owner`."""
     for graph in list(_capturing):
-        _listeners.setdefault(graph, {})[key] = listener
+        _surroundings[graph][owner] = surrounding
 
 
-def note_replay(graph: object) -> None:
-    for listener in _listeners.get(graph, {}).values():
-        listener()
+@contextlib.contextmanager
+def replaying(graph: object) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for surrounding in _surroundings.get(graph, {}).values():
+            stack.enter_context(surrounding())
+        yield
 
 
-def reset_graphs() -> None:
-    for graph in list(_captured):
-        with contextlib.suppress(RuntimeError):
-            graph.reset()
+def reset_graphs(owner: Hashable) -> None:
+    for graph, owners in list(_surroundings.items()):
+        if owner in owners:
+            with contextlib.suppress(RuntimeError):
+                graph.reset()
 
 
 def _relax_this_thread() -> bool:
