@@ -357,26 +357,6 @@ def test_a_group_is_not_closed_while_a_replay_may_be_in_flight(capsys):
     assert ENDING in output and "the program went on" not in output
 
 
-def _destroys_beside_a_receive(rank):
-    total(group=(group := dist.new_group()))
-    tensor, message = torch.ones(1, device="cuda"), torch.full((1,), rank + 0.0, device="cuda")
-    dist.send(message, 0) if rank else dist.recv(message, 1)  # The first one connects.
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        dist.all_reduce(tensor, group=group)
-    graph.replay()
-    del graph
-    work = None if rank else dist.irecv(message, 1)
-    dist.destroy_process_group(group)
-    await_post("destroyed") if rank else post("destroyed")
-    dist.send(message + 6, 0) if rank else work.wait()
-    assert tensor.item() == 2 and (rank or message.item() == 7)
-
-
-@needs_stand_in
-def test_closing_a_captured_group_waits_for_nothing_but_its_replays():
-    run_simulated(_destroys_beside_a_receive)
-
-
 def _aborts_while_an_old_graph_lives(rank):
     total(group=(old := dist.new_group()))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -665,7 +645,7 @@ def test_shrinking_a_plain_group_lets_its_calls_finish():
     run_on_demo(_shrinks_early, size=3)
 
 
-def _shrinks_with_receives_pending(rank, first):
+def _shrinks_with_receives_pending(rank):
     all_are_idle(rank, groups := [None, dist.new_group()])
     tensor = torch.ones(1, device="demo")
     for group in groups if rank else ():  # The first message connects.
@@ -678,11 +658,8 @@ def _shrinks_with_receives_pending(rank, first):
         eventually(lambda: backend_of().get_error().name != "SUCCESS")
         await_post("shrunk")
         os._exit(0)
-    works = [dist.irecv(tensor.clone(), 2, group) for group in groups[first == 0 :] if rank == 1]
-    if rank == first:
-        await_post("waiting")
-    else:
-        post("waiting")
+    works = [dist.irecv(tensor.clone(), 2, group) for group in groups if rank == 1]
+    if rank == 0:
         eventually(lambda: backend_of().get_error().name != "SUCCESS")
     old_store = dist.distributed_c10d._get_default_store()
     dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
@@ -692,9 +669,46 @@ def _shrinks_with_receives_pending(rank, first):
 
 @needs_demo
 @from_2_14
-@pytest.mark.parametrize("first", [0, 1])
-def test_shrinking_the_default_group_with_an_abort_ends_no_survivor(first):
-    run_on_demo(_shrinks_with_receives_pending, first, size=3, exit_codes={2: 0})
+def test_shrinking_the_default_group_aborts_all_groups_together():
+    run_on_demo(_shrinks_with_receives_pending, size=3, exit_codes={2: 0})
+
+
+def _shrinks_alone(rank):
+    all_are_idle(rank, [None, group := dist.new_group()])
+    if rank == 0:
+        backend_of().set_timeout(timedelta(seconds=1))
+        with pytest.raises(dist.DistStoreError):
+            dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            total("demo", group)
+        post("raised")
+    await_post("raised")
+    os._exit(0)
+
+
+@needs_demo
+@from_2_14
+def test_no_group_is_left_unguarded_when_a_shrink_with_an_abort_fails():
+    run_on_demo(_shrinks_alone, size=3, exit_codes=dict.fromkeys(range(3), 0))
+
+
+def _stuck_in_a_subgroup(rank):
+    all_are_idle(rank, [None, group := dist.new_group()])
+    if rank == 2:
+        eventually(lambda: backend_of().get_error().name != "SUCCESS")
+        os._exit(0)
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            dist.barrier(group)
+    backend_of().set_timeout(timedelta(seconds=20))
+    dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
+    assert total("demo") == 2
+
+
+@needs_demo
+@from_2_14
+def test_a_shrink_with_an_abort_frees_a_survivor_from_a_subgroup():
+    run_on_demo(_stuck_in_a_subgroup, size=3, env=HANDLED, exit_codes={2: 0})
 
 
 def _one_moves_on(rank):

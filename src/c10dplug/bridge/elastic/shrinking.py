@@ -29,10 +29,11 @@ def shrink_group(
     # Old ranks mean nothing in a new default group.
     doomed = list(_python._world.pg_names) if parent is dist.GroupMember.WORLD else [parent]
     groups = [each._group for listed in doomed for each in backends_in(listed)]
-    if aborts := shrink_flags & _python.SHRINK_ABORT:
-        backend.abort()  # Alone, since a late peer could not yet survive the end of the others.
-    for each in groups:  # Before the ranks meet, since after that a peer may abort any of them.
+    aborts = shrink_flags & _python.SHRINK_ABORT
+    for each in groups:  # All of them first, since a peer may abort any at any moment.
         each.spare_the_process() if aborts else each.finish_unless_spared()
+    for each in groups if aborts else ():
+        each.abort()
     child = backend.shrink(excluded, _python.SHRINK_DEFAULT, pg_options)
     for each in groups:
         each.retire("it was closed by shrink_group")
