@@ -1,7 +1,11 @@
 """What the replay of a graph means for the end of the groups whose calls it has, on the stand-in."""
 
+import gc
 import os
+import signal
+import threading
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -11,10 +15,13 @@ import torch.distributed as dist
 from c10dplug import backend_of
 from c10dplug.bridge.version import HAS_PYTHON_BACKEND
 from c10dplug.runtime.lifecycle import membership
+from c10dplug.runtime.process import captures
 from ranks import await_post, post
+from recording import eventually
 from simulated import needs_stand_in, run_simulated
 
 pytestmark = needs_stand_in
+from_2_14 = pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
 
 
 def connected_group(*ranks):
@@ -108,6 +115,93 @@ def _shrinks(rank):
     assert tensor.item() == 4
 
 
-@pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason="it needs torch 2.14")
+@from_2_14
 def test_the_survivors_of_a_shrink_live_and_cannot_replay_the_old_graphs():
     run_simulated(_shrinks, size=3, exit_codes={2: 0})
+
+
+def _shrinks_with_a_replay_unanswered(rank, way):
+    group = connected_group(0, 1)
+    if rank == 2:
+        await_post("captured 0")
+        os._exit(0)
+    graph = captured(tensor := torch.ones(1, device="cuda"), group)
+    post(f"captured {rank}")
+    await_post(f"captured {1 - rank}")
+    backend_of(group).set_timeout(timedelta(seconds=3))
+    if way == "interrupted" and rank == 0:
+        launch = super(type(graph), graph).replay
+        with pytest.raises(KeyboardInterrupt):
+            captures.replay(graph, lambda: (launch(), signal.raise_signal(signal.SIGINT)))
+    elif way == "beside":  # The second replay begins while the shrink waits for the first.
+        time.sleep(1.5 * rank)
+        graph.replay()
+        if rank == 0:
+            threading.Timer(0.5, graph.replay).start()
+    if rank == 1:
+        time.sleep(60)  # Until the failure ends it.
+    backend_of().set_timeout(timedelta(seconds=10))
+    dist.shrink_group([2])
+    pytest.fail(f"the program went on with {tensor.item()}")
+
+
+@from_2_14
+@pytest.mark.parametrize("way", ["interrupted", "beside"])
+def test_a_shrink_misses_no_replay(way, capsys):
+    codes = {0: 1, 1: 1, 2: 0}
+    run_simulated(_shrinks_with_a_replay_unanswered, way, size=3, silent_peers=True, exit_codes=codes)
+    assert "the replay of a graph timed out" in capsys.readouterr().out
+
+
+def _insists(rank):
+    graph = captured(torch.ones(1, device="cuda"), group := connected_group())
+    post(f"captured {rank}")
+    if rank == 0:
+        await_post("captured 1")
+        graph.replay()
+        for seconds in 1, 5:
+            threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
+        dist.destroy_process_group(group)
+    time.sleep(60)  # Until the failure ends it.
+
+
+def test_ctrl_c_again_ends_the_wait_for_a_replay(capsys):
+    run_simulated(_insists, exit_codes={0: 1, 1: 1})
+    assert "pressed Ctrl-C again" in capsys.readouterr().out
+
+
+def _captures_beside_another_thread(rank):
+    group, tensor, count = connected_group(), torch.ones(1, device="cuda"), torch.zeros(1, device="cuda")
+    plain, graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+
+    def capture(graph, work):
+        torch.cuda.set_device(rank)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            work()
+            graph.capture_end()
+
+    other = threading.Thread(target=capture, args=(graph, lambda: dist.all_reduce(tensor, group=group)))
+    capture(plain, lambda: (count.add_(1), other.start(), other.join()))
+    graph.reset()
+    dist.destroy_process_group(group)
+    plain.replay()
+    assert count.item() == 1
+
+
+def test_another_threads_graph_is_not_tied_to_the_group():
+    run_simulated(_captures_beside_another_thread)
+
+
+def _hooks_the_graph(rank):
+    graph = captured(torch.ones(1, device="cuda"), group := connected_group())
+    backend_of(group).register_abort_hook(0, graph.reset)
+    graph.reset()
+    dist.destroy_process_group(group)
+    reference = weakref.ref(graph)
+    del graph, group
+    eventually(lambda: (gc.collect(), reference() is None)[1])
+
+
+def test_a_graph_that_its_group_refers_to_is_freed():
+    run_simulated(_hooks_the_graph)

@@ -71,5 +71,4 @@ def capture_end(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def replay(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    with captures.replaying(graph):
-        return stock(graph, *args, **kwargs)
+    return captures.replay(graph, lambda: stock(graph, *args, **kwargs))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from c10dplug.devices import Accelerator
 from c10dplug.runtime.engine.fences import Fence
@@ -15,6 +18,7 @@ from c10dplug.runtime.engine.queue import Queue
 from c10dplug.runtime.health import Health, Phase
 from c10dplug.runtime.process import captures
 
+_WHAT = "the replay of a graph"
 _FENCES_KEPT = 256  # For each stream. The oldest of them stands for all earlier replays too.
 
 
@@ -23,23 +27,56 @@ class Replays:
 
     def __init__(self, health: Health, queue: Queue) -> None:
         self._health, self._queue = health, queue
+        self._graphs = weakref.WeakSet[Any]()
+        self._launches: set[object] = set()  # Those that have no fence yet.
         self._fences: defaultdict[torch.Stream, deque[Fence]] = defaultdict(partial(deque, maxlen=_FENCES_KEPT))
 
     def follow_capture(self, accelerator: Accelerator) -> None:
-        captures.surround_replays(self, partial(self._replaying, accelerator))
+        replaying, text = weakref.WeakMethod(self._replaying), f"{self._health.backend}: {_WHAT} {self._health.where}"
+
+        def guard() -> contextlib.AbstractContextManager[None]:
+            if (method := replaying()) is None:
+                raise dist.DistBackendError(f"{text} failed: the group has been shut down")
+            return method(accelerator)
+
+        for graph in captures.current_graphs():
+            captures.guards_of(graph)[weakref.ref(self)] = guard
+            self._graphs.add(graph)
 
     @contextlib.contextmanager
     def _replaying(self, accelerator: Accelerator) -> Iterator[None]:
-        if self._health.phase is not Phase.OPEN:  # The kernels of an aborted library end at once, with garbage.
-            raise self._health.error_for("the replay of a graph")
-        self._queue.may_replay = True
-        yield
-        with accelerator.selected():
-            fence = Fence(accelerator, accelerator.current_stream(), False)
-            fence.event.record(fence.stream)
-        self._fences[fence.stream].append(fence)
+        with self._queue.lock:
+            if is_open := self._health.phase is Phase.OPEN:
+                self._queue.may_replay = True
+                self._launches.add(launch := object())
+        if not is_open:  # The kernels of an aborted library end at once, with garbage.
+            raise self._health.error_for(_WHAT)
+        try:
+            yield
+            with accelerator.selected():
+                fence = Fence(accelerator, accelerator.current_stream(), False)
+                fence.event.record(fence.stream)
+            self._fences[fence.stream].append(fence)
+        finally:
+            self._launches.remove(launch)
 
-    def fences(self) -> list[Fence]:
-        """Return those of the replays that may be running, oldest first."""
-        fences = (fence for each in self._fences.copy().values() for fence in each.copy() if not fence.is_reached)
-        return sorted(fences, key=lambda fence: fence.created_at)
+    def unfinished(self) -> list[Callable[[], bool]]:
+        """For each replay that may be running, return a query of whether it has got further. The oldest is first."""
+        launches = [partial(self._is_launched, launch) for launch in self._launches.copy()]
+        fences = [fence for each in self._fences.copy().values() for fence in each.copy() if not fence.is_reached]
+        return [*(fence.reached for fence in sorted(fences, key=lambda fence: fence.created_at)), *launches]
+
+    def _is_launched(self, launch: object) -> bool:
+        return launch not in self._launches
+
+    def note_quiet(self) -> None:
+        """Have the group count as idle until the next replay, unless one has begun since they were waited for."""
+        with self._queue.lock:
+            if self._health.failure is None and not self.unfinished():
+                self._queue.may_replay = False
+
+    def reset_graphs(self) -> None:
+        for graph in list(self._graphs):
+            if weakref.ref(self) in captures.guards_of(graph):
+                with contextlib.suppress(RuntimeError):
+                    graph.reset()

@@ -53,7 +53,7 @@ class StreamExecutor:
         self._connection, self._may_guess = connection, info.connects_lazily and self._usual_device.index is None
         self._waits_block = waits_block(info.device)
         self._notices, self._informed_until = connection.notices, monotonic() + NOTICE_SECONDS
-        self._lanes, self._replays, self._enqueuing = Lanes(), Replays(self._health, queue), threading.RLock()
+        self._lanes, self.replays, self._enqueuing = Lanes(), Replays(self._health, queue), threading.RLock()
         self._retiring = Recurring(self._retire_reached)  # Querying an event can block.
 
     # Lone calls
@@ -135,7 +135,7 @@ class StreamExecutor:
         accelerator = accelerator_of(self._device_of(operation))
         with self._enqueuing, accelerator.selected():
             if capturing := accelerator.is_capturing(current := accelerator.current_stream()):
-                self._replays.follow_capture(accelerator)
+                self.replays.follow_capture(accelerator)
             with queue.lock:
                 queue.admit(operation)
                 operation.driver = threading.get_ident()
@@ -269,18 +269,16 @@ class StreamExecutor:
         """Give each the timeout, or fail the group."""
         health, limit = self._health, self._queue.timeout
 
-        def is_over(fence: Fence) -> object:
-            return health.failure or fence.reached()
+        def is_over(query: Callable[[], bool]) -> object:
+            return health.failure or query()
 
         try:
-            for fence in self._replays.fences():
-                if health.failure is None and not self._device_gets_to(partial(is_over, fence), limit):
-                    health.time_out(f"the replay of a graph timed out after {limit:g} s")
+            while health.failure is None and (queries := self.replays.unfinished()):
+                for query in queries:
+                    if health.failure is None and not self._device_gets_to(partial(is_over, query), limit):
+                        health.time_out(f"the replay of a graph timed out after {limit:g} s")
         except Exception as error:
             health.report(f"the device reported {summary(error)}", error)
-
-    def reset_graphs(self) -> None:
-        captures.reset_graphs(self._replays)
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""

@@ -38,6 +38,10 @@ class Aborter:
         self.ordered: str | None = None  # The reason, once the program has asked for the abort.
         self.is_retired = self.has_aborted = False
 
+    @property
+    def spares_the_process(self) -> bool:
+        return True
+
     def order(self, reason: str) -> None:
         self.ordered = reason
 

@@ -140,12 +140,12 @@ class Closing:
     @held
     def finish_unless_spared(self) -> None:
         """With streams a result is used before it is there, so only a program that expects failures may lose it."""
-        if isinstance(self._aborter, StreamAborter) and not self._aborter.spares_the_process:
+        if isinstance(self._executor, StreamExecutor) and not self._aborter.spares_the_process:
             self._await_operations(bool)
             if self._queue.may_replay:
-                self._await_replays()
+                self._executor.await_replays()
                 self._monitor.check_now()  # A peer's abort may be what has ended them.
-                self._queue.may_replay = self._health.failure is not None
+                self._executor.replays.note_quiet()
             self._health.settle()
 
     def _await_replays(self) -> None:
@@ -166,8 +166,10 @@ class Closing:
                 self._aborter.carry_out_order()
 
         if os.getpid() == self._process:
+            self._health.why_closed = reason
+            self._queue.stop_admitting()
             self.finish_unless_spared()
-            self._health.why_closed, self._aborter.is_retired = reason, True
+            self._aborter.is_retired = True
             self._aborter.order(reason)
             deadline = time.monotonic() + _RETIRING_SECONDS
             self.close(Policy(lambda: time.monotonic() > deadline, _ABORT_SECONDS, abort_unless_idle))
@@ -185,7 +187,7 @@ class Closing:
             if isinstance(self._executor, StreamExecutor):
                 if deadline == math.inf:
                     self._executor.await_replays()
-                self._executor.reset_graphs()  # NCCL neither closes nor aborts while a graph that captured it lives.
+                self._executor.replays.reset_graphs()  # NCCL neither closes nor aborts while one lives.
 
         self.close(Policy(lambda: time.monotonic() > deadline, exiting.GRACE_SECONDS, abort_the_rest))
         self._dump.let_peers_dump()

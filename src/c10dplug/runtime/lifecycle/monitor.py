@@ -52,6 +52,8 @@ class Monitor:
             self._executor.check()
             if self._links and health.failure is None:
                 self._asking.wake()
+        if signals.user_insists() and (oldest or queue.may_replay) and self._keeps_main_thread():
+            pool.run_surely(lambda: health.give_up("the user pressed Ctrl-C again during a call"))
         if oldest is None or health.failure is not None:
             return
         if (reason := self._deadlines.overdue(now)) is not None:
@@ -61,8 +63,6 @@ class Monitor:
             self._oldest, self._oldest_since = oldest.ticket, now
         elif now - self._oldest_since >= POLL_SECONDS:  # Only a group that is kept waiting costs the store anything.
             self._notices.poll()
-        if signals.user_insists() and self._keeps_main_thread():
-            pool.run_surely(lambda: health.give_up("the user pressed Ctrl-C again during a call"))
 
     def _time_out(self, oldest: Operation, reason: str) -> None:
         if isinstance(self._executor, StreamExecutor):  # Its clock runs until a helper has seen it end.

@@ -12,18 +12,21 @@ import gc
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
-Surrounding = Callable[[], contextlib.AbstractContextManager[None]]
+from c10dplug.runtime.process.signals import held
+
+T = TypeVar("T")
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _QUERY_SECONDS = 1.0
 
 _lock = threading.Condition()
-_capturing: weakref.WeakSet[object] = weakref.WeakSet()
-_surroundings = weakref.WeakKeyDictionary[Any, dict[Hashable, Surrounding]]()
+_capturing = weakref.WeakKeyDictionary[object, int]()  # With the thread that began each.
+_guards = weakref.WeakKeyDictionary[object, dict[Hashable, Guard]]()
 _helpers = _edges = 0
 _collects = True
 
@@ -40,11 +43,11 @@ def edge(graph: object, *, begins: bool) -> Iterator[None]:
             _lock.wait_for(lambda: not _helpers, _QUERY_SECONDS)
         yield
         if begins:
-            _surroundings[graph] = {}
-            _capturing.add(graph)
+            _guards.pop(graph, None)
+            _capturing[graph] = threading.get_ident()
     finally:
         if not begins:
-            _capturing.discard(graph)
+            _capturing.pop(graph, None)
         with _lock:
             _edges -= 1
             if _collects and not _edges:
@@ -67,25 +70,28 @@ def kept_still(device_type: str) -> Iterator[bool]:
             _lock.notify_all()
 
 
-def surround_replays(owner: Hashable, surrounding: Surrounding) -> None:
-    """Have each replay of the graph that is being captured run inside `surrounding()`, once for each `owner`."""
-    for graph in list(_capturing):
-        _surroundings[graph][owner] = surrounding
+def current_graphs() -> list[object]:
+    """Return the graph that this thread captures. One that has begun none, as autograd's, may add to any."""
+    graphs = dict(_capturing)
+    return [graph for graph, thread in graphs.items() if thread == threading.get_ident()] or list(graphs)
 
 
-@contextlib.contextmanager
-def replaying(graph: object) -> Iterator[None]:
+def guards_of(graph: object) -> dict[Hashable, Guard]:
+    """Return what surrounds each replay of `graph`. If a guard or its key leads back to the graph, that never dies."""
+    return _guards.setdefault(graph, {})
+
+
+def replay(graph: object, launch: Callable[[], T]) -> T:
+    guards = _guards.get(graph)
+    return _guarded(guards.values(), launch) if guards else launch()
+
+
+@held
+def _guarded(guards: Iterable[Guard], launch: Callable[[], T]) -> T:
     with contextlib.ExitStack() as stack:
-        for surrounding in _surroundings.get(graph, {}).values():
-            stack.enter_context(surrounding())
-        yield
-
-
-def reset_graphs(owner: Hashable) -> None:
-    for graph, owners in list(_surroundings.items()):
-        if owner in owners:
-            with contextlib.suppress(RuntimeError):
-                graph.reset()
+        for guard in guards:
+            stack.enter_context(guard())
+        return launch()
 
 
 def _relax_this_thread() -> bool:
