@@ -32,6 +32,11 @@ def connected_group(*ranks):
     return group
 
 
+def hear_ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def captured(tensor, group=None, graph=None):
     with torch.cuda.graph(graph := graph or torch.cuda.CUDAGraph()):
         dist.all_reduce(tensor, group=group)
@@ -130,6 +135,7 @@ def _shrinks_with_a_replay_unanswered(rank, way):
     await_post(f"captured {1 - rank}")
     backend_of(group).set_timeout(timedelta(seconds=3))
     if way == "interrupted" and rank == 0:
+        hear_ctrl_c()
         launch = super(type(graph), graph).replay
         with pytest.raises(KeyboardInterrupt):
             captures.replay(graph, lambda: (launch(), signal.raise_signal(signal.SIGINT)))
@@ -158,6 +164,7 @@ def _insists(rank):
     post(f"captured {rank}")
     if rank == 0:
         await_post("captured 1")
+        hear_ctrl_c()
         graph.replay()
         for seconds in 1, 5:
             threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
