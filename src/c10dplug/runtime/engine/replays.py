@@ -7,7 +7,6 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,7 +26,6 @@ class Replays:
 
     def __init__(self, health: Health, queue: Queue) -> None:
         self._health, self._queue = health, queue
-        self._graphs = weakref.WeakSet[Any]()
         self._launches: set[object] = set()  # Those that have no fence yet.
         self._fences: defaultdict[torch.Stream, deque[Fence]] = defaultdict(partial(deque, maxlen=_FENCES_KEPT))
 
@@ -39,9 +37,7 @@ class Replays:
                 raise dist.DistBackendError(f"{text} failed: the group has been shut down")
             return method(accelerator)
 
-        for graph in captures.current_graphs():
-            captures.guards_of(graph)[weakref.ref(self)] = guard
-            self._graphs.add(graph)
+        captures.guard_replays(weakref.ref(self), guard)
 
     @contextlib.contextmanager
     def _replaying(self, accelerator: Accelerator) -> Iterator[None]:
@@ -76,7 +72,4 @@ class Replays:
                 self._queue.may_replay = False
 
     def reset_graphs(self) -> None:
-        for graph in list(self._graphs):
-            if weakref.ref(self) in captures.guards_of(graph):
-                with contextlib.suppress(RuntimeError):
-                    graph.reset()
+        captures.reset_graphs(weakref.ref(self))

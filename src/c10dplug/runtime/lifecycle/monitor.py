@@ -52,9 +52,11 @@ class Monitor:
             self._executor.check()
             if self._links and health.failure is None:
                 self._asking.wake()
+        if health.failure is not None:
+            return
         if signals.user_insists() and (oldest or queue.may_replay) and self._keeps_main_thread():
             pool.run_surely(lambda: health.give_up("the user pressed Ctrl-C again during a call"))
-        if oldest is None or health.failure is not None:
+        if oldest is None:
             return
         if (reason := self._deadlines.overdue(now)) is not None:
             pool.run_surely(partial(self._time_out, oldest, reason))

@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from c10dplug.runtime.process.signals import held
 
@@ -26,7 +26,7 @@ _QUERY_SECONDS = 1.0
 
 _lock = threading.Condition()
 _capturing = weakref.WeakKeyDictionary[object, int]()  # With the thread that began each.
-_guards = weakref.WeakKeyDictionary[object, dict[Hashable, Guard]]()
+_guards = weakref.WeakKeyDictionary[Any, dict[Hashable, Guard]]()
 _helpers = _edges = 0
 _collects = True
 
@@ -70,15 +70,22 @@ def kept_still(device_type: str) -> Iterator[bool]:
             _lock.notify_all()
 
 
-def current_graphs() -> list[object]:
-    """Return the graph that this thread captures. One that has begun none, as autograd's, may add to any."""
+def guard_replays(owner: Hashable, guard: Guard) -> None:
+    """Have `guard()` surround each replay of the graph that this thread captures.
+
+    A thread that has begun no capture, as autograd's, may be adding to any. If `owner` or `guard` leads back to the
+    graph, that is never freed.
+    """
     graphs = dict(_capturing)
-    return [graph for graph, thread in graphs.items() if thread == threading.get_ident()] or list(graphs)
+    for graph in [each for each, thread in graphs.items() if thread == threading.get_ident()] or graphs:
+        _guards.setdefault(graph, {})[owner] = guard
 
 
-def guards_of(graph: object) -> dict[Hashable, Guard]:
-    """Return what surrounds each replay of `graph`. If a guard or its key leads back to the graph, that never dies."""
-    return _guards.setdefault(graph, {})
+def reset_graphs(owner: Hashable) -> None:
+    for graph, guards in list(_guards.items()):
+        if owner in guards:
+            with contextlib.suppress(RuntimeError):
+                graph.reset()
 
 
 def replay(graph: object, launch: Callable[[], T]) -> T:
