@@ -69,8 +69,8 @@ def _lives(rank, port, backend, kind, lists):
         group = None
         if kind == "init":
             dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=TIMEOUT)
-        elif kind == "prefixed":
-            prefixed = dist.PrefixStore(f"life {life}", store)
+        elif kind in ("prefixed", "new client"):
+            prefixed = dist.PrefixStore(f"life {life}", store if kind == "prefixed" else store.clone())
             dist.init_process_group(backend, store=prefixed, rank=rank, world_size=2, timeout=TIMEOUT)
         elif kind == "new_group":
             group = dist.new_group()
@@ -102,6 +102,7 @@ def _lives(rank, port, backend, kind, lists):
         ("plug-gloo", "init", True),
         ("plug-gloo", "init", False),
         ("plug-gloo", "prefixed", False),
+        ("plug-gloo", "new client", False),
         ("plug-gloo", "new_group", True),
         ("plug-gloo", "new_group", False),
         ("plug-shm", "create_group", True),

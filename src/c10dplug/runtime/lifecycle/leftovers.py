@@ -40,6 +40,9 @@ _closed: deque[tuple[Hashable, str, int, int]] = deque(maxlen=4096)
 # By root store and token. Without a listing, only a group's own store reaches its holder, since no prefix can be read
 # back. An entry goes with the root's Python object, so it keeps no port or file open.
 _prefixes = weakref.WeakKeyDictionary[Any, dict[str, Any]]()
+# The address of each latest client whose first group came under a new prefix. If that is a program's habit, no holder
+# will be found again, and none could be deleted.
+_new_prefixes: deque[Hashable] = deque(maxlen=3)
 os.register_at_fork(after_in_child=_closed.clear)
 
 
@@ -91,8 +94,13 @@ def succeed(store: Any, token: str, size: int) -> None:
     if (can_list := _can_list(root := root_of(store))) or _needs_lists(root):
         if earlier := peek(store, "holder"):
             note_abandoned(store, earlier, size)
-        keys = [f"{token}/holder", "holder"] if can_list else ["holder"]  # The first shows a listing the prefix.
-        store.multi_set(keys, [token] * len(keys))
+        if can_list:
+            store.multi_set([f"{token}/holder", "holder"], [token] * 2)  # The first shows a listing the prefix.
+            return
+        if root not in _prefixes:
+            _new_prefixes.append(None if earlier else address_of(root))
+        if _new_prefixes.count(address_of(root)) != _new_prefixes.maxlen:
+            store.set("holder", token)
 
 
 def sweep(store: Any) -> None:
