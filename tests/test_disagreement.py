@@ -86,14 +86,18 @@ def test_the_error_names_both_calls(backend, size):
     run_ranks(_disagree, backend, size=size, backend=backend)
 
 
-def _on_streams(rank, hooks, asserts):
-    from torch_demo.controls import host_waits
-
+def _init_with(rank, hooks, asserts, size=2):
     comparing.can_assert = lambda device: asserts
     lacking = {"all_reduce", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "barrier", "send", "recv"}
     register_variant("partial", dict.fromkeys((lacking | {"reduce", "reduce_scatter"}) - hooks))
     torch.accelerator.set_device_index(rank)
-    dist.init_process_group("partial", init_method=init_method(), rank=rank, world_size=2)
+    dist.init_process_group("partial", init_method=init_method(), rank=rank, world_size=size)
+
+
+def _on_streams(rank, hooks, asserts):
+    from torch_demo.controls import host_waits
+
+    _init_with(rank, hooks, asserts)
     tensor, before = torch.ones(4, device="demo"), host_waits()
     dist.all_reduce(tensor)
     assert host_waits() == before and tensor.cpu().eq(2).all()
@@ -109,6 +113,32 @@ def _on_streams(rank, hooks, asserts):
 @pytest.mark.parametrize("asserts", [True, False])
 def test_with_streams_the_group_fails_once_the_call_has_run(hooks, asserts):
     run_on_demo(_on_streams, hooks, asserts, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+
+
+def _host_waits(rank, way, asserts, size):
+    _init_with(rank, {"send", "recv"}, asserts, size)
+    dist.all_reduce(tensor := torch.ones(4, device="demo"))
+    dist.barrier(device_ids=[rank])
+    work = dist.all_reduce(tensor, ReduceOp.MAX if rank == size - 1 else ReduceOp.SUM, async_op=True)
+    with pytest.raises(dist.DistBackendError, match="the ranks disagree"):
+        if way == "timeout":
+            work.wait(timedelta(seconds=30))
+        elif way == "is_completed":
+            while not work.is_completed():
+                pass
+            work.wait()
+        else:
+            work.wait()
+            dist.barrier(device_ids=[rank])
+
+
+@needs_demo
+@pytest.mark.parametrize(
+    ("way", "asserts", "size"), [("timeout", True, 2), ("is_completed", False, 2), ("barrier", False, 4)]
+)
+def test_with_streams_a_wait_on_the_host_raises_a_disagreement(way, asserts, size):
+    """Of four ranks, the first gets no message from the last."""
+    run_on_demo(_host_waits, way, asserts, size, size=size, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 def _unequal_splits(rank):

@@ -180,8 +180,6 @@ class Runner:
     def end(self, operation: Operation) -> None:
         """End an operation, on success and on every error. This waits for no handle."""
         health, now, ends, kind = self._health, time.monotonic(), self._queue.last_ends, operation.is_collective
-        if operation.checks:
-            self.check_signatures(operation)
         pause, ends[kind] = now - ends[kind], now
         if pause > self._queue.long_pause and health.failure is None:
             self._ask_peers()  # A library can finish a call although they have given up.
@@ -192,12 +190,12 @@ class Runner:
 
     def check_signatures(self, operation: Operation) -> None:
         """Its wait has returned, so unlike a hook's error this is one that no call is about to raise."""
-        checks, operation.checks = operation.checks, ()
         try:
-            for check in checks if self._health.failure is None else ():
+            for check in operation.checks if self._health.failure is None else ():
                 check(operation.fence is not None and operation.fence.is_reached)
         except Exception as error:
             self._health.report(f"{operation} raised {summary(error)}", error)
+        operation.checks = ()  # Last, so that a second thread does not take them for passed.
 
 
 def _on_own_stream(synchronizing: Synchronizing, action: Action, operation: Operation, argument: object) -> None:

@@ -136,6 +136,9 @@ class StreamExecutor:
         with self._enqueuing, accelerator.selected():
             if capturing := accelerator.is_capturing(current := accelerator.current_stream()):
                 self.replays.follow_capture(accelerator)
+            elif operation.blocks_host and not operation.is_async:  # Some peers see no disagreement but through us.
+                for earlier in self._unchecked():
+                    self._await_device(earlier, math.inf)
             with queue.lock:
                 queue.admit(operation)
                 operation.driver = threading.get_ident()
@@ -208,13 +211,18 @@ class StreamExecutor:
     def wait(self, operation: Operation, seconds: float) -> bool:
         fence: Fence = operation.fence
         fence.order_current_stream()
-        if (seconds < math.inf or operation.blocks_host or self._waits_block) and not fence.captured:
-            deadline = monotonic() + seconds
-            while not fence.reached() and self._health.failure is None:
-                if monotonic() > deadline:
-                    return False
-                time.sleep(_POLL_SECONDS)
+        blocks = (seconds < math.inf or operation.blocks_host or self._waits_block) and not fence.captured
+        if blocks and not self._await_device(operation, seconds):
+            return False
         self._hand_over(operation)
+        return True
+
+    def _await_device(self, operation: Operation, seconds: float) -> bool:
+        deadline = monotonic() + seconds
+        while not self.has_finished(operation) and self._health.failure is None:
+            if monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
         return True
 
     @held
@@ -226,7 +234,16 @@ class StreamExecutor:
             self._runner.cleanup.release(operation)
 
     def has_finished(self, operation: Operation) -> bool:
-        return operation.fence is not None and bool(operation.fence.reached())
+        """Whoever learns that it has may read results, so their signatures are compared first."""
+        if operation.fence is None or not operation.fence.reached():
+            return False
+        for each in self._unchecked() if operation.is_collective else ():
+            if each.ticket <= operation.ticket and each.fence.reached():
+                self._runner.check_signatures(each)
+        return True
+
+    def _unchecked(self) -> list[Operation]:
+        return [operation for operation in list(self._queue.fenced) if operation.checks]
 
     def follow(self, operation: Operation) -> None:
         """Every operation is timed, and ends when the device has reached its fence."""
@@ -324,6 +341,7 @@ class StreamExecutor:
                     self._end(operation)
 
     def _end(self, operation: Operation) -> None:
+        self._runner.check_signatures(operation)  # While `has_finished` can still find it.
         del self._queue.fenced[operation]
         self._runner.end(operation)
 
