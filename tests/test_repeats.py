@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -324,6 +325,66 @@ def test_several_repeated_calls_need_no_operations_and_keep_their_order(backend)
     run_ranks(_bursts, backend=backend)
 
 
+def _exchanges(rank, backwards):
+    def exchange(step):
+        sent, received = [ones(4) * (step + number) for number in range(2)], [ones(4), ones(4)]
+        sends = [partial(dist.isend, each, 1 - rank) for each in sent]
+        receives = [partial(dist.irecv, each, 1 - rank) for each in received]
+        works = [start() for start in (sends + receives if rank else receives + sends)]
+        assert all(work.wait() for work in works[:: -1 if backwards else 1])
+        assert torch.cat(received).equal(torch.cat(sent))
+        return works
+
+    host._GRACE_SECONDS = 60
+    assert [operations_made_by(partial(exchange, step)) for step in range(30)].count(0) > 10
+    assert exchange(0)[2 * rank]._source_rank() == 1 - rank
+    for _ in range(4):  # The send has to wait for the receive.
+        tensor = ones(4) * rank
+        works = [dist.irecv(tensor, 1), dist.isend(tensor, 1)] if rank == 0 else [dist.isend(ones(4) * 5, 0)]
+        if rank:
+            dist.recv(tensor, 0)
+        assert all(work.wait() for work in works) and tensor.tolist() == [5] * 4
+    assert not models.violations
+
+
+@pytest.mark.parametrize(
+    ("backend", "backwards"),
+    [("plug-shm", False), ("plug-gloo", True), ("in-flight", True), ("interruptible-taking-turns", False)],
+)
+def test_repeated_messages_in_flight_need_no_operations(backend, backwards):
+    run_ranks(_exchanges, backwards, backend=backend)
+
+
+def _drops_messages(rank):
+    """Messages that never come take up every sweeper, so only the end of its work frees the last one's tensor."""
+    start = dist.irecv if rank else dist.isend
+    for _ in range(3):
+        start(ones(4), 1 - rank, tag=99).wait()
+        dist.irecv(ones(4), 0).wait() if rank else dist.isend(ones(4), 1).wait()
+    if rank == 0:
+        await_post("dropped")
+        dist.send(ones(4), 1, tag=99)
+        await_post("freed")
+        for _ in range(8):
+            dist.send(ones(4), 1)
+        return
+    backend_of().set_timeout(timedelta(seconds=0.2))  # It does not count for a message that nothing waits for.
+    standing = [dist.irecv(ones(4), 0) for _ in range(8)]
+    storage = StorageWeakRef((tensor := ones(4)).untyped_storage())
+    dist.irecv(tensor, 0, tag=99)
+    del tensor
+    time.sleep(0.5)
+    backend_of().set_timeout(timedelta(seconds=60))
+    post("dropped")
+    recording.eventually(storage.expired)
+    post("freed")
+    assert all(work.wait() for work in standing)
+
+
+def test_a_repeated_message_may_stand_or_be_dropped():
+    run_ranks(_drops_messages, backend="plug-gloo")
+
+
 def _leaves_a_burst(rank, waited):
     warm_up()
     watchdog.groups = []  # It would find the calls too, but late.
@@ -405,6 +466,8 @@ def _fails(rank, form, cause):
     def call():
         if form == "recv":
             return dist.send(ones(4), 0) if rank else dist.recv(tensor, 1)
+        if form == "irecv":
+            return dist.send(ones(4), 0) if rank else dist.irecv(tensor, 1).wait()
         work = dist.all_reduce(tensor, async_op=form == "wait")
         return work and work.wait()
 
@@ -438,7 +501,9 @@ def _fails(rank, form, cause):
     [
         *zip(CHEAP, itertools.cycle(["blocking", "wait", "recv"]), itertools.repeat("timed out"), strict=False),
         *zip(CHEAP, itertools.cycle(["wait", "recv", "blocking"]), itertools.repeat("aborted"), strict=False),
-        *(("in-flight", form, "injected") for form in ("blocking", "wait", "recv")),
+        *(("in-flight", form, "injected") for form in ("blocking", "wait", "recv", "irecv")),
+        ("plug-gloo", "irecv", "timed out"),
+        ("plug-shm", "irecv", "aborted"),
     ],
 )
 def test_a_repeated_call_fails_like_any_other(backend, form, cause):

@@ -23,6 +23,7 @@ MODELS = {
     "handles": _HANDLES,
     "handles-concurrent": {**_HANDLES, **_CONCURRENT},
     "handles-interruptible": {**_HANDLES, **_CONCURRENT, "thread_safe": True, "interruptible": True},
+    "interruptible-taking-turns": {**_HANDLES, "interruptible": True},
     "handles-coalescing-pinning": {**_HANDLES, **_CONCURRENT, "coalescing": True, "pinning": True},
     "in-flight": {**_HANDLES, **_CONCURRENT, "collectives_in_flight": 3, "interruptible": True},
     "in-flight-taking-turns": {**_HANDLES, "collectives_in_flight": 3},

@@ -13,7 +13,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from c10dplug.bridge import probing
@@ -164,14 +164,14 @@ class _ForOurGroups:
     our groups have methods of their own: they have no ``__dict__``, and Python refuses to change their class.
     """
 
-    __slots__ = ("_ours", "_theirs", "patched", "stock")
+    __slots__ = ("_theirs", "patched", "stock")
 
     def __init__(self, stock: Any, patched: Any) -> None:
         self.stock, self.patched = stock, patched
-        self._theirs, self._ours = stock.__get__, patched.__get__
+        self._theirs = stock.__get__
 
     def __get__(self, group: Any, owner: Any = None) -> Any:
-        return self._ours(group, owner) if id(group) in _ours else self._theirs(group, owner)
+        return MethodType(self.patched, group) if id(group) in _ours else self._theirs(group, owner)
 
 
 class StaticMethod(Method):

@@ -84,6 +84,12 @@ class Common(Calls):
         self._group, self._stands_in_for = group, stands_in_for
         self._lease = Lease().at_most_as_long_as(self)
 
+    def rank(self) -> int:
+        return self._group.context.rank
+
+    def size(self) -> int:
+        return self._group.context.size
+
     def _run(self, operation: Operation, async_op: bool) -> Work | None:
         group = self._group
         if group.batches.open and (batch := group.batches.current()) is not None:

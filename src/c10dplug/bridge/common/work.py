@@ -197,8 +197,11 @@ class Work(dist.Work):
 class LoneWork(Work):
     """Of a lone call, which gets an operation only when something asks for more than its end."""
 
+    __slots__ = "_lone", "_seen_to_end", "group", "results"
+
     def __init__(self, group: Group, lone: Lone, results: Sequence[torch.Tensor]) -> None:
         self.group, self._lone, self.results = group, lone, results
+        self._seen_to_end = False
         _init_work(self)
 
     @property

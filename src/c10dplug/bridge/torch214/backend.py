@@ -37,12 +37,6 @@ class PluginBackend(Common, c10d.Backend):
         Common.__init__(self, group, stands_in_for)
         self._store = store
 
-    def rank(self) -> int:
-        return self._group.context.rank
-
-    def size(self) -> int:
-        return self._group.context.size
-
     def shutdown(self) -> None:
         self._store = None  # A store frees its port or its file with its last reference.
         super().shutdown()

@@ -10,7 +10,7 @@ import torch
 
 from c10dplug.runtime.engine.background import Poller, Sweepers
 from c10dplug.runtime.engine.callbacks import running
-from c10dplug.runtime.engine.queue import Queue
+from c10dplug.runtime.engine.queue import Lone, Queue
 from c10dplug.runtime.engine.runner import Action, Runner
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.link.link import SLICE_SECONDS, Link
@@ -39,6 +39,7 @@ class HostExecutor:
         self._serving, self.wake_later = False, Recurring(self._wake_unless_taken).wake
         self._checked_ticket = 0
         queue.callbacks.listeners.append(self._resume)
+        queue.on_promotion = self._take_over
 
     # The program's threads
 
@@ -108,6 +109,11 @@ class HostExecutor:
             self._parked.watch_owner(operation, owner)
 
     # Any thread
+
+    def _take_over(self, operation: Operation, lone: Lone) -> None:
+        self.watch_owner(operation, lone)  # From now on only the work has it.
+        if operation.state is POSTED and not operation.driver:
+            self._parked.add(operation)
 
     def _claim(self, operation: Operation) -> bool:
         """Call it with the lock held."""

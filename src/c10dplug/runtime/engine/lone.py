@@ -1,4 +1,4 @@
-"""Planned calls that end in the order issued, and so need no operation unless something goes otherwise."""
+"""Planned calls that keep out of each other's way, and so need no operation unless something goes otherwise."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from threading import get_ident
 import torch
 
 from c10dplug.derive.arithmetic import flushes_denormals
-from c10dplug.derive.wire import Staged
 from c10dplug.runtime.engine.host import HostExecutor, has_modes
 from c10dplug.runtime.engine.queue import Lone, Queue
 from c10dplug.runtime.engine.runner import Action, Runner
@@ -19,12 +18,15 @@ from c10dplug.runtime.plan.plans import Arguments, Plan
 from c10dplug.runtime.process.signals import held
 from c10dplug.signatures import signature_of
 
+_in_inference_mode = torch.is_inference_mode_enabled
+
 
 class LoneCalls:
     """Calls the hook and waits for its handle, on the caller's thread. That is all that it knows how to do.
 
     At any other turn of events, the call becomes an operation and goes on like any other: when the hook declines or
-    raises, when the handle takes long, or when another call, a helper or a failure has already made it one.
+    raises, when the handle takes long, or when another call, a helper or a failure has already made it one. So it
+    does if the thread has to be prepared: a plan cannot tell inference mode from inference tensors.
     """
 
     def __init__(self, link: Link, runner: Runner, executor: HostExecutor, queue: Queue) -> None:
@@ -33,9 +35,9 @@ class LoneCalls:
 
     def call(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool, waits: bool) -> Lone | None:
         """Return None if the call has to be an operation from the start. Signals have to be held."""
-        if not _suits_this_thread(plan) or not (waits or (self._has_handles and plan.is_collective)):
+        if flushes_denormals() or (plan.inference and not _in_inference_mode()) or not (waits or self._has_handles):
             return None
-        if (lone := self._queue.join_line(plan, tensors, arguments, is_async)) is None:
+        if (lone := self._queue.join_line(plan, tensors, arguments, is_async, waits)) is None:
             return None
         if waits or lone.driver == get_ident():
             self._start(lone, arguments, waits)
@@ -48,9 +50,9 @@ class LoneCalls:
         try:
             function, takes_async_op, takes_signature = self._hooks[plan.hook]
             if takes_async_op:
-                arguments = (*arguments, lone.is_async)
+                arguments += (lone.is_async,)
             if takes_signature:
-                arguments = (*arguments, signature_of(plan.call, lone.entry.sequence if plan.is_collective else 0))
+                arguments += (signature_of(plan.call, lone.entry.sequence if plan.is_collective else 0),)
             result = function(*arguments)
             if result is not self._nothing_left and self._has_handles and hasattr(result, "wait"):
                 lone.handle = result  # Before the next line looks, since whatever makes the operation looks at this.
@@ -68,9 +70,11 @@ class LoneCalls:
 
     @held
     def wait(self, lone: Lone) -> bool:
-        """Finish the first call, if this thread is as the hook's was, and start the next. Say whether it has ended."""
+        """Finish a call, if this thread is as the hook's was, and start the next. Say whether it has ended."""
         queue = self._queue
-        if has_modes() or not _suits_this_thread(lone.plan) or not queue.claim_parked(lone):
+        if has_modes() or flushes_denormals() or (lone.plan.inference and not _in_inference_mode()):
+            return False
+        if not queue.claim_parked(lone):
             return False
         handle = lone.handle
         try:
@@ -81,7 +85,7 @@ class LoneCalls:
         else:
             if not is_ready or not queue.leave_line(lone):
                 self._go_on(lone, self._nothing_left if is_ready else handle, False)
-            elif queue.line and (following := queue.claim_to_start(torch.is_inference_mode_enabled())):
+            elif queue.line and (following := queue.claim_to_start(_in_inference_mode())):
                 self._start(following, following.arguments, False)
         return lone.operation is None
 
@@ -100,7 +104,7 @@ def resumed(
     `outcome` is what the hook returned, what was raised, or that nothing is left.
     """
     operation, plan, arguments = queue.operation_of(lone), lone.plan, lone.arguments
-    message = plan.message and Staged(plan.message.outgoing, arguments[0], plan.message.peer, plan.message.tag, b"")
+    message = plan.staged(arguments)
     outcomes = [outcome]  # An error's traceback must not lead back to it.
     if outcome is not None and outcome is lone.handle:  # Now, since after a failure `start` does not run.
         operation.handles.append((outcomes.pop(), message, arguments))
@@ -121,8 +125,3 @@ def resumed(
 
     yield operation, start
     outcomes.clear()
-
-
-def _suits_this_thread(plan: Plan) -> bool:
-    """Otherwise the thread has to be prepared. A guard cannot tell inference mode from inference tensors."""
-    return not flushes_denormals() and (not plan.inference or torch.is_inference_mode_enabled())

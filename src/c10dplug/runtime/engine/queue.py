@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from threading import get_ident
-from time import monotonic, time_ns
+from time import time_ns
 from typing import Any
 
 from c10dplug.hookspec import BackendInfo
@@ -27,7 +28,10 @@ _MOST_SIDE_BY_SIDE = 16  # In the line, where each is compared with all the othe
 class Lone:
     """What a planned call puts in the line in place of an operation."""
 
-    __slots__ = "arguments", "driver", "entry", "fence", "handle", "is_async", "operation", "plan", "tensors", "ticket"
+    __slots__ = (
+        *("plan", "tensors", "arguments", "is_async", "entry", "ticket"),
+        *("driver", "handle", "fence", "operation", "__weakref__"),
+    )
 
     plan: Plan
     tensors: Tensors
@@ -68,9 +72,12 @@ class Queue:
         # The messages that something waits for, by a key of the waiter's, each with the limit that the waiter has set.
         self.awaited: dict[object, tuple[Operation, float]] = {}
         self.last_ticket = self.last_sequence = 0
-        self.last_ends = [monotonic()] * 2  # Of a message, and of a collective.
+        self.last_ends = [time_ns()] * 2  # Of a message, and of a collective. This clock runs while a host sleeps.
         self.may_replay = False  # Whether a graph that has captured an operation may be running.
-        self._health, self._streams, self._in_flight = health, info.streams, info.collectives_in_flight
+        self.on_promotion: Callable[[Operation, Lone], object] | None = None  # Called with the lock held.
+        self._health, self._streams = health, info.streams
+        messages, collectives = _MOST_SIDE_BY_SIDE if info.concurrent_p2p else 1, info.collectives_in_flight
+        self._side_by_side = messages, min(collectives, _MOST_SIDE_BY_SIDE)
         self._slot: Operation | None = None
         self.line: deque[Lone] = deque()  # These come after all operations. Without streams there are none beside them.
         self.fenced: dict[Operation, None] = {}  # Until the device has reached them, also after a failure.
@@ -84,7 +91,7 @@ class Queue:
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         # After a long pause between two ends, the peers may have given up on this rank.
-        self._timeout, self.long_pause = seconds, min(seconds / 2, _LONG_PAUSE_SECONDS)
+        self._timeout, self.long_pause_ns = seconds, int(min(seconds / 2, _LONG_PAUSE_SECONDS) * 1e9)
 
     def _number(self, is_collective: bool) -> int:
         """Take a ticket, and return a sequence number. Ranks issue different messages, so those are counted apart."""
@@ -96,16 +103,16 @@ class Queue:
 
     # Lone calls
 
-    def join_line(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool) -> Lone | None:
+    def join_line(self, plan: Plan, tensors: Tensors, arguments: Arguments, is_async: bool, waits: bool) -> Lone | None:
         """Return None if the call has to be an operation. The caller is its driver, unless it has to wait its turn."""
-        self.lock.acquire()  # Here and in `leave_line`, `with` would be a twentieth of the call's cost.
+        self.lock.acquire()  # In these methods, `with` would be a twentieth of the call's cost.
         try:
             if self._health.phase is not _OPEN or running.turn or self.callbacks.in_hooks:  # It may be deferred.
                 return None
             if self._streams or not (self.line or self._slot or self._pending):
                 driver = get_ident()
-            elif is_async and self._can_follow(plan, tensors):
-                driver = 0 if self._in_flight == 1 else get_ident()
+            elif self._can_follow(plan, tensors, waits):
+                driver = 0 if self._side_by_side[plan.is_collective] == 1 else get_ident()
             else:
                 return None
             lone = Lone()
@@ -119,29 +126,35 @@ class Queue:
         finally:
             self.lock.release()
 
-    def _can_follow(self, plan: Plan, tensors: Tensors) -> bool:
-        """Say whether the order would only have a collective take its turn, or else start it at once."""
-        line = self.line
-        if not (line and plan.is_collective and line[0].plan.is_collective):
+    def _can_follow(self, plan: Plan, tensors: Tensors, waits: bool) -> bool:
+        """Say whether the order would only have the call take its turn, or else start it at once."""
+        line, most = self.line, self._side_by_side[plan.is_collective]
+        if not line or plan.is_collective != line[0].plan.is_collective:
             return False
-        if self._in_flight == 1:
-            return True
-        if line[-1].handle is None or len(line) >= min(self._in_flight, _MOST_SIDE_BY_SIDE):
+        if most == 1:
+            return not waits
+        if (waits and plan.is_collective) or line[-1].handle is None or len(line) >= most:
             return False
         return not any(overlap(theirs, ours) for earlier in line for theirs in earlier.tensors for ours in tensors)
 
     def park(self, lone: Lone) -> bool:
-        with self.lock:
-            if lone.operation is None:
-                lone.driver = 0
-            return not lone.driver
+        self.lock.acquire()
+        if is_parked := lone.operation is None:
+            lone.driver = 0
+        self.lock.release()
+        return is_parked
 
     def claim_parked(self, lone: Lone) -> bool:
-        with self.lock:
-            if lone.operation is not None or lone.driver or lone.handle is None or self.line[0] is not lone:
+        self.lock.acquire()
+        try:
+            if lone.operation is not None or lone.driver or lone.handle is None:
+                return False
+            if self.line[0] is not lone and lone.plan.is_collective:
                 return False
             lone.driver = get_ident()
             return True
+        finally:
+            self.lock.release()
 
     def claim_to_start(self, inference: bool) -> Lone | None:
         """Return the call whose turn has come, if the caller's mode gives its hook the right kind of scratch tensor."""
@@ -155,16 +168,17 @@ class Queue:
 
     def leave_line(self, lone: Lone) -> bool:
         """Return False if it has to end as an operation. After a long pause, that asks the peers."""
-        now, ends, kind = monotonic(), self.last_ends, lone.plan.is_collective
+        now, ends, kind = time_ns(), self.last_ends, lone.plan.is_collective
         self.lock.acquire()
         try:
-            if lone.operation is not None or self.line[0] is not lone:  # Collectives end in the order issued.
+            if lone.operation is not None or (self.line[0] is not lone and kind):  # Collectives end in order.
                 return False
-            if self._health.phase is not _OPEN or now - ends[kind] > self.long_pause:
+            if self._health.phase is not _OPEN or abs(now - ends[kind]) > self.long_pause_ns:
                 return False
-            self.line.popleft()
-            ends[kind], lone.entry.ended = now, time_ns()
-            lone.tensors, lone.arguments, lone.handle = (), (), None
+            self.line.remove(lone)
+            ends[kind] = lone.entry.ended = now
+            lone.tensors = lone.arguments = ()
+            lone.handle = None
             return True
         finally:
             self.lock.release()
@@ -195,7 +209,7 @@ class Queue:
 
     def _promote_line(self, last: Lone) -> None:
         while last.operation is None:
-            operation = self._promote(self.line[0])
+            operation = self._promote(lone := self.line[0])
             if self._streams or len(self.line) > 1 or self._pending:
                 self._enter(operation)
             else:
@@ -203,6 +217,8 @@ class Queue:
             self.line.popleft()  # Last, since `pending` looks without the lock.
             if operation.state is QUEUED and not operation.driver and not operation.blockers:
                 self.order.due.append(operation)
+            if self.on_promotion:
+                self.on_promotion(operation, lone)
 
     def _promote(self, lone: Lone) -> Operation:
         plan = lone.plan
@@ -222,7 +238,7 @@ class Queue:
             operation.move_to(POSTED)
         if not lone.driver:
             if lone.handle is not None:
-                operation.handles.append((lone.handle, None, lone.arguments))
+                operation.handles.append((lone.handle, plan.staged(lone.arguments), lone.arguments))
             lone.let_go()
         else:
             operation.driver, operation.inside = lone.driver, LIBRARY

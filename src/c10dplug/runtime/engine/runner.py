@@ -179,9 +179,9 @@ class Runner:
 
     def end(self, operation: Operation) -> None:
         """End an operation, on success and on every error. This waits for no handle."""
-        health, now, ends, kind = self._health, time.monotonic(), self._queue.last_ends, operation.is_collective
+        health, now, ends, kind = self._health, time.time_ns(), self._queue.last_ends, operation.is_collective
         pause, ends[kind] = now - ends[kind], now
-        if pause > self._queue.long_pause and health.failure is None:
+        if abs(pause) > self._queue.long_pause_ns and health.failure is None:
             self._ask_peers()  # A library can finish a call although they have given up.
         if health.failure is not None:
             return self.cleanup.fail(operation)

@@ -75,14 +75,14 @@ class StreamExecutor:
             return None
         queue, lanes, self._usual_device = self._queue, self._lanes, accelerator.device
         with self._enqueuing:
-            if (lone := queue.join_line(plan, tensors, arguments, is_async)) is None:
+            if (lone := queue.join_line(plan, tensors, arguments, is_async, waits)) is None:
                 return None
             try:
                 function, takes_async_op, takes_signature = self._hooks[plan.hook]
                 if takes_async_op:
-                    arguments = (*arguments, is_async)
+                    arguments += (is_async,)
                 if takes_signature:
-                    arguments = (*arguments, signature_of(plan.call, lone.entry.sequence if plan.is_collective else 0))
+                    arguments += (signature_of(plan.call, lone.entry.sequence if plan.is_collective else 0),)
                 fence = lanes.enter(accelerator, current, not waits, False, None)
                 try:
                     result = function(*arguments)

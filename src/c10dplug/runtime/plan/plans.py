@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from c10dplug.derive.wire import Message
+from c10dplug.derive.wire import Message, Staged
 from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.plan.staging import alias
 from c10dplug.runtime.recorder.recorder import form_of
@@ -49,6 +49,9 @@ class Plan:
         self._name, self._coalesced = model.name, model.coalesced
         self._device, self._writes = model.device, bool(model.writes)
 
+    def staged(self, arguments: Arguments) -> Staged | None:
+        return self.message and Staged(self.message.outgoing, arguments[0], self.message.peer, self.message.tag, b"")
+
     def operation(self, tensors: Tensors, arguments: Arguments) -> Operation:
         outputs = tensors[: self._outputs]
         inputs = outputs if self._is_in_place else tensors[self._outputs :]
@@ -71,8 +74,10 @@ def _arguments_of(hook: str, constants: Arguments, like: Tensors, rank: int) -> 
         return lambda tensors: (None, flat(tensors[0]), *constants)
     if hook == "scatter":
         return lambda tensors: (flat(tensors[0]), None, *constants)
+    if len(like) == 1 and like[0].stride() == (1,):
+        return lambda tensors: (tensors[0].data,) + constants  # noqa: RUF005  # Unpacking makes a list first.
     if len(like) == 1:
-        return lambda tensors: (flat(tensors[0]),) + constants  # noqa: RUF005  # Unpacking makes a list first.
+        return lambda tensors: (flat(tensors[0]), *constants)
     flat_input, output_bytes, input_bytes = _flattener(like[1]), like[0].nbytes, like[1].nbytes
     own_block = rank * input_bytes if hook == "all_gather" else None
 
