@@ -60,18 +60,74 @@ def test_closing_a_captured_group_waits_for_nothing_but_its_replays():
 
 
 def _destroys_with_a_backlog(rank):
-    graph = captured(tensor := torch.ones(1, device="cuda"), group := connected_group())
+    graph = captured(tensor := torch.ones(1, device="cuda", dtype=torch.float64), group := connected_group())
     backend_of(group).set_timeout(timedelta(seconds=3))
-    for _ in range(12):
-        time.sleep(0.4 * rank)
+    for number in range(300):
+        time.sleep(0.4 * rank * (number < 12))
         graph.replay()
     del graph
     dist.destroy_process_group(group)
-    assert tensor.item() == 2**12
+    assert tensor.item() == 2.0**300
 
 
 def test_each_replay_gets_the_timeout():
     run_simulated(_destroys_with_a_backlog)
+
+
+def _replays_on(rank):
+    graph = captured(torch.zeros(1, device="cuda"), group := connected_group())
+    for _ in range(20):
+        graph.replay()
+    eventually(lambda: not backend_of(group)._group.executor.replays.has_fences())
+    graph.reset()
+
+
+def test_nothing_is_kept_of_a_replay_that_has_run():
+    run_simulated(_replays_on)
+
+
+def _outlives_all_groups(rank):
+    dist.all_reduce(tensor := torch.ones(1, device="cuda"))
+    graph = captured(tensor)
+    post(f"captured {rank}")
+    await_post(f"captured {1 - rank}")
+    dist.distributed_c10d._abort_process_group()
+    with pytest.raises(dist.DistBackendError, match="the replay of a graph"):
+        graph.replay()
+    graph.reset()
+    with torch.cuda.graph(graph):
+        tensor.add_(1)
+    graph.replay()
+    assert tensor.item() == 3
+
+
+def test_a_replay_raises_after_the_last_group_has_ended():
+    run_simulated(_outlives_all_groups, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+
+
+def _refills_after_the_error(rank):
+    tensor, output = torch.ones(4, device="cuda"), torch.zeros(8, device="cuda")
+    dist.all_gather_into_tensor(output, tensor, group := connected_group())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_gather_into_tensor(output, tensor, group)
+    if rank:
+        await_post("replayed")
+        group.abort()
+        await_post("refilled")
+    else:
+        graph.replay(), graph.replay()
+        post("replayed")
+        eventually(lambda: backend_of(group).get_error().name != "SUCCESS")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert output.fill_(7).tolist() == [7] * 8
+        torch.cuda.synchronize()
+        assert output.tolist() == [7] * 8
+        post("refilled")
+    graph.reset()
+
+
+def test_no_replay_writes_after_the_program_has_been_told():
+    run_simulated(_refills_after_the_error, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 def _captures_again(rank):
@@ -126,6 +182,11 @@ def test_the_survivors_of_a_shrink_live_and_cannot_replay_the_old_graphs():
 
 
 def _shrinks_with_a_replay_unanswered(rank, way):
+    def refused():
+        with pytest.raises(dist.DistBackendError, match="closed by shrink_group"):
+            graph.replay()
+        print("the second replay was refused")
+
     group = connected_group(0, 1)
     if rank == 2:
         await_post("captured 0")
@@ -139,11 +200,13 @@ def _shrinks_with_a_replay_unanswered(rank, way):
         launch = super(type(graph), graph).replay
         with pytest.raises(KeyboardInterrupt):
             captures.replay(graph, lambda: (launch(), signal.raise_signal(signal.SIGINT)))
-    elif way == "beside":  # The second replay begins while the shrink waits for the first.
-        time.sleep(1.5 * rank)
+    elif rank == 0:
+        hear_ctrl_c()
+        backend_of(group).set_timeout(timedelta(seconds=60))
         graph.replay()
-        if rank == 0:
-            threading.Timer(0.5, graph.replay).start()
+        threading.Timer(0.5, refused).start()
+        for seconds in 1, 4:
+            threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
     if rank == 1:
         time.sleep(60)  # Until the failure ends it.
     backend_of().set_timeout(timedelta(seconds=10))
@@ -152,11 +215,15 @@ def _shrinks_with_a_replay_unanswered(rank, way):
 
 
 @from_2_14
-@pytest.mark.parametrize("way", ["interrupted", "beside"])
-def test_a_shrink_misses_no_replay(way, capsys):
+@pytest.mark.parametrize(
+    ("way", "said"),
+    [("interrupted", ["the replay of a graph timed out"]), ("insists", ["was refused", "pressed Ctrl-C again"])],
+)
+def test_a_shrink_waits_for_the_replays_in_flight_and_takes_no_more(way, said, capsys):
     codes = {0: 1, 1: 1, 2: 0}
     run_simulated(_shrinks_with_a_replay_unanswered, way, size=3, silent_peers=True, exit_codes=codes)
-    assert "the replay of a graph timed out" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert all(words in output for words in said)
 
 
 def _insists(rank):
@@ -175,6 +242,21 @@ def _insists(rank):
 def test_ctrl_c_again_ends_the_wait_for_a_replay(capsys):
     run_simulated(_insists, exit_codes={0: 1, 1: 1})
     assert "pressed Ctrl-C again" in capsys.readouterr().out
+
+
+def _keeps_the_graph(rank):
+    graph = captured(torch.ones(1, device="cuda"), group := connected_group())
+    backend_of(group).set_timeout(timedelta(days=1))
+    hear_ctrl_c()
+    for seconds in 1, 4:
+        threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        dist.destroy_process_group(group)
+    graph.reset()
+
+
+def test_ctrl_c_again_ends_the_wait_for_a_library_that_a_graph_keeps_open():
+    run_simulated(_keeps_the_graph)
 
 
 def _captures_beside_another_thread(rank):

@@ -32,6 +32,7 @@ from c10dplug.runtime.lifecycle.diagnosis import Arrivals
 from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
 from c10dplug.runtime.lifecycle.stores import STORE_SECONDS
+from c10dplug.runtime.lifecycle.stream_closing import StreamClosing
 from c10dplug.runtime.link.opening import Create
 from c10dplug.runtime.link.wire import derived_tag
 from c10dplug.runtime.operation import ENDED, FAILED, Operation
@@ -102,7 +103,8 @@ class Group:
         self.completions: Completions | None = None
         self._monitored_barriers = itertools.count(1)
         self.monitor = Monitor(connection, queue, self.executor, self._deadlines)
-        self.closing = Closing(connection, queue, self.executor, runner.cleanup, self.monitor, dump)
+        closing = StreamClosing if info.streams else Closing
+        self.closing = closing(connection, queue, self.executor, runner.cleanup, self.monitor, dump)
 
     def inherit_settings(self, earlier: Group) -> None:
         """Take over what the program has set on an earlier life of the group."""
@@ -286,9 +288,9 @@ class Group:
     def abort(self) -> None:
         self.closing.abort()
 
-    def finish_unless_spared(self) -> None:
+    def finish_unless_spared(self, reason: str) -> None:
         """Wait for the calls that `retire` could not cut short."""
-        self.closing.finish_unless_spared()
+        self.closing.finish_unless_spared(reason)
 
     def retire(self, reason: str) -> None:
         """Close a group that another replaces."""

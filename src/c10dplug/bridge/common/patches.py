@@ -58,13 +58,15 @@ PATCHES = (
         "A capture fails if c10dplug's threads query an event during it, or free a tensor as it begins or ends. "
         "They pause, and so does Python's collector for that moment",
         "common.replacements.capture_begin",
+        stays=True,
     ),
-    Patch(GraphMethod("capture_end"), ALL, "The same", "common.replacements.capture_end"),
+    Patch(GraphMethod("capture_end"), ALL, "The same", "common.replacements.capture_end", stays=True),
     Patch(
         GraphMethod("replay"),
         ALL,
         "A graph with a plugin's calls must not run once their group has ended, nor the group close while it runs",
         "common.replacements.replay",
+        stays=True,
     ),
     Patch(
         Method("torch._C.Future.wait"),

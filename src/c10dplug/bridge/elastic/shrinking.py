@@ -12,6 +12,7 @@ from c10dplug.bridge.elastic import renewal
 from c10dplug.bridge.elastic.group import group_around
 
 _python: Any = dist.distributed_c10d
+_WHY_CLOSED = "it was closed by shrink_group"
 
 
 def shrink_group(
@@ -31,12 +32,12 @@ def shrink_group(
     groups = [each._group for listed in doomed for each in backends_in(listed)]
     aborts = shrink_flags & _python.SHRINK_ABORT
     for each in groups:  # All of them first, since a peer may abort any at any moment.
-        each.spare_the_process() if aborts else each.finish_unless_spared()
+        each.spare_the_process() if aborts else each.finish_unless_spared(_WHY_CLOSED)
     for each in groups if aborts else ():
         each.abort()
     child = backend.shrink(excluded, _python.SHRINK_DEFAULT, pg_options)
     for each in groups:
-        each.retire("it was closed by shrink_group")
+        each.retire(_WHY_CLOSED)
     return _replace(parent, child)
 
 

@@ -18,7 +18,6 @@ from c10dplug.runtime.health import Health, Phase
 from c10dplug.runtime.process import captures
 
 _WHAT = "the replay of a graph"
-_FENCES_KEPT = 256  # For each stream. The oldest of them stands for all earlier replays too.
 
 
 class Replays:
@@ -27,7 +26,7 @@ class Replays:
     def __init__(self, health: Health, queue: Queue) -> None:
         self._health, self._queue = health, queue
         self._launches: set[object] = set()  # Those that have no fence yet.
-        self._fences: defaultdict[torch.Stream, deque[Fence]] = defaultdict(partial(deque, maxlen=_FENCES_KEPT))
+        self._fences: defaultdict[torch.Stream, deque[Fence]] = defaultdict(deque)
 
     def follow_capture(self, accelerator: Accelerator) -> None:
         replaying, text = weakref.WeakMethod(self._replaying), f"{self._health.backend}: {_WHAT} {self._health.where}"
@@ -43,7 +42,6 @@ class Replays:
     def _replaying(self, accelerator: Accelerator) -> Iterator[None]:
         with self._queue.lock:
             if is_open := self._health.phase is Phase.OPEN:
-                self._queue.may_replay = True
                 self._launches.add(launch := object())
         if not is_open:  # The kernels of an aborted library end at once, with garbage.
             raise self._health.error_for(_WHAT)
@@ -65,11 +63,16 @@ class Replays:
     def _is_launched(self, launch: object) -> bool:
         return launch not in self._launches
 
-    def note_quiet(self) -> None:
-        """Have the group count as idle until the next replay, unless one has begun since they were waited for."""
-        with self._queue.lock:
-            if self._health.failure is None and not self.unfinished():
-                self._queue.may_replay = False
+    def has_fences(self) -> bool:
+        return any(self._fences.copy().values())
+
+    def retire_reached(self) -> None:
+        for fences in self._fences.copy().values():
+            while fences and fences[0].reached():
+                fences.popleft()
+
+    def give_up(self) -> None:
+        self._fences.clear()
 
     def reset_graphs(self) -> None:
         captures.reset_graphs(weakref.ref(self))

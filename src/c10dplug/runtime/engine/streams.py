@@ -256,11 +256,13 @@ class StreamExecutor:
     def check(self) -> None:
         self._retiring.wake()
 
-    def look_for_notices(self, now: float) -> None:
-        """A peer's abort lets our next kernel end with garbage, so we have to hear of it even while we are idle."""
+    def check_even_if_idle(self, now: float) -> None:
+        """A peer's abort lets our next kernel end with garbage, so we have to hear of it first."""
         if now <= self._informed_until:
             self._informed_until = now + NOTICE_SECONDS
         self._notices.poll()
+        if self.replays.has_fences():
+            self.check()
 
     def retire_now(self, seconds: float = _RETIRING_SECONDS) -> None:
         wait_until(self._retiring.wake(), seconds)
@@ -297,6 +299,13 @@ class StreamExecutor:
         except Exception as error:
             health.report(f"the device reported {summary(error)}", error)
 
+    def outlast_replays(self) -> None:
+        """After a failure they write to the program's tensors until the abort has released them."""
+        if queries := self.replays.unfinished():
+            with contextlib.suppress(Exception):
+                self._device_gets_to(lambda: all(query() for query in queries), NOTICE_SECONDS + _FINISHING_SECONDS)
+            self.replays.give_up()
+
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""
         pending = list(self._queue.pending)
@@ -323,6 +332,7 @@ class StreamExecutor:
                     for operation in list(queue.fenced)[:1]:  # It may have finished, so its clock must not run.
                         operation.progress += 1
                     return
+                self.replays.retire_reached()
                 reached = self._reached_operations()
                 with queue.lock:  # A call that becomes an operation before it has a fence is its caller's to note.
                     fences = [(lone, lone.fence) for lone in queue.line.copy()]

@@ -38,10 +38,6 @@ class Aborter:
         self.ordered: str | None = None  # The reason, once the program has asked for the abort.
         self.is_retired = self.has_aborted = False
 
-    @property
-    def spares_the_process(self) -> bool:
-        return True
-
     def order(self, reason: str) -> None:
         self.ordered = reason
 
@@ -87,6 +83,7 @@ class StreamAborter(Aborter):
         self.confirmations = Confirmations(connection.notices, connection.context)
         self._deciding, self._has_decided = threading.RLock(), False
         self._health.before_telling(self._decide_together)
+        self._health.before_telling(executor.outlast_replays)
 
     @property
     def _is_handled(self) -> bool:

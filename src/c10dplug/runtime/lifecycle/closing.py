@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import sys
 import time
@@ -13,24 +12,20 @@ from typing import NamedTuple
 from c10dplug.runtime.engine.cleanup import Cleanup
 from c10dplug.runtime.engine.executor import Executor
 from c10dplug.runtime.engine.queue import Queue
-from c10dplug.runtime.engine.streams import StreamExecutor
 from c10dplug.runtime.health import Phase, summary
-from c10dplug.runtime.lifecycle.aborting import Aborter, StreamAborter
+from c10dplug.runtime.lifecycle.aborting import Aborter
 from c10dplug.runtime.lifecycle.connection import Connection
 from c10dplug.runtime.lifecycle.dump import Dump
 from c10dplug.runtime.lifecycle.monitor import Monitor
-from c10dplug.runtime.lifecycle.notices import NOTICE_SECONDS
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process import exiting
-from c10dplug.runtime.process.signals import held
+from c10dplug.runtime.process.signals import held, user_insists
 from c10dplug.runtime.process.threads import Job, Recurring, pool, wait_until
 from c10dplug.runtime.process.watchdog import watchdog
 
 _ABORT_SECONDS = 1.0
 _RETIRING_SECONDS = 1.0
 _LEAST_GRACE_SECONDS = 0.2  # To see the messages end that have arrived, when other groups have used up the grace.
-# After an error, NCCL's watchdog imports much of torch to print a stack, and aborts the process if Python ends first.
-_AFTERMATH_SECONDS = 20.0
 
 _log = logging.getLogger("c10dplug")
 
@@ -48,6 +43,8 @@ class Policy(NamedTuple):
 class Closing:
     """Frees the communicators once, on a helper, when no operation is left. Until then the watchdog has the group."""
 
+    _seconds_after_failure = _ABORT_SECONDS
+
     def __init__(
         self, connection: Connection, queue: Queue, executor: Executor, cleanup: Cleanup, monitor: Monitor, dump: Dump
     ) -> None:
@@ -56,13 +53,12 @@ class Closing:
         self._freeing = Recurring(self._free)
         self._is_drained = self._is_freed = False
         self._process = os.getpid()  # A forked child shares the connections, and must leave them alone.
-        self._aborter = (
-            StreamAborter(connection, queue, cleanup, executor, dump, _stream_aborters)
-            if isinstance(executor, StreamExecutor)
-            else Aborter(connection, queue, cleanup)
-        )
+        self._aborter = self._new_aborter()
         watchdog.watch(self)
         self._health.listen(self._aborter.on_failure)
+
+    def _new_aborter(self) -> Aborter:
+        return Aborter(self._connection, self._queue, self._cleanup)
 
     def check(self, now: float) -> None:
         self._monitor.check(now)
@@ -110,7 +106,7 @@ class Closing:
             return False
 
         wait_until(lambda: not queue.callbacks.deferred or health.failure)  # The callbacks before them may issue more.
-        self.close(Policy(stops_waiting, queue.timeout, self._await_replays))
+        self.close(Policy(stops_waiting, queue.timeout, self._await_device))
         self._dump.let_peers_dump()
         return health.untold_error()
 
@@ -137,20 +133,14 @@ class Closing:
         if self._health.phase is Phase.OPEN:
             pool.run_surely(lambda: self.shutdown(None))
 
-    @held
-    def finish_unless_spared(self) -> None:
-        """With streams a result is used before it is there, so only a program that expects failures may lose it."""
-        if isinstance(self._executor, StreamExecutor) and not self._aborter.spares_the_process:
-            self._await_operations(bool)
-            if self._queue.may_replay:
-                self._executor.await_replays()
-                self._monitor.check_now()  # A peer's abort may be what has ended them.
-                self._executor.replays.note_quiet()
-            self._health.settle()
+    def finish_unless_spared(self, reason: str) -> None:
+        """Wait for the calls that `retire` could not cut short."""
 
-    def _await_replays(self) -> None:
-        if isinstance(self._executor, StreamExecutor):
-            self._executor.await_replays()
+    def _await_device(self) -> None:
+        """Wait for what runs on the device and is no operation."""
+
+    def _before_freeing(self) -> None:
+        """Called when the wait for the operations is over, however it has ended."""
 
     @held
     def retire(self, reason: str) -> None:
@@ -168,7 +158,7 @@ class Closing:
         if os.getpid() == self._process:
             self._health.why_closed = reason
             self._queue.stop_admitting()
-            self.finish_unless_spared()
+            self.finish_unless_spared(reason)
             self._aborter.is_retired = True
             self._aborter.order(reason)
             deadline = time.monotonic() + _RETIRING_SECONDS
@@ -177,34 +167,25 @@ class Closing:
 
     @held
     def close_at_exit(self, deadline: float) -> bool:
-        if self._info.streams and not exiting.has_crashed():
-            deadline = math.inf  # The program has seen its last call return, so a late peer gets the timeout.
-
-        def abort_the_rest() -> None:
-            if self._queue.pending:
-                ending = f"crashed ({summary(crash)})" if (crash := getattr(sys, "last_value", None)) else "exited"
-                self._health.give_up(f"the process {ending} with work pending", deliberate=not exiting.has_crashed())
-            if isinstance(self._executor, StreamExecutor):
-                if deadline == math.inf:
-                    self._executor.await_replays()
-                self._executor.replays.reset_graphs()  # NCCL neither closes nor aborts while one lives.
-
-        self.close(Policy(lambda: time.monotonic() > deadline, exiting.GRACE_SECONDS, abort_the_rest))
-        self._dump.let_peers_dump()
-        if self._info.streams and self._aborter.has_aborted and self._queue.is_empty():
-            wait_until(self._advance, _AFTERMATH_SECONDS)
+        self._close_by(deadline)
         watchdog.forget(self)
         return bool(self._queue.pending) and not self._info.interruptible
+
+    def _close_by(self, deadline: float) -> None:
+        self.close(Policy(lambda: time.monotonic() > deadline, exiting.GRACE_SECONDS, self._abort_the_rest))
+        self._dump.let_peers_dump()
+
+    def _abort_the_rest(self) -> None:
+        if self._queue.pending:
+            ending = f"crashed ({summary(crash)})" if (crash := getattr(sys, "last_value", None)) else "exited"
+            self._health.give_up(f"the process {ending} with work pending", deliberate=not exiting.has_crashed())
 
     def close(self, policy: Policy) -> None:
         health, queue = self._health, self._queue
         queue.stop_admitting()
         self._await_operations(policy.stops_waiting)
         policy.after_waiting()
-        if isinstance(self._aborter, StreamAborter) and health.phase is Phase.DRAINING:
-            self._monitor.check_now()  # The last operation may have failed since, or a peer's abort has released it.
-            if not (health.failure or queue.pending or self._connection.notices.is_store_lost):
-                self._aborter.confirmations.confirm()
+        self._before_freeing()
         health.settle()  # If the process is to end, the program must not end first, with a status of its own.
         self._is_drained = True
         if health.failure is not None or not queue.pending:
@@ -222,8 +203,11 @@ class Closing:
     def _await_freeing(self, seconds: float) -> None:
         """After a failure the plugin may be stuck for good, and it is freed whenever its last call returns."""
         health, start = self._health, time.monotonic()
-        after_failure = _ABORT_SECONDS + (NOTICE_SECONDS if self._info.streams else 0)
-        wait_until(lambda: self._advance() or time.monotonic() - start > (after_failure if health.failure else seconds))
+
+        def limit() -> float:
+            return self._seconds_after_failure if health.failure or user_insists() else seconds
+
+        wait_until(lambda: self._advance() or time.monotonic() - start > limit())
         if not self._is_freed:
             _log.warning("%s: the communicator %s has not closed; leaving it behind", health.backend, health.where)
         pool.dismiss_idle()
@@ -247,8 +231,3 @@ class Closing:
             self._connection.shut_down()
             self._cleanup.library_closed()
             self._is_freed = True
-
-
-def _stream_aborters() -> list[StreamAborter]:
-    aborters = (group._aborter for group in watchdog.groups if isinstance(group, Closing))
-    return [aborter for aborter in aborters if isinstance(aborter, StreamAborter)]

@@ -43,7 +43,7 @@ class Monitor:
         queue, health = self._queue, self._health
         self._callbacks.advance()
         if isinstance(self._executor, StreamExecutor) and health.phase in (Phase.OPEN, Phase.DRAINING):
-            self._executor.look_for_notices(now)
+            self._executor.check_even_if_idle(now)
         if now >= self._next_idle_poll and health.phase is Phase.OPEN:
             self._next_idle_poll = now + IDLE_POLL_SECONDS
             self._notices.poll()
