@@ -22,7 +22,7 @@ import models
 import recording
 from c10dplug import backend_of, hookimpl
 from c10dplug.bridge.version import RELEASE
-from c10dplug.runtime.engine import host
+from c10dplug.runtime.engine import cleanup, host
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.watchdog import watchdog
 from ranks import await_post, post, run_ranks
@@ -42,7 +42,7 @@ class Declining(models.Interruptible, models.Library):
 class Lingering(recording.Sockets):
     """Its transfers end by themselves, but one that is stuck only a while after the abort. Then it writes."""
 
-    model, is_stuck = {"blocking": False, "interruptible": True}, False
+    model, is_stuck, on_wait = {"blocking": False, "interruptible": True}, False, bool
 
     @hookimpl
     def all_reduce(self, tensor, op):
@@ -52,6 +52,11 @@ class Lingering(recording.Sockets):
         if not self.is_stuck:
             handle.ended.set()
         return handle
+
+    @hookimpl
+    def all_gather(self, output, input):
+        (ended := threading.Event()).set()
+        return SimpleNamespace(ended=ended, wait=lambda: (output.zero_(), self.on_wait()))
 
     @hookimpl
     def poll(self, handle, seconds):
@@ -110,6 +115,10 @@ def _every_form(rank):
         dist.scatter(mine, list(both.chunk(2))[::-1] if rank == 0 else None)
         return mine
 
+    def listed(call, input):
+        call(outputs := [torch.zeros(2, 3), torch.zeros(2, 3)], input)
+        return outputs[1]
+
     # Each takes a tensor of `step + rank`, and one of two such blocks. The last is its result on ranks 0 and 1.
     forms = {
         "all_reduce": (in_place(dist.all_reduce), lambda step: [2 * step + 1] * 2),
@@ -129,6 +138,12 @@ def _every_form(rank):
             lambda _, both: functional.wait_tensor(functional.reduce_scatter_tensor(both, "sum", 2, name)),
             lambda step: [2 * step + 1] * 2,
         ),
+        "all_gather of a list": (lambda mine, _: listed(dist.all_gather, mine), lambda step: [step + 1] * 2),
+        "all_to_all of lists": (lambda mine, _: listed(dist.all_to_all, [mine, -mine]), lambda s: [s + 1, -s - 1]),
+        "reduce_scatter of a list": (
+            lambda mine, _: filled(dist.reduce_scatter, (2, 3), [mine, -mine]),
+            lambda step: [2 * step + 1, -2 * step - 1],
+        ),
         "gather and scatter": (rooted, lambda step: [step + 1, step]),
     }
     for form, (call, expected) in forms.items():
@@ -138,8 +153,7 @@ def _every_form(rank):
             assert result.eq(expected(step)[rank]).all(), (form, step, result)
 
         made = [operations_made_by(lambda step=step: check(step)) for step in range(30)]
-        has_lists = form == "gather and scatter" and rank == 0
-        assert all(made) if has_lists else made.count(0) > 10, (form, made)
+        assert made.count(0) > 10, (form, made)
 
 
 def test_every_form_goes_by_its_plan():
@@ -197,6 +211,62 @@ def _overlapping(rank):
 
 def test_a_plan_looks_at_each_call_for_tensors_that_overlap():
     run_ranks(_overlapping, backend="plug-shm")
+
+
+def _lists(rank):
+    """Each call reads what the one before it has yet to write."""
+    for step, way in enumerate(["in order"] * 4 + ["last", "future", "dropped"] * 2):
+        mine, blocks, result = ones(3) * (step + rank), [ones(3), ones(3)], ones(3)
+        works = [
+            dist.all_reduce(mine, async_op=True),
+            dist.all_gather(blocks, mine, async_op=True),
+            dist.reduce_scatter(result, blocks, async_op=True),
+        ]
+        if way == "future":
+            assert torch.cat(works[1].get_future().wait()).tolist() == [2 * step + 1] * 6
+        elif way == "dropped":
+            works = [dist.barrier(async_op=True)]
+        assert all(work.wait() for work in works[:: 1 if way == "in order" else -1])
+        assert torch.cat(blocks).tolist() == [2 * step + 1] * 6 and result.tolist() == [4 * step + 2] * 3
+        assert all(block._version == 0 for block in blocks)
+    for other in ones(3).int(), ones(1).expand(3):
+        with pytest.raises(ValueError):
+            dist.all_gather([ones(3), other], mine)
+    dist.all_gather([ones(3), (whole := ones(6) * 7)[::2]], ones(3) * rank)
+    assert whole.tolist() == [1, 7] * 3 and not models.violations
+
+
+@pytest.mark.parametrize("backend", [*CHEAP, "handles-interruptible", "handles"])
+def test_repeated_lists_are_joined_in_their_turn(backend):
+    run_ranks(_lists, backend=backend)
+
+
+def _gathers_after_an_abort(rank, async_op):
+    def call():
+        work = dist.all_gather(blocks, ones(2), async_op=async_op)
+        return work and work.wait()
+
+    def abort_and_refill():
+        backend_of().abort()
+        for block in blocks:
+            block.fill_(7)
+
+    if rank:  # This library sends nothing.
+        return await_post("checked")
+    blocks, library = [ones(2), ones(2)], backend_of()._group.communicator
+    for _ in range(3):
+        call()
+    library.on_wait = lambda: (abort := threading.Thread(target=abort_and_refill)).start() or abort.join()
+    cleanup._ABORT_SECONDS = 0.1  # The library's wait outlasts it.
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        call()
+    assert torch.cat(blocks).tolist() == [7] * 4
+    post("checked")
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_repeated_list_is_not_written_after_an_abort(async_op):
+    run_ranks(_gathers_after_an_abort, async_op, backend="lingering")
 
 
 def _overloads(rank):

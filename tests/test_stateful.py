@@ -88,7 +88,8 @@ def calls(kinds, places=ANYWHERE, way=(None,), async_op=flags, interrupt=flags):
     return st.one_of(*map(of, kinds)).map(lambda fields: Drawn(*fields))
 
 
-bursts = st.lists(calls(("sum", "max", "broadcast"), CONTIGUOUS, async_op=always), min_size=2, max_size=5)
+def bursts_of(*kinds):
+    return st.lists(calls(kinds, CONTIGUOUS, async_op=always), min_size=2, max_size=5)
 
 
 def with_callbacks(places, inner):
@@ -274,7 +275,9 @@ class Program(RuleBasedStateMachine):
         self.issue("in turn", [self.predict(call)], thread)
 
     @rule(
-        body=st.lists(calls(("sum", "message", "max"), CONTIGUOUS, (*WAYS, "wait", None)), min_size=1, max_size=2),
+        body=st.lists(
+            calls(("sum", "message", *LIST_FORMS), CONTIGUOUS, (*WAYS, "wait", None)), min_size=1, max_size=2
+        ),
         times=st.integers(3, 5),
         is_quiet=st.sampled_from([True, True, False]),
         thread=threads,
@@ -285,7 +288,13 @@ class Program(RuleBasedStateMachine):
             self.settle()
         self.issue("in turn", [self.predict(call) for call in body * times], thread)
 
-    @rule(body=bursts, times=st.integers(2, 4), waited=st.integers(0, 5), way=ways, thread=threads)
+    @rule(
+        body=either(bursts_of("sum", "max", "broadcast", *LIST_FORMS), bursts_of("message")),
+        times=st.integers(2, 4),
+        waited=st.integers(0, 5),
+        way=ways,
+        thread=threads,
+    )
     def burst(self, body, times, waited, way, thread):
         """Repeated calls that are in flight together. The first few are waited for in order."""
         self.settle()

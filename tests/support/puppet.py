@@ -104,6 +104,8 @@ class Puppet:
             self.admitted.now = True
             self.counts["lone calls"] += 1
             self.counts["lone calls behind others"] += len(queue.line) > 1
+            self.counts["lone messages"] += not lone.plan.is_collective
+            self.counts["lone calls with lists"] += lone.plan.joiner is not None
 
     def begin(self, backend, limits, slots):
         self.device = f"demo:{self.rank}" if backend == "dccl-wrapped" else "cpu"

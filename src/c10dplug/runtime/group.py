@@ -115,7 +115,7 @@ class Group:
     def plan_for(self, model: Operation) -> Plan | None:
         if not can_plan(model):
             return None
-        plan = Plan(model, self._collectives, self.context.rank)
+        plan = Plan(model, self._collectives, self.link, self.context.rank)
         _, _, dtype, op, _, _ = plan.call
         plan.goes_alone = (
             self.link.fitter.leaves_alone

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from functools import partial
-from operator import index
+from operator import attrgetter, index
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from c10dplug.runtime.process.signals import held
 Reader = Callable[[Hashable, Any], tuple[Hashable, Sequence[torch.Tensor], Any]]
 
 _MOST_PLANS = 1024
+_MOST_TENSORS = 64  # Of a call, which bounds the size of its plan.
 _OUR_FRAMES = 3  # The method, `held` and `repeat`.
 _UNSEEN = None, None  # As a guard and a plan.
 _NO_TIMEOUT = timedelta(0)
@@ -34,6 +35,7 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 MISS: Any = object()
 
 _number_of = dist.ReduceOp.__hash__  # A third of the cost of asking for it. An op with a factor gets no plan.
+_shape_of = attrgetter("shape")
 
 # A key has the shape of every tensor. Asking for that keeps nested ones from the guard, which would end the process.
 # A bare tensor in place of a list has no `copy`, and unpacking it would make a view of every row.
@@ -85,13 +87,39 @@ def _all_to_all_single(method: Hashable, args: Any) -> Any:
     return (*key, *map(index, output_rows), *map(index, input_rows)), [output, input], opts
 
 
+def _lists(method: Hashable, outputs: Any, inputs: Any, opts: Any, *constants: int) -> Any:
+    if len(tensors := outputs.copy() + inputs.copy()) > _MOST_TENSORS:
+        raise ValueError
+    return (method, tensors[0].dtype, len(outputs), *constants, *map(_shape_of, tensors)), tensors, opts
+
+
+def _all_gather(method: Hashable, args: Any) -> Any:
+    outputs, inputs, opts = args
+    [outputs] = outputs.copy()
+    return _lists(method, outputs, inputs, opts)
+
+
+def _reduce_scatter(method: Hashable, args: Any) -> Any:
+    outputs, inputs, opts = args
+    [inputs] = inputs.copy()
+    return _lists(method, outputs, inputs, opts, _number_of(opts.reduceOp))
+
+
+def _all_to_all(method: Hashable, args: Any) -> Any:
+    outputs, inputs, opts = args
+    return _lists(method, outputs, inputs, opts)
+
+
 def _gather(method: Hashable, args: Any) -> Any:
-    return _broadcast(method, args[1:])
+    outputs, inputs, opts = args
+    [outputs] = outputs.copy() or [[]]
+    return _lists(method, outputs, inputs, opts, opts.rootRank)
 
 
 def _scatter(method: Hashable, args: Any) -> Any:
-    outputs, _, opts = args
-    return _broadcast(method, (outputs, opts))
+    outputs, inputs, opts = args
+    [inputs] = inputs.copy() or [[]]
+    return _lists(method, outputs, inputs, opts, opts.rootRank)
 
 
 def _barrier(method: Hashable, args: Any) -> Any:
@@ -114,6 +142,9 @@ _READERS: dict[Any, Reader] = {
     Calls.all_gather_single_coalesced: _of_one_pair(_all_gather_single),
     Calls.reduce_scatter_single_coalesced: _of_one_pair(_reduce_scatter_single),
     Calls.all_to_all_single: _all_to_all_single,
+    Calls.allgather: _all_gather,
+    Calls.reduce_scatter: _reduce_scatter,
+    Calls.alltoall: _all_to_all,
     Calls.gather: _gather,
     Calls.scatter: _scatter,
     Calls.barrier: _barrier,
@@ -153,8 +184,8 @@ def repeating(name: str) -> Callable[[Group, tuple[Any, ...], dict[str, Any]], W
                 return MISS
             else:
                 waits = not (is_async := opts.asyncOp)
-        except (AttributeError, TypeError, ValueError, RuntimeError):  # An overload, or a mistake. Validation names it.
-            return MISS
+        except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
+            return MISS  # An overload, or a mistake. Validation names it.
         work: Work | None
         if plan.goes_alone and (lone := group.call_alone(plan, tensors, arguments, is_async, waits)) is not None:
             if not is_async:
@@ -198,6 +229,8 @@ def _learn(group: Group, key: Hashable, tensors: Sequence[torch.Tensor], validat
     if not all(map(_is_ordinary, tensors)) or not _has_only(torch._C._dispatch_tls_local_include_set(), _OF_THREADS):
         return None
     plan = group.plan_for(validate(_Planner(group), *args))
+    if plan is not None and plan.tensor_count != len(tensors):  # Only the root's lists count.
+        plan = None
     plans[key] = _guard(*tensors) if tensors else partial(_guard(_NOTHING), _NOTHING), plan
     return plan
 

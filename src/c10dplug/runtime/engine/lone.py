@@ -14,7 +14,7 @@ from c10dplug.runtime.engine.queue import Lone, Queue
 from c10dplug.runtime.engine.runner import Action, Runner
 from c10dplug.runtime.link.link import SLICE_SECONDS, Link
 from c10dplug.runtime.operation import Operation, Tensors
-from c10dplug.runtime.plan.plans import Arguments, Plan
+from c10dplug.runtime.plan.plans import Arguments, Joiner, Plan
 from c10dplug.runtime.process.signals import held
 from c10dplug.signatures import signature_of
 
@@ -48,6 +48,8 @@ class LoneCalls:
     def _start(self, lone: Lone, arguments: Arguments, waits: bool) -> None:
         queue, plan = self._queue, lone.plan
         try:
+            if joiner := plan.joiner:
+                arguments = lone.arguments = joiner.join(lone.tensors)
             function, takes_async_op, takes_signature = self._hooks[plan.hook]
             if takes_async_op:
                 arguments += (lone.is_async,)
@@ -62,6 +64,8 @@ class LoneCalls:
                 elif lone.operation is None and ((poll := self._link.poll) is None or poll(result, SLICE_SECONDS)):
                     result.wait()
                     result = self._nothing_left
+            if joiner and result is self._nothing_left:
+                _deliver(lone, joiner)
         except BaseException as error:
             self._go_on(lone, error, waits)
         else:
@@ -80,6 +84,8 @@ class LoneCalls:
         try:
             if is_ready := (poll := self._link.poll) is None or poll(handle, SLICE_SECONDS):
                 handle.wait()
+                if joiner := lone.plan.joiner:
+                    _deliver(lone, joiner)
         except BaseException as error:
             self._go_on(lone, error, False)
         else:
@@ -95,6 +101,11 @@ class LoneCalls:
             self._executor.go_on(operation, waits, start)
 
 
+def _deliver(lone: Lone, joiner: Joiner) -> None:
+    if lone.operation is None:  # A failure makes one, and then the program may have its memory back already.
+        joiner.deliver(lone.tensors, lone.arguments)
+
+
 @contextlib.contextmanager
 def resumed(
     lone: Lone, outcome: object, link: Link, runner: Runner, queue: Queue
@@ -108,6 +119,8 @@ def resumed(
     outcomes = [outcome]  # An error's traceback must not lead back to it.
     if outcome is not None and outcome is lone.handle:  # Now, since after a failure `start` does not run.
         operation.handles.append((outcomes.pop(), message, arguments))
+    if outcome is not NotImplemented:
+        operation.steps += plan.steps_after(lone.tensors, arguments)
     lone.let_go()
     del outcome
 

@@ -239,6 +239,7 @@ class Queue:
         if not lone.driver:
             if lone.handle is not None:
                 operation.handles.append((lone.handle, plan.staged(lone.arguments), lone.arguments))
+                operation.steps += plan.steps_after(lone.tensors, lone.arguments)
             lone.let_go()
         else:
             operation.driver, operation.inside = lone.driver, LIBRARY

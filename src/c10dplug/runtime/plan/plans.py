@@ -9,20 +9,52 @@ from typing import Any
 
 import torch
 
-from c10dplug.derive.wire import Message, Staged
-from c10dplug.runtime.operation import Operation, Tensors
+from c10dplug.derive.wire import Library, Message, Staged
+from c10dplug.runtime.operation import Operation, Step, Tensors
 from c10dplug.runtime.plan.staging import alias
 from c10dplug.runtime.recorder.recorder import form_of
 from c10dplug.signatures import MESSAGE
 
 Arguments = tuple[Any, ...]
 
+_MOST_JOINED_BYTES = 256 * 1024  # Above that, staging looks for ways to spare the copy.
+
 
 def can_plan(model: Operation) -> bool:
-    """Say whether one hook call could do it all, on the program's own memory."""
-    if model.constants is None or len(model.inputs) > 1 or len(model.outputs) > 1:
-        return False
-    return all(tensor.numel() and alias(tensor) is not None for tensor in (*model.inputs, *model.outputs))
+    """Say whether one hook call could do it all, on the program's own memory or on a small list that is joined."""
+    for side in model.inputs, model.outputs:
+        if not all(tensor.numel() and alias(tensor) is not None for tensor in side):
+            return False
+        if len(side) > 1 and not (side[0].is_cpu and sum(tensor.nbytes for tensor in side) <= _MOST_JOINED_BYTES):
+            return False
+    return model.constants is not None
+
+
+class Joiner:
+    """Gives a hook each list of a call as one tensor, with the kernels that only the CPU is sure to have."""
+
+    def __init__(self, model: Operation) -> None:
+        self._constants, self._flatteners = (
+            model.constants or (),
+            list(map(_flattener, (*model.outputs, *model.inputs))),
+        )
+        self._counts = [tensor.numel() for tensor in model.outputs]
+        self._outputs, self._inputs = len(model.outputs), len(model.inputs)
+        self._output_count, self._input_count = sum(self._counts), sum(tensor.numel() for tensor in model.inputs)
+
+    def join(self, tensors: Tensors) -> Arguments:
+        """Return the hook's arguments. Call it only in the call's turn, since an earlier one may write the inputs."""
+        flatteners, outputs = self._flatteners, self._outputs
+        output = tensors[0].new_empty(self._output_count) if outputs > 1 else flatteners[0](tensors[0])
+        if self._inputs == 1:
+            return output, flatteners[-1](tensors[-1]), *self._constants
+        blocks = [flat(tensor) for flat, tensor in zip(flatteners[outputs:], tensors[outputs:], strict=True)]
+        return output, torch.cat(blocks, out=output.new_empty(self._input_count)), *self._constants
+
+    def deliver(self, tensors: Tensors, arguments: Arguments) -> None:
+        if self._outputs > 1:
+            blocks = [flat(tensor) for flat, tensor in zip(self._flatteners, tensors[: self._outputs], strict=False)]
+            torch.split_with_sizes_copy(arguments[0], self._counts, out=blocks)
 
 
 class Plan:
@@ -32,7 +64,7 @@ class Plan:
     goes_alone = False  # Whether the hook takes the `arguments` as they are, on the caller's thread.
     accelerator: Any = None  # With streams, once the library has connected for such calls.
 
-    def __init__(self, model: Operation, collectives: Any, rank: int) -> None:
+    def __init__(self, model: Operation, collectives: Any, library: Library, rank: int) -> None:
         self._is_in_place, self._outputs = model.inputs is model.outputs, len(model.outputs)
         tensors = [*model.outputs, *(() if self._is_in_place else model.inputs)]
         self.form, self.is_collective = form_of(model), model.is_collective
@@ -44,8 +76,10 @@ class Plan:
         else:
             self.hook, self.call = model.name, (MESSAGE, tensors[0].numel(), tensors[0].dtype, None, None, 0)
             self.message = model.messages[0]._replace(tensor=None)  # type: ignore[arg-type]
+        self.joiner = Joiner(model) if len(tensors) > 2 else None
         #: Takes the tensors, and returns the hook's arguments, or None if they overlap, which staging has to sort out.
-        self.arguments = _arguments_of(self.hook, model.constants or (), tensors, rank)
+        self.arguments = _arguments_of(self.hook, model.constants or (), () if self.joiner else tensors, rank)
+        self.tensor_count, self._then = len(tensors), library.then
         self._name, self._coalesced = model.name, model.coalesced
         self._device, self._writes = model.device, bool(model.writes)
 
@@ -59,20 +93,29 @@ class Plan:
             operation = Operation(self._name, inputs, outputs)
             operation.messages = [Message(message.outgoing, each, message.peer, message.tag) for each in tensors]
             return operation
-        operation = Operation(self._name, inputs, outputs, (partial(self._run, *arguments),), self.call)
+        run = partial(self._run_joined, self.joiner, tensors) if self.joiner else partial(self._run, *arguments)
+        operation = Operation(self._name, inputs, outputs, (run,), self.call)
         operation.form, operation.coalesced = self.form, self._coalesced
         if not self._writes:
             operation.writes, operation.blocks_host, operation.device = (), self.hook == "barrier", self._device
         return operation
+
+    def _run_joined(self, joiner: Joiner, tensors: Tensors) -> None:
+        self._run(*(arguments := joiner.join(tensors)))
+        self._then(partial(joiner.deliver, tensors, arguments))
+
+    def steps_after(self, tensors: Tensors, arguments: Arguments) -> list[Step]:
+        """Return what is left to do when the hook's handle has ended."""
+        return [partial(self.joiner.deliver, tensors, arguments)] if self.joiner else []
 
 
 def _arguments_of(hook: str, constants: Arguments, like: Tensors, rank: int) -> Callable[[Tensors], Arguments | None]:
     if not like:
         return lambda _: constants
     flat = _flattener(like[0])
-    if hook == "gather":  # On any rank but the root, and likewise scatter.
+    if len(like) == 1 and hook == "gather":  # On any rank but the root, and likewise scatter.
         return lambda tensors: (None, flat(tensors[0]), *constants)
-    if hook == "scatter":
+    if len(like) == 1 and hook == "scatter":
         return lambda tensors: (flat(tensors[0]), None, *constants)
     if len(like) == 1 and like[0].stride() == (1,):
         return lambda tensors: (tensors[0].data,) + constants  # noqa: RUF005  # Unpacking makes a list first.

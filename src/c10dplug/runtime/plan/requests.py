@@ -246,7 +246,7 @@ class Requests:
                 deliver(flat, outputs, self._then)
 
         call = "gather", input.numel(), input.dtype, None, self._global_ranks[root], 0
-        return _operation("gather", [input], outputs, run, call, None if outputs else (root,))
+        return _operation("gather", [input], outputs, run, call, (root,))
 
     def scatter(self, output: torch.Tensor, inputs: Tensors, root: int) -> Operation:
         """`inputs` is empty except on the root."""
@@ -261,7 +261,7 @@ class Requests:
             deliver(flat, outputs, self._then)
 
         call = "scatter", output.numel(), output.dtype, None, self._global_ranks[root], 0
-        return _operation("scatter", inputs, outputs, run, call, None if inputs else (root,))
+        return _operation("scatter", inputs, outputs, run, call, (root,))
 
     def barrier(self, device_ids: Sequence[int] = ()) -> Operation:
         operation = _operation("barrier", (), (), self._run.barrier, ("barrier", 0, None, None, None, 0), ())
