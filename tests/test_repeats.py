@@ -229,6 +229,14 @@ def _lists(rank):
         assert all(work.wait() for work in works[:: 1 if way == "in order" else -1])
         assert torch.cat(blocks).tolist() == [2 * step + 1] * 6 and result.tolist() == [4 * step + 2] * 3
         assert all(block._version == 0 for block in blocks)
+    for _ in range(3):  # It is the memory that counts, not what has become of the tensor.
+        blocks = (memory := ones(4, 2)).chunk(2)
+        work = dist.all_gather(list(blocks), ones(2, 2) * rank, async_op=True)
+        blocks[0].t_()
+        assert work.wait() and memory.flatten().tolist() == [0] * 4 + [1] * 4
+        memory = torch.full((2,), 7, dtype=torch.uint8)  # torch cannot copy this dtype.
+        dist.all_gather(list(memory.view(torch.uint4).chunk(2)), (ones(1).byte() * rank).view(torch.uint4))
+        assert memory.tolist() == [0, 1]
     for other in ones(3).int(), ones(1).expand(3):
         with pytest.raises(ValueError):
             dist.all_gather([ones(3), other], mine)
@@ -257,7 +265,7 @@ def _gathers_after_an_abort(rank, async_op):
     for _ in range(3):
         call()
     library.on_wait = lambda: (abort := threading.Thread(target=abort_and_refill)).start() or abort.join()
-    cleanup._ABORT_SECONDS = 0.1  # The library's wait outlasts it.
+    cleanup.ABORT_SECONDS = 0.1  # The library's wait outlasts it.
     with pytest.raises(dist.DistBackendError, match="aborted"):
         call()
     assert torch.cat(blocks).tolist() == [7] * 4
@@ -634,6 +642,18 @@ def _evaluates(rank):
 @pytest.mark.parametrize(("backend", "size"), [("plug-gloo", 2), ("lingering", 1)])
 def test_inference_mode_is_not_taken_for_an_inference_tensor(backend, size):
     run_ranks(_evaluates, backend=backend, size=size)
+
+
+def _below_views(rank):
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        warm_up()
+    with torch.inference_mode():
+        work = dist.all_reduce(tensor := ones(4), async_op=True)
+    assert work.wait() and tensor.tolist() == [2] * 4
+
+
+def test_a_kernels_plan_does_not_serve_inference_mode():
+    run_ranks(_below_views, backend="plug-gloo")
 
 
 def _splits_in_a_tensor(rank):

@@ -89,7 +89,7 @@ def _all_to_all_single(method: Hashable, args: Any) -> Any:
 
 def _lists(method: Hashable, outputs: Any, inputs: Any, opts: Any, *constants: int) -> Any:
     if len(tensors := outputs.copy() + inputs.copy()) > _MOST_TENSORS:
-        raise ValueError
+        raise ValueError("too many tensors for a plan")
     return (method, tensors[0].dtype, len(outputs), *constants, *map(_shape_of, tensors)), tensors, opts
 
 
@@ -112,7 +112,7 @@ def _all_to_all(method: Hashable, args: Any) -> Any:
 
 def _gather(method: Hashable, args: Any) -> Any:
     outputs, inputs, opts = args
-    [outputs] = outputs.copy() or [[]]
+    [outputs] = outputs.copy() or [[]]  # Only the root has a list, as in scatter.
     return _lists(method, outputs, inputs, opts, opts.rootRank)
 
 
@@ -228,6 +228,8 @@ def _learn(group: Group, key: Hashable, tensors: Sequence[torch.Tensor], validat
         return None
     if not all(map(_is_ordinary, tensors)) or not _has_only(torch._C._dispatch_tls_local_include_set(), _OF_THREADS):
         return None
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(_OF_VIEWS):  # A guard would take it for inference mode.
+        return None
     plan = group.plan_for(validate(_Planner(group), *args))
     if plan is not None and plan.tensor_count != len(tensors):  # Only the root's lists count.
         plan = None
@@ -254,6 +256,7 @@ def _has_only(keys: Any, allowed: Any) -> bool:
     return (keys | allowed).raw_repr() == allowed.raw_repr()
 
 
-_OF_THREADS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
+_OF_VIEWS = torch._C.DispatchKey.ADInplaceOrView
+_OF_THREADS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(_OF_VIEWS)
 with torch._C._DisableTorchDispatch():
     _NOTHING = torch.empty(0, device="cpu")  # A barrier has no tensor, and yet a mode has to see it.

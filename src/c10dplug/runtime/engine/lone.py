@@ -13,8 +13,8 @@ from c10dplug.runtime.engine.host import HostExecutor, has_modes
 from c10dplug.runtime.engine.queue import Lone, Queue
 from c10dplug.runtime.engine.runner import Action, Runner
 from c10dplug.runtime.link.link import SLICE_SECONDS, Link
-from c10dplug.runtime.operation import Operation, Tensors
-from c10dplug.runtime.plan.plans import Arguments, Joiner, Plan
+from c10dplug.runtime.operation import Operation, Step, Tensors
+from c10dplug.runtime.plan.plans import Arguments, Plan
 from c10dplug.runtime.process.signals import held
 from c10dplug.signatures import signature_of
 
@@ -25,8 +25,8 @@ class LoneCalls:
     """Calls the hook and waits for its handle, on the caller's thread. That is all that it knows how to do.
 
     At any other turn of events, the call becomes an operation and goes on like any other: when the hook declines or
-    raises, when the handle takes long, or when another call, a helper or a failure has already made it one. So it
-    does if the thread has to be prepared: a plan cannot tell inference mode from inference tensors.
+    raises, when the handle takes long, or when another call, a helper or a failure has already made it one.
+    Only an operation prepares a thread that flushes denormals, or that needs inference mode.
     """
 
     def __init__(self, link: Link, runner: Runner, executor: HostExecutor, queue: Queue) -> None:
@@ -48,8 +48,8 @@ class LoneCalls:
     def _start(self, lone: Lone, arguments: Arguments, waits: bool) -> None:
         queue, plan = self._queue, lone.plan
         try:
-            if joiner := plan.joiner:
-                arguments = lone.arguments = joiner.join(lone.tensors)
+            if plan.joiner:
+                arguments, lone.deliver = plan.joiner.join(arguments)
             function, takes_async_op, takes_signature = self._hooks[plan.hook]
             if takes_async_op:
                 arguments += (lone.is_async,)
@@ -64,8 +64,8 @@ class LoneCalls:
                 elif lone.operation is None and ((poll := self._link.poll) is None or poll(result, SLICE_SECONDS)):
                     result.wait()
                     result = self._nothing_left
-            if joiner and result is self._nothing_left:
-                _deliver(lone, joiner)
+            if lone.deliver and result is self._nothing_left:
+                _deliver(lone, lone.deliver)
         except BaseException as error:
             self._go_on(lone, error, waits)
         else:
@@ -84,8 +84,8 @@ class LoneCalls:
         try:
             if is_ready := (poll := self._link.poll) is None or poll(handle, SLICE_SECONDS):
                 handle.wait()
-                if joiner := lone.plan.joiner:
-                    _deliver(lone, joiner)
+                if lone.deliver:
+                    _deliver(lone, lone.deliver)
         except BaseException as error:
             self._go_on(lone, error, False)
         else:
@@ -101,9 +101,10 @@ class LoneCalls:
             self._executor.go_on(operation, waits, start)
 
 
-def _deliver(lone: Lone, joiner: Joiner) -> None:
+def _deliver(lone: Lone, step: Step) -> None:
     if lone.operation is None:  # A failure makes one, and then the program may have its memory back already.
-        joiner.deliver(lone.tensors, lone.arguments)
+        step()
+        lone.deliver = None
 
 
 @contextlib.contextmanager
@@ -119,8 +120,8 @@ def resumed(
     outcomes = [outcome]  # An error's traceback must not lead back to it.
     if outcome is not None and outcome is lone.handle:  # Now, since after a failure `start` does not run.
         operation.handles.append((outcomes.pop(), message, arguments))
-    if outcome is not NotImplemented:
-        operation.steps += plan.steps_after(lone.tensors, arguments)
+    if lone.deliver and outcome is not NotImplemented:
+        operation.steps.append(lone.deliver)
     lone.let_go()
     del outcome
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from itertools import product, starmap
 from threading import get_ident
 from time import time_ns
 from typing import Any
@@ -13,7 +14,7 @@ from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine.callbacks import Callbacks, running
 from c10dplug.runtime.engine.order import Order
 from c10dplug.runtime.health import Health, Phase, Stopped
-from c10dplug.runtime.operation import FAILED, LIBRARY, POSTED, QUEUED, STARTED, SUCCEEDED, Operation, Tensors
+from c10dplug.runtime.operation import FAILED, LIBRARY, POSTED, QUEUED, STARTED, SUCCEEDED, Operation, Step, Tensors
 from c10dplug.runtime.plan.plans import Arguments, Plan
 from c10dplug.runtime.plan.staging import overlap
 from c10dplug.runtime.process.signals import held
@@ -22,7 +23,8 @@ from c10dplug.runtime.recorder.recorder import Entry, Log
 _OPEN = Phase.OPEN
 _LONG_PAUSE_SECONDS = 10.0
 _NEW_NS = 150_000_000
-_MOST_SIDE_BY_SIDE = 16  # In the line, where each is compared with all the others. The order has an index.
+# In the line, where each tensor is compared with all the others. The order has an index.
+_MOST_SIDE_BY_SIDE, _MOST_PAIRS = 16, 128
 
 
 class Lone:
@@ -30,7 +32,7 @@ class Lone:
 
     __slots__ = (
         *("plan", "tensors", "arguments", "is_async", "entry", "ticket"),
-        *("driver", "handle", "fence", "operation", "__weakref__"),
+        *("driver", "handle", "deliver", "fence", "operation", "__weakref__"),
     )
 
     plan: Plan
@@ -41,6 +43,7 @@ class Lone:
     ticket: int
     driver: int  # 0 while it is parked or awaits its turn.
     handle: Any
+    deliver: Step | None  # With lists, what is left to do when the handle has ended.
     fence: Any
     operation: Operation | None  # Once something has needed one.
 
@@ -50,7 +53,8 @@ class Lone:
 
     def let_go(self) -> None:
         """Its operation has all this from now on."""
-        self.tensors, self.arguments, self.handle = (), (), None
+        self.tensors = self.arguments = ()
+        self.handle = self.deliver = None
 
 
 class Queue:
@@ -118,7 +122,7 @@ class Queue:
             lone = Lone()
             lone.plan, lone.tensors, lone.arguments = plan, tensors, arguments
             lone.is_async, lone.driver = is_async, driver
-            lone.handle = lone.fence = lone.operation = None
+            lone.handle = lone.deliver = lone.fence = lone.operation = None
             lone.entry = self.log.add(plan.form, self._number(plan.is_collective), plan.message)
             lone.ticket = self.last_ticket
             self.line.append(lone)
@@ -135,7 +139,8 @@ class Queue:
             return not waits
         if (waits and plan.is_collective) or line[-1].handle is None or len(line) >= most:
             return False
-        return not any(overlap(theirs, ours) for earlier in line for theirs in earlier.tensors for ours in tensors)
+        others = [tensor for earlier in line for tensor in earlier.tensors]
+        return len(others) * len(tensors) <= _MOST_PAIRS and not any(starmap(overlap, product(others, tensors)))
 
     def park(self, lone: Lone) -> bool:
         self.lock.acquire()
@@ -168,15 +173,15 @@ class Queue:
 
     def leave_line(self, lone: Lone) -> bool:
         """Return False if it has to end as an operation. After a long pause, that asks the peers."""
-        now, ends, kind = time_ns(), self.last_ends, lone.plan.is_collective
+        now, ends, is_collective = time_ns(), self.last_ends, lone.plan.is_collective
         self.lock.acquire()
         try:
-            if lone.operation is not None or (self.line[0] is not lone and kind):  # Collectives end in order.
+            if lone.operation is not None or (is_collective and self.line[0] is not lone):  # Those end in order.
                 return False
-            if self._health.phase is not _OPEN or abs(now - ends[kind]) > self.long_pause_ns:
+            if self._health.phase is not _OPEN or abs(now - ends[is_collective]) > self.long_pause_ns:
                 return False
             self.line.remove(lone)
-            ends[kind] = lone.entry.ended = now
+            ends[is_collective] = lone.entry.ended = now
             lone.tensors = lone.arguments = ()
             lone.handle = None
             return True
@@ -239,7 +244,8 @@ class Queue:
         if not lone.driver:
             if lone.handle is not None:
                 operation.handles.append((lone.handle, plan.staged(lone.arguments), lone.arguments))
-                operation.steps += plan.steps_after(lone.tensors, lone.arguments)
+            if lone.deliver:
+                operation.steps.append(lone.deliver)
             lone.let_go()
         else:
             operation.driver, operation.inside = lone.driver, LIBRARY

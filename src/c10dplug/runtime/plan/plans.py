@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -20,41 +20,46 @@ Arguments = tuple[Any, ...]
 _MOST_JOINED_BYTES = 256 * 1024  # Above that, staging looks for ways to spare the copy.
 
 
-def can_plan(model: Operation) -> bool:
+def can_plan(model: Operation, dtypes: Collection[torch.dtype]) -> bool:
     """Say whether one hook call could do it all, on the program's own memory or on a small list that is joined."""
     for side in model.inputs, model.outputs:
         if not all(tensor.numel() and alias(tensor) is not None for tensor in side):
             return False
-        if len(side) > 1 and not (side[0].is_cpu and sum(tensor.nbytes for tensor in side) <= _MOST_JOINED_BYTES):
+        if len(side) > 1 and not _can_join(side, dtypes):
             return False
     return model.constants is not None
 
 
+def _can_join(tensors: Tensors, dtypes: Collection[torch.dtype]) -> bool:
+    """Only the CPU is sure to have the kernels for whole lists, and not for every dtype that no plugin knows."""
+    is_small = sum(tensor.nbytes for tensor in tensors) <= _MOST_JOINED_BYTES
+    return is_small and tensors[0].is_cpu and tensors[0].dtype in dtypes
+
+
 class Joiner:
-    """Gives a hook each list of a call as one tensor, with the kernels that only the CPU is sure to have."""
+    """Gives a hook each list of a call as one tensor."""
 
     def __init__(self, model: Operation) -> None:
-        self._constants, self._flatteners = (
-            model.constants or (),
-            list(map(_flattener, (*model.outputs, *model.inputs))),
-        )
-        self._counts = [tensor.numel() for tensor in model.outputs]
-        self._outputs, self._inputs = len(model.outputs), len(model.inputs)
-        self._output_count, self._input_count = sum(self._counts), sum(tensor.numel() for tensor in model.inputs)
+        self._constants = model.constants or ()
+        self._flatteners = [_flattener(tensor) for tensor in (*model.outputs, *model.inputs)]
+        self._output_numels = [tensor.numel() for tensor in model.outputs]
+        self._output_numel = sum(self._output_numels)
+        self._input_numel = sum(tensor.numel() for tensor in model.inputs)
 
-    def join(self, tensors: Tensors) -> Arguments:
-        """Return the hook's arguments. Call it only in the call's turn, since an earlier one may write the inputs."""
-        flatteners, outputs = self._flatteners, self._outputs
-        output = tensors[0].new_empty(self._output_count) if outputs > 1 else flatteners[0](tensors[0])
-        if self._inputs == 1:
-            return output, flatteners[-1](tensors[-1]), *self._constants
-        blocks = [flat(tensor) for flat, tensor in zip(flatteners[outputs:], tensors[outputs:], strict=True)]
-        return output, torch.cat(blocks, out=output.new_empty(self._input_count)), *self._constants
+    def aliases(self, tensors: Tensors) -> Arguments:
+        return tuple([flat(tensor) for flat, tensor in zip(self._flatteners, tensors, strict=True)])
 
-    def deliver(self, tensors: Tensors, arguments: Arguments) -> None:
-        if self._outputs > 1:
-            blocks = [flat(tensor) for flat, tensor in zip(self._flatteners, tensors[: self._outputs], strict=False)]
-            torch.split_with_sizes_copy(arguments[0], self._counts, out=blocks)
+    def join(self, aliases: Arguments) -> tuple[Arguments, Step]:
+        """Call it in the call's turn. Return the hook's arguments, and the last step, which also keeps them alive."""
+        outputs, inputs = aliases[: len(self._output_numels)], aliases[len(self._output_numels) :]
+        input = inputs[0] if len(inputs) == 1 else torch.cat(inputs, out=inputs[0].new_empty(self._input_numel))
+        arguments = outputs[0] if len(outputs) == 1 else input.new_empty(self._output_numel), input, *self._constants
+
+        def deliver() -> None:
+            if len(outputs) > 1:
+                torch.split_with_sizes_copy(arguments[0], self._output_numels, out=outputs)
+
+        return arguments, deliver
 
 
 class Plan:
@@ -78,7 +83,10 @@ class Plan:
             self.message = model.messages[0]._replace(tensor=None)  # type: ignore[arg-type]
         self.joiner = Joiner(model) if len(tensors) > 2 else None
         #: Takes the tensors, and returns the hook's arguments, or None if they overlap, which staging has to sort out.
-        self.arguments = _arguments_of(self.hook, model.constants or (), () if self.joiner else tensors, rank)
+        #: With a joiner it returns the arguments of `join`.
+        self.arguments = (
+            self.joiner.aliases if self.joiner else _arguments_of(self.hook, model.constants or (), tensors, rank)
+        )
         self.tensor_count, self._then = len(tensors), library.then
         self._name, self._coalesced = model.name, model.coalesced
         self._device, self._writes = model.device, bool(model.writes)
@@ -93,20 +101,17 @@ class Plan:
             operation = Operation(self._name, inputs, outputs)
             operation.messages = [Message(message.outgoing, each, message.peer, message.tag) for each in tensors]
             return operation
-        run = partial(self._run_joined, self.joiner, tensors) if self.joiner else partial(self._run, *arguments)
+        run = partial(self._run_joined, self.joiner, arguments) if self.joiner else partial(self._run, *arguments)
         operation = Operation(self._name, inputs, outputs, (run,), self.call)
         operation.form, operation.coalesced = self.form, self._coalesced
         if not self._writes:
             operation.writes, operation.blocks_host, operation.device = (), self.hook == "barrier", self._device
         return operation
 
-    def _run_joined(self, joiner: Joiner, tensors: Tensors) -> None:
-        self._run(*(arguments := joiner.join(tensors)))
-        self._then(partial(joiner.deliver, tensors, arguments))
-
-    def steps_after(self, tensors: Tensors, arguments: Arguments) -> list[Step]:
-        """Return what is left to do when the hook's handle has ended."""
-        return [partial(self.joiner.deliver, tensors, arguments)] if self.joiner else []
+    def _run_joined(self, joiner: Joiner, aliases: Arguments) -> None:
+        arguments, deliver = joiner.join(aliases)
+        self._run(*arguments)
+        self._then(deliver)
 
 
 def _arguments_of(hook: str, constants: Arguments, like: Tensors, rank: int) -> Callable[[Tensors], Arguments | None]:
