@@ -38,11 +38,12 @@ class Connection:
     """Owns what a group has outside the process: its links, its part of the store, and its failure notices."""
 
     def __init__(self, variant: Variant, context: GroupContext, parent: Connection | None, token: str | None) -> None:
+        has_met = token is not None
         if token is None:  # torch gives no two open groups one name, except when it splits.
             token, _, hosts = meet(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent)
             context = dataclasses.replace(context, hosts=hosts)
         self.variant, self.context = variant, dataclasses.replace(context, store=None)
-        self._base = leftovers.base_for(context.store, token, context.rank)
+        self._base = leftovers.findable(context.store, token, context.rank)
         self.store: Any = dist.PrefixStore(token, self._base)
         self.notices = Notices(context, token)
         rank = context.global_ranks[context.rank]
@@ -50,6 +51,8 @@ class Connection:
         # Before the plugin connects, so that no failure of a peer is missed.
         self.notices.subscribe(context, self.health, parent.notices if parent else None)
         leftovers.sweep(context.store)
+        if not has_met:
+            leftovers.note_prefix(context.store, token, context.timeout)
         self.links: list[Link] = []
         self._parent_owner = parent.links[0].owner if parent else None
 

@@ -16,12 +16,13 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Hashable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from c10dplug.runtime.lifecycle.key_lists import ListingStore, delete_listed
-from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, peek, root_of, set_default, table_in
+from c10dplug.runtime.lifecycle.stores import STORE_SECONDS, own_client, peek, root_of, set_default, table_in
 from c10dplug.runtime.process.threads import call_bounded
 
 HEALTHY = "healthy"  # A group's state until a notice replaces it.
@@ -40,9 +41,9 @@ _closed: deque[tuple[Hashable, str, int, int]] = deque(maxlen=4096)
 # By root store and token. Without a listing, only a group's own store reaches its holder, since no prefix can be read
 # back. An entry goes with the root's Python object, so it keeps no port or file open.
 _prefixes = weakref.WeakKeyDictionary[Any, dict[str, Any]]()
-# The address of each latest client whose first group came under a new prefix. If that is a program's habit, no holder
-# will be found again, and none could be deleted.
-_new_prefixes: deque[Hashable] = deque(maxlen=3)
+# The servers that the program has come back to with a new client. It may drop that too, so groups get their own.
+_revisited: set[Hashable] = set()
+_own_clients: dict[str, Any] = {}
 os.register_at_fork(after_in_child=_closed.clear)
 
 
@@ -55,15 +56,19 @@ def key_of(token: str, name: str = "state") -> str:
     return f"c10dplug/{token}/{name}"
 
 
-def base_for(store: Any, token: str, rank: int) -> Any:
-    """Return the store in which a group puts its keys, under its token. The caller keeps it while a plugin uses it."""
+def note_prefix(store: Any, token: str, timeout: timedelta) -> None:
+    """Keep a way to the holder of a group that may have one."""
     if _needs_lists(root := root_of(store)):
-        _prefixes.setdefault(root, {})[token] = dist.PrefixStore("c10dplug", store)
-    return findable(store, token, rank)
+        prefix = dist.PrefixStore("c10dplug", store)
+        if address_of(root) in _revisited:
+            with contextlib.suppress(RuntimeError):  # The group's next request reports a store that is lost.
+                _own_clients[token] = own_client(prefix, timeout)
+        else:
+            _prefixes.setdefault(root, {})[token] = prefix
 
 
 def findable(store: Any, token: str, rank: int) -> Any:
-    """Return a store in which a sweep finds the keys with `token` in their names."""
+    """Return a store in which a sweep finds the keys with `token` in their names. The caller has to keep it."""
     root = root_of(store)
     return ListingStore(root, token, key_of(token, f"keys/{rank}")) if _needs_lists(root) else store
 
@@ -94,13 +99,8 @@ def succeed(store: Any, token: str, size: int) -> None:
     if (can_list := _can_list(root := root_of(store))) or _needs_lists(root):
         if earlier := peek(store, "holder"):
             note_abandoned(store, earlier, size)
-        if can_list:
-            store.multi_set([f"{token}/holder", "holder"], [token] * 2)  # The first shows a listing the prefix.
-            return
-        if root not in _prefixes:
-            _new_prefixes.append(None if earlier else address_of(root))
-        if _new_prefixes.count(address_of(root)) != _new_prefixes.maxlen:
-            store.set("holder", token)
+        keys = [f"{token}/holder", "holder"] if can_list else ["holder"]  # The first shows a listing the prefix.
+        store.multi_set(keys, [token] * len(keys))
 
 
 def sweep(store: Any) -> None:
@@ -112,8 +112,10 @@ def sweep(store: Any) -> None:
                 _closed.remove(entry)
                 groups.append(entry[1:])
     if groups:
+        if isinstance(root := root_of(store), dist.TCPStore) and root not in _prefixes:
+            _revisited.add(address)
         with contextlib.suppress(Exception):  # The store may be slow, gone, or unable to delete.
-            call_bounded(lambda: _sweep(root_of(store), groups), STORE_SECONDS)
+            call_bounded(lambda: _sweep(root, groups), STORE_SECONDS)
 
 
 def _sweep(root: Any, groups: list[tuple[str, int, int]]) -> None:
@@ -144,7 +146,7 @@ def _take_prefix(token: str) -> Any:
     for reference in _prefixes.keyrefs():
         if (root := reference()) is not None and (prefix := _prefixes[root].pop(token, None)) is not None:
             return prefix
-    return None
+    return _own_clients.pop(token, None)
 
 
 def _is_kept(root: Any, token: str) -> bool:
