@@ -1,5 +1,8 @@
 """Ranks that make different calls get an error that names both, wherever the framework moves the bytes."""
 
+import os
+import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -15,7 +18,7 @@ from c10dplug.derive.envelopes import Envelope
 from c10dplug.runtime.link import comparing
 from c10dplug.signatures import signature_of
 from demo import needs_demo, register_variant, run_on_demo
-from ranks import init_method, run_ranks
+from ranks import await_post, init_method, post, run_ranks
 from recording import eventually
 
 SMALL, MEDIUM, LARGE = 4, 1000, 100_000  # In an envelope; in one only on plug-gloo; in none.
@@ -129,16 +132,38 @@ def _host_waits(rank, way, asserts, size):
             work.wait()
         else:
             work.wait()
-            dist.barrier(device_ids=[rank])
+            backend_of().monitored_barrier() if way == "monitored" else dist.barrier(device_ids=[rank])
 
 
 @needs_demo
 @pytest.mark.parametrize(
-    ("way", "asserts", "size"), [("timeout", True, 2), ("is_completed", False, 2), ("barrier", False, 4)]
+    ("way", "asserts", "size"),
+    [("timeout", True, 2), ("is_completed", False, 2), ("barrier", False, 4), ("monitored", True, 4)],
 )
 def test_with_streams_a_wait_on_the_host_raises_a_disagreement(way, asserts, size):
     """Of four ranks, the first gets no message from the last."""
     run_on_demo(_host_waits, way, asserts, size, size=size, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+
+
+def _interrupts_a_barrier(rank):
+    _init_with(rank, {"send", "recv"}, True)
+    dist.all_reduce(tensor := torch.ones(4, device="demo"))
+    dist.barrier(device_ids=[rank])
+    if rank:
+        await_post("interrupted")
+        return eventually(lambda: backend_of().get_error().name != "SUCCESS")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    dist.all_reduce(tensor, async_op=True).wait()
+    for seconds in 0.5, 3:
+        threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        dist.barrier(device_ids=[rank])
+    post("interrupted")
+
+
+@needs_demo
+def test_ctrl_c_again_ends_a_barrier_that_waits_for_signatures():
+    run_on_demo(_interrupts_a_barrier, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 def _unequal_splits(rank):

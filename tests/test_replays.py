@@ -59,19 +59,22 @@ def test_closing_a_captured_group_waits_for_nothing_but_its_replays():
     run_simulated(_destroys_beside_a_receive)
 
 
-def _destroys_with_a_backlog(rank):
+def _destroys_with_a_backlog(rank, calls):
     graph = captured(tensor := torch.ones(1, device="cuda", dtype=torch.float64), group := connected_group())
     backend_of(group).set_timeout(timedelta(seconds=3))
     for number in range(300):
         time.sleep(0.4 * rank * (number < 12))
         graph.replay()
     del graph
+    if calls:
+        dist.barrier(group, device_ids=[rank])
     dist.destroy_process_group(group)
     assert tensor.item() == 2.0**300
 
 
-def test_each_replay_gets_the_timeout():
-    run_simulated(_destroys_with_a_backlog)
+@pytest.mark.parametrize("calls", [False, True])
+def test_each_replay_gets_the_timeout(calls):
+    run_simulated(_destroys_with_a_backlog, calls)
 
 
 def _replays_on(rank):

@@ -113,7 +113,7 @@ class Group:
         self.describe(earlier.queue.log.description)
 
     def plan_for(self, model: Operation) -> Plan | None:
-        if not can_plan(model):
+        if not can_plan(model, self.info.dtypes):
             return None
         plan = Plan(model, self._collectives, self.link, self.context.rank)
         _, _, dtype, op, _, _ = plan.call
@@ -195,9 +195,10 @@ class Group:
         operation.timeout = seconds  # For a first call with streams, which waits inside `issue`.
         arrivals = Arrivals(self.context, self._connection.store, next(self._monitored_barriers), seconds, names_all)
         arrivals.arrive()
-        if not seconds and (complaint := arrivals.complaint()):
+        if not (seconds and self.executor.finish_comparing(seconds)) and (complaint := arrivals.complaint()):
             self.health.time_out(complaint)
         else:
+            self.executor.finish_comparing(inf)
             self.issue(operation, True)
             operation.timeout += self.queue.timeout
             if not self.wait(operation, seconds):

@@ -18,7 +18,7 @@ from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import Recurring, wait_until
 
 _NOTICE_SECONDS = 1.0  # For telling the peers, which comes before the abort.
-_ABORT_SECONDS = 5.0
+ABORT_SECONDS = 5.0
 _COPY_SECONDS = 60.0
 _HELPERS = 4
 _POLLS_IN_A_ROUND = 100
@@ -158,6 +158,6 @@ class Cleanup:
         if operation.inside is FRAMEWORK and operation.driver != threading.get_ident():
             return _COPY_SECONDS
         if not self._is_aborted:
-            return _ABORT_SECONDS if ends_calls or self._info.streams else _NOTICE_SECONDS
+            return ABORT_SECONDS if ends_calls or self._info.streams else _NOTICE_SECONDS
         is_with_library = operation.inside is LIBRARY or operation.handles
-        return _ABORT_SECONDS if is_with_library and ends_calls and operation.loans is None else 0
+        return ABORT_SECONDS if is_with_library and ends_calls and operation.loans is None else 0

@@ -17,6 +17,9 @@ class Executor(Protocol):
     def has_finished(self, operation: Operation) -> bool:
         """Answer at once, and see to it that the answer turns True without a wait."""
 
+    def finish_comparing(self, seconds: float) -> bool:
+        """Call it before a barrier: some peers learn of a disagreement only if this rank then stays away."""
+
     def follow(self, operation: Operation) -> None:
         """Have the operation end, or time out, with no thread of the program waiting for it."""
 

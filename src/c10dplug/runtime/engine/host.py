@@ -80,6 +80,9 @@ class HostExecutor:
     def has_finished(self, operation: Operation) -> bool:
         return self._wait(operation, 0.0)
 
+    def finish_comparing(self, seconds: float) -> bool:
+        return True  # A call compares before it sends anything on.
+
     def _wait(self, operation: Operation, seconds: float) -> bool:
         """Handles that can be polled are waited for in slices, between which signals come in."""
         deadline = seconds if seconds == inf else time.monotonic() + seconds

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -66,10 +67,13 @@ class Replays:
     def has_fences(self) -> bool:
         return any(self._fences.copy().values())
 
-    def retire_reached(self) -> None:
+    def retire_reached(self) -> float:
+        """Return when the earliest of those that have now ended was launched."""
+        earliest = math.inf
         for fences in self._fences.copy().values():
             while fences and fences[0].reached():
-                fences.popleft()
+                earliest = min(earliest, fences.popleft().created_at)
+        return earliest
 
     def give_up(self) -> None:
         self._fences.clear()

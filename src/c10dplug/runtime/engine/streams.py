@@ -16,6 +16,7 @@ from time import monotonic
 import torch
 
 from c10dplug.devices import Accelerator, accelerator_of, current_device, likely_device, on_device
+from c10dplug.runtime.engine.cleanup import ABORT_SECONDS
 from c10dplug.runtime.engine.deadlines import Deadlines
 from c10dplug.runtime.engine.fences import Fence, Lanes
 from c10dplug.runtime.engine.first_calls import FirstCalls
@@ -133,12 +134,11 @@ class StreamExecutor:
             self._informed_until = monotonic() + NOTICE_SECONDS
             self._notices.poll(STORE_SECONDS)
         accelerator = accelerator_of(self._device_of(operation))
+        if operation.blocks_host and not operation.is_async:
+            self.finish_comparing(math.inf)
         with self._enqueuing, accelerator.selected():
             if capturing := accelerator.is_capturing(current := accelerator.current_stream()):
                 self.replays.follow_capture(accelerator)
-            elif operation.blocks_host and not operation.is_async:  # Some peers see no disagreement but through us.
-                for earlier in self._unchecked():
-                    self._await_device(earlier, math.inf)
             with queue.lock:
                 queue.admit(operation)
                 operation.driver = threading.get_ident()
@@ -215,6 +215,18 @@ class StreamExecutor:
         if blocks and not self._await_device(operation, seconds):
             return False
         self._hand_over(operation)
+        return True
+
+    def finish_comparing(self, seconds: float) -> bool:
+        deadline = monotonic() + seconds
+        for operation in self._unchecked():
+            accelerator = operation.fence.accelerator
+            with accelerator.selected():
+                if accelerator.is_capturing(accelerator.current_stream()):
+                    break
+            operation.is_async = False  # So that a second Ctrl-C ends this wait.
+            if not self._await_device(operation, deadline - monotonic()):
+                return False
         return True
 
     def _await_device(self, operation: Operation, seconds: float) -> bool:
@@ -303,7 +315,7 @@ class StreamExecutor:
         """After a failure they write to the program's tensors until the abort has released them."""
         if queries := self.replays.unfinished():
             with contextlib.suppress(Exception):
-                self._device_gets_to(lambda: all(query() for query in queries), NOTICE_SECONDS + _FINISHING_SECONDS)
+                self._device_gets_to(lambda: all(query() for query in queries), ABORT_SECONDS)
             self.replays.give_up()
 
     def device_finishes(self) -> bool:
@@ -329,10 +341,8 @@ class StreamExecutor:
         try:
             with captures.kept_still(self._info.device) as may_query, on_device(self._usual_device):
                 if not may_query:
-                    for operation in list(queue.fenced)[:1]:  # It may have finished, so its clock must not run.
-                        operation.progress += 1
-                    return
-                self.replays.retire_reached()
+                    return self._restart_clock(-math.inf)  # The oldest operation may have finished.
+                self._restart_clock(self.replays.retire_reached())
                 reached = self._reached_operations()
                 with queue.lock:  # A call that becomes an operation before it has a fence is its caller's to note.
                     fences = [(lone, lone.fence) for lone in queue.line.copy()]
@@ -349,6 +359,11 @@ class StreamExecutor:
             for operation in list(queue.pending):  # No fence will be reached now.
                 if operation in queue.fenced:
                     self._end(operation)
+
+    def _restart_clock(self, issued_after: float) -> None:
+        """Of the oldest operation. It cannot be queued behind a replay that came after it."""
+        for operation in list(self._queue.fenced)[:1]:
+            operation.progress += operation.fence.created_at > issued_after
 
     def _end(self, operation: Operation) -> None:
         self._runner.check_signatures(operation)  # While `has_finished` can still find it.
