@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -145,7 +146,7 @@ def test_with_streams_a_wait_on_the_host_raises_a_disagreement(way, asserts, siz
     run_on_demo(_host_waits, way, asserts, size, size=size, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
-def _interrupts_a_barrier(rank):
+def _interrupts_a_barrier(rank, is_monitored):
     _init_with(rank, {"send", "recv"}, True)
     dist.all_reduce(tensor := torch.ones(4, device="demo"))
     dist.barrier(device_ids=[rank])
@@ -153,17 +154,36 @@ def _interrupts_a_barrier(rank):
         await_post("interrupted")
         return eventually(lambda: backend_of().get_error().name != "SUCCESS")
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    dist.all_reduce(tensor, async_op=True).wait()
+    if not is_monitored:
+        dist.all_reduce(tensor, async_op=True).wait()
     for seconds in 0.5, 3:
         threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
+    backend_of().set_timeout(timedelta(days=1))
     with pytest.raises(KeyboardInterrupt):
-        dist.barrier(device_ids=[rank])
+        backend_of().monitored_barrier() if is_monitored else dist.barrier(device_ids=[rank])
     post("interrupted")
 
 
 @needs_demo
-def test_ctrl_c_again_ends_a_barrier_that_waits_for_signatures():
-    run_on_demo(_interrupts_a_barrier, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+@pytest.mark.parametrize("is_monitored", [False, True])
+def test_ctrl_c_again_ends_a_barrier_with_streams(is_monitored):
+    run_on_demo(_interrupts_a_barrier, is_monitored, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+
+
+def _comes_late(rank):
+    _init_with(rank, {"send", "recv"}, True)
+    dist.all_reduce(tensor := torch.ones(4, device="demo"))
+    dist.barrier(device_ids=[rank])
+    time.sleep(2.5 * rank)
+    dist.all_reduce(tensor, async_op=True).wait()
+    time.sleep(2.5 * rank)
+    with pytest.raises(dist.DistBackendError, match="did not arrive within 3 s"):
+        backend_of().monitored_barrier(timedelta(seconds=3))
+
+
+@needs_demo
+def test_the_wait_for_signatures_counts_against_a_monitored_barriers_timeout():
+    run_on_demo(_comes_late, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
 
 
 def _unequal_splits(rank):

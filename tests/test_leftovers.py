@@ -159,6 +159,24 @@ def test_a_restart_deletes_the_keys_of_processes_that_died(server, lists):
     run_ranks(_restarts, server.port, lists, backend=None)
 
 
+def _moves_on(rank):
+    allow_listing(False)
+    counts = []
+    for _ in range(12):
+        server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        for _ in range(2):
+            dist.init_process_group("plug-gloo", store=server.clone(), rank=0, world_size=1)
+            dist.destroy_process_group()
+        del server
+        gc.collect()
+        counts.append(descriptors())
+    eventually(lambda: descriptors() <= counts[8])
+
+
+def test_no_connection_is_kept_for_each_server_that_a_program_has_left():
+    run_ranks(_moves_on, size=1, backend=None)
+
+
 def _hosting(rank):
     allow_listing(False)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

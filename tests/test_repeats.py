@@ -265,7 +265,7 @@ def _gathers_after_an_abort(rank, async_op):
     for _ in range(3):
         call()
     library.on_wait = lambda: (abort := threading.Thread(target=abort_and_refill)).start() or abort.join()
-    cleanup.ABORT_SECONDS = 0.1  # The library's wait outlasts it.
+    cleanup._ABORT_SECONDS = 0.1  # The library's wait outlasts it.
     with pytest.raises(dist.DistBackendError, match="aborted"):
         call()
     assert torch.cat(blocks).tolist() == [7] * 4
@@ -644,16 +644,21 @@ def test_inference_mode_is_not_taken_for_an_inference_tensor(backend, size):
     run_ranks(_evaluates, backend=backend, size=size)
 
 
-def _below_views(rank):
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        warm_up()
-    with torch.inference_mode():
-        work = dist.all_reduce(tensor := ones(4), async_op=True)
-    assert work.wait() and tensor.tolist() == [2] * 4
+def _in_a_kernel(rank):
+    kernels = torch._C._AutoDispatchBelowADInplaceOrView, torch._C._AutoDispatchBelowAutograd
+    for inside_kernel, issues_in_the_mode in itertools.product(kernels, [True, False]):
+        with inside_kernel():
+            for _ in range(3):
+                dist.all_reduce(ones(2, 2))
+        with torch.inference_mode():
+            tensor = ones(2, 2)
+        with torch.inference_mode(issues_in_the_mode):
+            work = dist.all_reduce(tensor, async_op=True)
+        assert work.wait() and tensor.eq(2).all()
 
 
-def test_a_kernels_plan_does_not_serve_inference_mode():
-    run_ranks(_below_views, backend="plug-gloo")
+def test_a_kernels_plan_does_not_serve_inference():
+    run_ranks(_in_a_kernel, backend="plug-gloo")
 
 
 def _splits_in_a_tensor(rank):

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from math import inf
+from time import monotonic
 from typing import Any
 
 import torch
@@ -195,13 +196,15 @@ class Group:
         operation.timeout = seconds  # For a first call with streams, which waits inside `issue`.
         arrivals = Arrivals(self.context, self._connection.store, next(self._monitored_barriers), seconds, names_all)
         arrivals.arrive()
+        deadline = monotonic() + seconds
         if not (seconds and self.executor.finish_comparing(seconds)) and (complaint := arrivals.complaint()):
             self.health.time_out(complaint)
         else:
             self.executor.finish_comparing(inf)
             self.issue(operation, True)
             operation.timeout += self.queue.timeout
-            if not self.wait(operation, seconds):
+            operation.is_async = False
+            if not self.wait(operation, max(0.0, deadline - monotonic())):
                 if complaint := arrivals.complaint():
                     self.health.time_out(complaint)
                 self.wait(operation, inf)

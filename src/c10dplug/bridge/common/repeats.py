@@ -228,13 +228,19 @@ def _learn(group: Group, key: Hashable, tensors: Sequence[torch.Tensor], validat
         return None
     if not all(map(_is_ordinary, tensors)) or not _has_only(torch._C._dispatch_tls_local_include_set(), _OF_THREADS):
         return None
-    if torch._C._dispatch_tls_is_dispatch_key_excluded(_OF_VIEWS):  # A guard would take it for inference mode.
-        return None
     plan = group.plan_for(validate(_Planner(group), *args))
     if plan is not None and plan.tensor_count != len(tensors):  # Only the root's lists count.
         plan = None
-    plans[key] = _guard(*tensors) if tensors else partial(_guard(_NOTHING), _NOTHING), plan
+    fits = _guard(*tensors) if tensors else partial(_guard(_NOTHING), _NOTHING)
+    is_below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    plans[key] = _refusing_inference(fits) if is_below_autograd and plan and not plan.inference else fits, plan
     return plan
+
+
+def _refusing_inference(fits: Callable[..., bool]) -> Callable[..., bool]:
+    """Inside a kernel a tensor has the dispatch keys that it has in inference, so the guard cannot tell."""
+    in_mode, is_inference = torch.is_inference_mode_enabled, torch.Tensor.is_inference
+    return lambda *tensors: fits(*tensors) and not in_mode() and not any(map(is_inference, tensors))
 
 
 def _guard(*tensors: torch.Tensor) -> Callable[..., bool]:
@@ -256,7 +262,6 @@ def _has_only(keys: Any, allowed: Any) -> bool:
     return (keys | allowed).raw_repr() == allowed.raw_repr()
 
 
-_OF_VIEWS = torch._C.DispatchKey.ADInplaceOrView
-_OF_THREADS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(_OF_VIEWS)
+_OF_THREADS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
 with torch._C._DisableTorchDispatch():
     _NOTHING = torch.empty(0, device="cpu")  # A barrier has no tensor, and yet a mode has to see it.

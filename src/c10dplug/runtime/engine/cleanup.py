@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 from c10dplug.runtime.engine.queue import Queue
@@ -18,7 +19,7 @@ from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.process.threads import Recurring, wait_until
 
 _NOTICE_SECONDS = 1.0  # For telling the peers, which comes before the abort.
-ABORT_SECONDS = 5.0
+_ABORT_SECONDS = 5.0
 _COPY_SECONDS = 60.0
 _HELPERS = 4
 _POLLS_IN_A_ROUND = 100
@@ -39,6 +40,7 @@ class Cleanup:
         self._abandoned: list[Operation] = []  # Their handles may never end, so they stay until the library is closed.
         self._helpers = Recurring(self._free_some, _HELPERS)
         self._reclaiming, self._process = threading.RLock(), os.getpid()
+        self.is_replaying: Callable[[], bool] = bool  # A graph's replay writes too, and is no operation.
         health.before_telling(self.reclaim)
         health.listen(self._fail_all)
 
@@ -150,7 +152,8 @@ class Cleanup:
             return list(self._queue.pending)
 
     def _has_waited_enough(self, start: float) -> bool:
-        return self._is_reclaimed or time.monotonic() - start >= max(map(self._patience, self._pending()), default=0)
+        limit = max([_ABORT_SECONDS if self.is_replaying() else 0, *map(self._patience, self._pending())])
+        return self._is_reclaimed or time.monotonic() - start >= limit
 
     def _patience(self, operation: Operation) -> float:
         """Say how long it is worth waiting for an operation, as things stand."""
@@ -158,6 +161,6 @@ class Cleanup:
         if operation.inside is FRAMEWORK and operation.driver != threading.get_ident():
             return _COPY_SECONDS
         if not self._is_aborted:
-            return ABORT_SECONDS if ends_calls or self._info.streams else _NOTICE_SECONDS
+            return _ABORT_SECONDS if ends_calls or self._info.streams else _NOTICE_SECONDS
         is_with_library = operation.inside is LIBRARY or operation.handles
-        return ABORT_SECONDS if is_with_library and ends_calls and operation.loans is None else 0
+        return _ABORT_SECONDS if is_with_library and ends_calls and operation.loans is None else 0

@@ -16,7 +16,6 @@ from time import monotonic
 import torch
 
 from c10dplug.devices import Accelerator, accelerator_of, current_device, likely_device, on_device
-from c10dplug.runtime.engine.cleanup import ABORT_SECONDS
 from c10dplug.runtime.engine.deadlines import Deadlines
 from c10dplug.runtime.engine.fences import Fence, Lanes
 from c10dplug.runtime.engine.first_calls import FirstCalls
@@ -56,6 +55,7 @@ class StreamExecutor:
         self._notices, self._informed_until = connection.notices, monotonic() + NOTICE_SECONDS
         self._lanes, self.replays, self._enqueuing = Lanes(), Replays(self._health, queue), threading.RLock()
         self._retiring = Recurring(self._retire_reached)  # Querying an event can block.
+        runner.cleanup.is_replaying = self._is_replaying
 
     # Lone calls
 
@@ -311,12 +311,10 @@ class StreamExecutor:
         except Exception as error:
             health.report(f"the device reported {summary(error)}", error)
 
-    def outlast_replays(self) -> None:
-        """After a failure they write to the program's tensors until the abort has released them."""
-        if queries := self.replays.unfinished():
-            with contextlib.suppress(Exception):
-                self._device_gets_to(lambda: all(query() for query in queries), ABORT_SECONDS)
-            self.replays.give_up()
+    def _is_replaying(self) -> bool:
+        if is_replaying := bool(self.replays.unfinished()):
+            self.check()
+        return is_replaying
 
     def device_finishes(self) -> bool:
         """After a failure, wait a moment for all that has been enqueued, and say whether it has run."""
@@ -356,7 +354,8 @@ class StreamExecutor:
             for operation in list(queue.fenced):  # A disagreement may be what has stopped the device.
                 self._runner.check_signatures(operation)
             self._health.report(f"the device reported {summary(error)}", error)
-            for operation in list(queue.pending):  # No fence will be reached now.
+            self.replays.give_up()  # No fence will be reached now.
+            for operation in list(queue.pending):
                 if operation in queue.fenced:
                     self._end(operation)
 

@@ -83,7 +83,6 @@ class StreamAborter(Aborter):
         self.confirmations = Confirmations(connection.notices, connection.context)
         self._deciding, self._has_decided = threading.RLock(), False
         self._health.before_telling(self._decide_together)
-        self._health.before_telling(executor.outlast_replays)
 
     @property
     def _is_handled(self) -> bool:

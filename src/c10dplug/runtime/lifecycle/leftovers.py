@@ -33,6 +33,7 @@ _ARCHIVED = 64
 _ENDED = "c10dplug/ended/"
 _DEBT = "c10dplug/debt"  # The members of the groups whose keys are yet to be listed.
 _LISTED_PER_MEMBER = 1000  # Only the whole store can be listed, so in a large one several groups share a listing.
+_CLIENTS_KEPT = 8
 _TORCHS = dist.TCPStore, dist.FileStore, dist.HashStore
 _TOKEN = re.compile("[0-9a-f]{32}")
 
@@ -111,6 +112,8 @@ def sweep(store: Any) -> None:
             with contextlib.suppress(ValueError):  # Another thread has taken it.
                 _closed.remove(entry)
                 groups.append(entry[1:])
+    for _, token, _, _ in list(_closed)[:-_CLIENTS_KEPT]:  # The program may never come back to those servers.
+        _own_clients.pop(token, None)
     if groups:
         if isinstance(root := root_of(store), dist.TCPStore) and root not in _prefixes:
             _revisited.add(address)
