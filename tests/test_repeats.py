@@ -244,7 +244,7 @@ def _lists(rank):
     assert whole.tolist() == [1, 7] * 3 and not models.violations
 
 
-@pytest.mark.parametrize("backend", [*CHEAP, "handles-interruptible", "handles"])
+@pytest.mark.parametrize("backend", [*CHEAP, "interruptible-taking-turns", "handles"])
 def test_repeated_lists_are_joined_in_their_turn(backend):
     run_ranks(_lists, backend=backend)
 

@@ -391,6 +391,7 @@ def _left_out(model, counts):
     if model != STREAMS:  # Its futures are complete at once.
         wanted += ["programs with limits", "calls in callbacks", "deferred collectives", "deferred messages"]
     wanted += ["lone calls"] if model == STREAMS or _can_go_alone(MODELS[model]) else []
+    wanted += ["lone calls with lists", "lone messages"] if MODELS.get(model, {}).get("gathering") else []
     return [name for name in wanted if not counts[name]]
 
 

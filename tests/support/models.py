@@ -23,7 +23,7 @@ MODELS = {
     "handles": _HANDLES,
     "handles-concurrent": {**_HANDLES, **_CONCURRENT},
     "handles-interruptible": {**_HANDLES, **_CONCURRENT, "thread_safe": True, "interruptible": True},
-    "interruptible-taking-turns": {**_HANDLES, "interruptible": True},
+    "interruptible-taking-turns": {**_HANDLES, "interruptible": True, "gathering": True},
     "handles-coalescing-pinning": {**_HANDLES, **_CONCURRENT, "coalescing": True, "pinning": True},
     "in-flight": {**_HANDLES, **_CONCURRENT, "collectives_in_flight": 3, "interruptible": True},
     "in-flight-taking-turns": {**_HANDLES, "collectives_in_flight": 3},
@@ -221,6 +221,22 @@ class Coalescing:
             return self._hand_over([request for request, _ in batch], False)
 
 
+class Gathering:
+    @hookimpl
+    def all_gather(self, output, input):
+        self._check_limits("all_gather", input)
+        with self._call("all_gather"):
+            source, target = Buffer(input), Buffer(output)
+            request, tag = Request(target, parts=2), -next(self._numbers)
+
+            def post():
+                mine = source.read()
+                self.engine.send(request, tag, lambda: mine)
+                self.engine.receive(request, tag, lambda got: target.write(got + mine if self.rank else mine + got))
+
+            return self._start(request, post, is_collective=True)
+
+
 class Polling:
     @hookimpl
     def poll(self, handle):
@@ -253,7 +269,13 @@ class Pinning:
 
 
 pins = set()
-_MIXINS = {"coalescing": Coalescing, "polling": Polling, "patient": PatientPolling, "pinning": Pinning}
+_MIXINS = {
+    "coalescing": Coalescing,
+    "gathering": Gathering,
+    "polling": Polling,
+    "patient": PatientPolling,
+    "pinning": Pinning,
+}
 
 
 def register(name, model):
