@@ -1,5 +1,6 @@
 """Symmetric memory, beyond what the SYMM clauses ask of any backend."""
 
+import contextlib
 import ctypes.util
 import functools
 import gc
@@ -322,7 +323,9 @@ def _mistakes(rank):
             call()
     assert ops.one_shot_all_reduce(tensor, "sum", name).tolist() == [3] * 8
     assert ops.one_shot_all_reduce(symm.empty(0), "sum", name).tolist() == []
-    with pytest.raises(dist.DistBackendError, match="has another size, offset or dtype"):
+    with pytest.raises(
+        dist.DistBackendError, match=r"rank 0 called one_shot_all_reduce\(8 x float32\); rank 1 .*\(7 x"
+    ):
         ops.one_shot_all_reduce(tensor[rank:], "sum", name)
 
 
@@ -579,8 +582,8 @@ class DemoBlocks:
         return tensor.set_(storage)
 
 
-def _on_streams(rank):
-    from torch_demo.controls import host_waits, launch
+def _init_on_streams(rank):
+    from torch_demo.controls import launch
 
     aborted = threading.Event()
 
@@ -598,6 +601,12 @@ def _on_streams(rank):
     register_variant("signalling", hooks, symmetric_memory=DemoBlocks())
     torch.accelerator.set_device_index(rank)
     dist.init_process_group("signalling", init_method(), timedelta(seconds=60), 2, rank)
+
+
+def _on_streams(rank):
+    from torch_demo.controls import host_waits
+
+    _init_on_streams(rank)
     (tensor, handle), name = shared(device="demo"), dist.group.WORLD.group_name
     waits = host_waits()
     results = [ops.one_shot_all_reduce(tensor.add_(1), "sum", name) for _ in range(2)]
@@ -621,6 +630,27 @@ def _on_streams(rank):
 @needs_demo
 def test_with_streams_signals_are_enqueued_and_timed():
     run_on_demo(_on_streams, backend=None, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+
+
+def _disagrees_on_streams(rank, other):
+    _init_on_streams(rank)
+    (tensor, _), name = shared(1 << 14, device="demo"), dist.group.WORLD.group_name
+    assert ops.one_shot_all_reduce(tensor, "sum", name).cpu().eq(3).all()
+    if rank and other == "operator":
+        result = ops.two_shot_all_reduce_(tensor, "sum", name)
+    else:
+        result = ops.one_shot_all_reduce(tensor[rank : rank + 8], "sum", name)
+    with contextlib.suppress(RuntimeError):  # The device has stopped.
+        print("has read", result[:8].tolist(), flush=True)
+    threading.Event().wait(30)
+
+
+@needs_demo
+@pytest.mark.parametrize("other", ["offset", "operator"])
+def test_with_streams_ranks_that_disagree_read_no_result(other, capsys):
+    run_on_demo(_disagrees_on_streams, other, backend=None, exit_codes={0: 1, 1: 1})
+    printed = capsys.readouterr().out
+    assert "the ranks disagree: rank 0 called one_shot_all_reduce(" in printed and "has read" not in printed
 
 
 # The docs
@@ -662,7 +692,7 @@ def test_operators_ignore_the_callers_modes():
 def _only_one_outgrows_the_workspace(rank):
     name = dist.group.WORLD.group_name
     ops.fused_all_gather_matmul(torch.ones(2, 2), [torch.eye(2)], 0, name)
-    with pytest.raises(RuntimeError, match="has another size"):
+    with pytest.raises(RuntimeError, match=r"rank 0 called fused_all_gather_matmul\(4 x.*rank 1 .*\(40004 x"):
         ops.fused_all_gather_matmul(torch.ones(2 + 20_000 * rank, 2), [torch.eye(2)], 0, name)
 
 

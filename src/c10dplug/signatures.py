@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 #: What the user called: the kind, a count of elements, the dtype, the op, the root's global rank, and a digest of the
-#: sizes that the count leaves open. What does not apply is None or 0. A plain tuple, since every call makes one.
+#: layout that the count leaves open. What does not apply is None or 0. A plain tuple, since every call makes one.
 Call = tuple[str, int, torch.dtype | None, str | None, int | None, int]
 
 MESSAGE, OBSERVER = "a message", "an observer"
 _KINDS = (
     *("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"),
     *("barrier", "sparse all_reduce", "a batch of collectives", MESSAGE, OBSERVER),
+    *("one_shot_all_reduce", "two_shot_all_reduce", "fused_all_gather_matmul", "fused_matmul_reduce_scatter"),
 )
 _OPS = None, "SUM", "PRODUCT", "MIN", "MAX", "AVG", "BAND", "BOR", "BXOR", "PREMUL_SUM"
 _KIND_CODES = {kind: code for code, kind in enumerate(_KINDS)}
@@ -92,7 +93,7 @@ def _describe(signature: bytes) -> str:
         {"barrier": None, "all_to_all": elements.removeprefix("0 x ")}.get(kind, elements),
         op,
         root is not None and f"root {root}",
-        digest and f"in parts with the checksum {digest:08x}",
+        digest and f"layout checksum {digest:08x}",
     )
     text = f"called {kind}({', '.join(each for each in details if isinstance(each, str))})"
     return f"{text} as collective {sequence}" if sequence else text

@@ -43,6 +43,7 @@ from c10dplug.runtime.plan.requests import Requests
 from c10dplug.runtime.plan.validation import Validator
 from c10dplug.runtime.process.signals import held
 from c10dplug.runtime.recorder.recorder import Log
+from c10dplug.signatures import Call
 
 __all__ = ["Group", "Lone", "letting_others_pass"]
 
@@ -330,4 +331,10 @@ class Group:
         """Enqueue ``put_signal`` or ``wait_signal``, as an operation that is timed like any other."""
         operation = Operation(hook, [word], [word], (partial(self.link.call, hook, word=word),))
         operation.is_collective, operation.timeout = False, seconds
+        self.issue(operation, False)
+
+    def compare(self, call: Call, signatures: torch.Tensor) -> None:
+        """Enqueue the comparison of `call` with every rank's signature, as a derived collective does."""
+        operation = Operation(call[0], [signatures], [], (partial(self.link.compare, signatures),), call)
+        operation.is_collective = False
         self.issue(operation, False)

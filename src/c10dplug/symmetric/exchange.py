@@ -9,21 +9,26 @@ import torch
 
 from c10dplug.derive.arithmetic import COMBINE_ALIKE, flushes_denormals, keeping_denormals
 from c10dplug.hookspec import ReduceOp
+from c10dplug.signatures import Call
 from c10dplug.symmetric.meeting import Meeting
 
 _HALVES = torch.float16, torch.bfloat16
 _add = COMBINE_ALIKE[ReduceOp.SUM]
 
 
+def operator_call(name: str, input: torch.Tensor, count: int, *layout: object) -> Call:
+    return name, count, input.dtype, None, None, zlib.crc32(repr(layout).encode()) if any(layout) else 0
+
+
 class Exchange:
     """A context manager. It ends when all ranks are done with each other's memory.
 
-    Its signals carry a digest of the call, so ranks that disagree get an error in place of each other's garbage.
+    Its body has to take a signal from every peer. Each has then announced its call, and cannot announce another before
+    the closing barrier. So that is when the calls are compared.
     """
 
-    def __init__(self, name: str, meeting: Meeting, *facts: object) -> None:
-        self._name, self._signals, self._row = name, meeting.signals, meeting.own_row
-        self._digest = zlib.crc32(repr((name, facts)).encode()) >> 1 | 1
+    def __init__(self, call: Call, meeting: Meeting) -> None:
+        self._call, self._name, self._signals, self._row = call, call[0], meeting.signals, meeting.own_row
         self._turn = meeting.turn
         self.peers = meeting.signals.peers
 
@@ -33,25 +38,34 @@ class Exchange:
             error = RuntimeError(f"{self._name}: another thread is in an operator on the same symmetric memory")
             self._signals.give_up(self._name, error)
             raise error
+        try:
+            self._signals.announce(self._call)
+        except BaseException:
+            self._turn.release()
+            raise
         return self
 
     def offer(self, peer: int) -> None:
         """Tell a peer that it may read this rank's memory."""
-        self._signals.put(self._name, peer, self._row, 0, self._digest)
+        self._signals.put(self._name, peer, self._row)
 
     def take(self, peer: int) -> None:
-        self._signals.wait(self._name, peer, self._row, 0, self._digest)
+        self._signals.wait(self._name, peer, self._row)
 
     def meet(self) -> None:
-        self._signals.barrier(self._name, self._row, 0, self._digest)
+        self._signals.barrier(self._name, self._row)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
+                self._signals.compare(self._call)
                 self.meet()
-            else:
-                self._signals.give_up(self._name, error)
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
+            if error is not None:
+                self._signals.give_up(self._name, error)
             self._turn.release()
 
 

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 import torch
 
 from c10dplug.runtime.group import Group
+from c10dplug.signatures import Call
 from c10dplug.symmetric import blocks
-from c10dplug.symmetric.exchange import Exchange, add_up
+from c10dplug.symmetric.exchange import Exchange, add_up, operator_call
 from c10dplug.symmetric.meeting import Meeting
 
 _LEAST_WORKSPACE_BYTES = 1 << 16
@@ -29,8 +30,9 @@ def all_gather_matmul(
     is_inner = dim == shard.dim() - 1
     _check_weights(name, group, shard, shard.shape[-1] * (size if is_inner else 1), weights)
     moved = shard if is_inner else shard.movedim(dim, 0)
-    meeting, mine = _workspace(name, group, shard, shard.numel())
-    with Exchange(name, meeting, shard.shape, shard.dtype, dim) as exchange:
+    call = operator_call(name, shard, shard.numel(), shard.shape, dim)
+    meeting, mine = _workspace(call, group, shard, shard.numel())
+    with Exchange(call, meeting) as exchange:
         mine.view(moved.shape).copy_(moved)
         for peer in exchange.peers:
             exchange.offer(peer)
@@ -60,8 +62,9 @@ def matmul_reduce_scatter(group: Group, input: torch.Tensor, weight: torch.Tenso
         )
     shape[dim] //= size
     count, share = math.prod(shape), shape[dim]
-    meeting, slots = _workspace(name, group, input, count * size)
-    with Exchange(name, meeting, shape, input.dtype, dim, op) as exchange:
+    call = operator_call(name, input, count * size, shape, dim, op)
+    meeting, slots = _workspace(call, group, input, count * size)
+    with Exchange(call, meeting) as exchange:
         for target in *exchange.peers, rank:
             if dim == input.dim() - 1:
                 rows, columns = input.flatten(0, -2), weight.narrow(1, target * share, share)
@@ -83,14 +86,14 @@ def forget_closed_workspaces() -> None:
             _workspaces.pop(group, None)
 
 
-def _workspace(name: str, group: Group, like: torch.Tensor, numel: int) -> tuple[Meeting, torch.Tensor]:
+def _workspace(call: Call, group: Group, like: torch.Tensor, numel: int) -> tuple[Meeting, torch.Tensor]:
     """Return a flat tensor in the group's scratch memory. That only grows, and on all ranks in the same call."""
     nbytes, (block, meeting) = numel * like.itemsize, _workspaces.get(group, (None, None))
     if block is None or meeting is None or meeting.nbytes < nbytes or block.device != like.device:
         room = max(_LEAST_WORKSPACE_BYTES, 1 << (nbytes - 1).bit_length())
         if meeting is not None:
-            with Exchange(name, meeting, "growing", room):  # A peer whose call fits the old one learns of it here.
-                pass
+            with Exchange(call, meeting) as exchange:  # A peer whose call fits the old one learns of it here.
+                exchange.meet()
         forget_closed_workspaces()
         block, token = blocks.allocate(group.variant, room, like.device)
         _workspaces[group] = block, (meeting := Meeting(group, block, token, room, 0))

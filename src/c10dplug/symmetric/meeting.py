@@ -15,7 +15,7 @@ from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import summary
 from c10dplug.runtime.process.signals import held
 from c10dplug.symmetric import blocks
-from c10dplug.symmetric.signalling import HostSignals, Signals, StreamSignals
+from c10dplug.symmetric.signalling import SIGNATURE_WORDS, HostSignals, Signals, StreamSignals
 
 WORD_BYTES = 4
 
@@ -31,7 +31,7 @@ class Meeting:
     def __init__(self, group: Group, own: blocks.Storage, token: bytes, nbytes: int, pad_bytes: int) -> None:
         self.rank, self.size, self.health = group.context.rank, group.context.size, group.health
         self.nbytes, self.pad_bytes, self.device = nbytes, pad_bytes, own.device
-        #: The row of the operators. It lies behind the program's channels.
+        #: The row of the operators. It lies behind the program's channels, and the signature of a call behind it.
         self.own_row = -(-pad_bytes // WORD_BYTES)
         #: Held by the operator that is using that row.
         self.turn = threading.Lock()
@@ -46,7 +46,7 @@ class Meeting:
 
     @property
     def _pad_words(self) -> int:
-        return self.own_row + self.size
+        return self.own_row + self.size + SIGNATURE_WORDS
 
     def _introduce(self, group: Group, token: bytes) -> dict[str, Any]:
         pad, pad_token = blocks.allocate(group.variant, self._pad_words * WORD_BYTES, self.device)
@@ -71,7 +71,7 @@ class Meeting:
                 self._blocks[peer] = attach(card["block"], self.nbytes)
                 self.pads[peer] = attach(card["pad"], self._pad_words * WORD_BYTES)
         self.signals: Signals = (
-            StreamSignals(group, self.pads)
+            StreamSignals(group, self.pads, self._pad_words)
             if group.info.streams
             else HostSignals(group, self.pads, self._pad_words, [Process(*card["process"]) for card in cards])
         )

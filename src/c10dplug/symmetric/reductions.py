@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from c10dplug.symmetric.exchange import Exchange, add_up
+from c10dplug.symmetric.exchange import Exchange, add_up, operator_call
 from c10dplug.symmetric.meeting import Meeting
 
 SUMMABLE = frozenset(
@@ -22,7 +22,7 @@ def one_shot(meeting: Meeting, input: torch.Tensor, out: torch.Tensor, source: t
     _check(name, meeting, input if source is None else source, out, mine)
     if source is not None:
         mine.copy_(source.reshape(-1))
-    with Exchange(name, meeting, mine.storage_offset(), mine.numel(), mine.dtype) as exchange:
+    with Exchange(operator_call(name, mine, mine.numel(), mine.storage_offset()), meeting) as exchange:
         parts = meeting.beside(mine)
         exchange.meet()
         add_up(parts, out.view(-1))
@@ -33,7 +33,7 @@ def two_shot(meeting: Meeting, input: torch.Tensor, out: torch.Tensor | None = N
     name, mine = "two_shot_all_reduce", input.view(-1)
     _check(name, meeting, input, out, mine)
     rank, size, is_short = meeting.rank, meeting.size, mine.nbytes * (meeting.size - 1) < _SHARED_FROM_BYTES
-    with Exchange(name, meeting, mine.storage_offset(), mine.numel(), mine.dtype) as exchange:
+    with Exchange(operator_call(name, mine, mine.numel(), mine.storage_offset()), meeting) as exchange:
         if is_short:
             parts = meeting.beside(mine)
             exchange.meet()

@@ -1,6 +1,7 @@
 """Signals, with CUDA's layout: a rank's pad has a row of 32-bit words for each channel, with a word for each sender.
 
 The sender waits for 0 and writes, and the receiver waits for that and writes 0. So a word has one writer at a time.
+A pad's last words hold the signature of the operator that its rank is in.
 
 A signal vouches for its sender's memory, which an error gives back to the program. So a rank that fails withdraws its
 signals first, and a late peer waits in vain. Those of a barrier that it has passed stay: a slower peer needs them.
@@ -10,6 +11,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 import time
 import weakref
 from collections.abc import Sequence
@@ -20,9 +22,13 @@ import torch
 from c10dplug.liveness import Process
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase, summary
+from c10dplug.runtime.link.comparing import made_on_stream
 from c10dplug.runtime.process.threads import naps
+from c10dplug.signatures import SIGNATURE_BYTES, Call, Disagreement, signature_of
 from c10dplug.symmetric import blocks, ordering
 
+SIGNATURE_WORDS = SIGNATURE_BYTES // 4
+_SIGNATURE = struct.Struct(f"{SIGNATURE_WORDS}i")
 _SPIN_SECONDS = 0.0002  # The shortest sleep takes a third of this.
 _LONGEST_NAP_SECONDS = 0.001
 _LOOK_SECONDS = 0.05
@@ -39,20 +45,26 @@ class Signals:
         self.peers = [(self._rank + step) % size for step in range(1, size)]
         self._open_rows: set[int] = set()  # Those with a signal of this rank's since their last barrier.
 
-    def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
+    def put(self, what: str, peer: int, row: int, seconds: float = 0) -> None:
         raise NotImplementedError
 
-    def wait(self, what: str, peer: int, row: int, seconds: float = 0, value: int | None = None) -> None:
-        """With a `value`, any other one means that the ranks are in different calls."""
+    def wait(self, what: str, peer: int, row: int, seconds: float = 0) -> None:
         raise NotImplementedError
 
-    def barrier(self, what: str, row: int, seconds: float = 0, value: int | None = None) -> None:
+    def announce(self, call: Call) -> None:
+        raise NotImplementedError
+
+    def compare(self, call: Call) -> None:
+        """Fail the group unless every peer has announced this call."""
+        raise NotImplementedError
+
+    def barrier(self, what: str, row: int, seconds: float = 0) -> None:
         self.check_open(what)
         try:
             for peer in self.peers:
-                self.put(what, peer, row, seconds, value or 1)
+                self.put(what, peer, row, seconds)
             for peer in self.peers:
-                self.wait(what, peer, row, seconds, value)
+                self.wait(what, peer, row, seconds)
         except BaseException as error:
             self.give_up(what, error)
             raise
@@ -83,26 +95,33 @@ class HostSignals(Signals):
         self._spin_seconds = _SPIN_SECONDS if len(pads) <= cores else 0.0
         _withdraw_on_failure(self, group.health)
 
-    def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
+    def put(self, what: str, peer: int, row: int, seconds: float = 0) -> None:
         self.check_open(what)
         words, index = self._words[peer], row + self._rank
         if words[index]:
             self._await(what, peer, words, index, False, seconds)
         self._fence()  # What this rank has read and written comes before the signal.
         self._open_rows.add(row)
-        words[index] = value
+        words[index] = 1
 
-    def wait(self, what: str, peer: int, row: int, seconds: float = 0, value: int | None = None) -> None:
+    def wait(self, what: str, peer: int, row: int, seconds: float = 0) -> None:
         self.check_open(what)
         words, index = self._words[self._rank], row + peer
-        while not (found := words[index]):
+        while not words[index]:
             self._await(what, peer, words, index, True, seconds)
         self._fence()  # What it reads and writes next comes after.
         words[index] = 0
-        if value is not None and found != value:
-            theirs = self._group.context.global_ranks[peer]
-            self._health.report(f"rank {theirs} is in another operation, or has another size, offset or dtype")
-            raise self._health.error_for(what)
+
+    def announce(self, call: Call) -> None:
+        self._words[self._rank][-SIGNATURE_WORDS:] = _SIGNATURE.unpack(signature_of(call))
+
+    def compare(self, call: Call) -> None:
+        announced = [words[-SIGNATURE_WORDS:] for words in self._words]
+        if announced.count(announced[0]) < len(announced):
+            signatures = (_SIGNATURE.pack(*each) for each in announced)
+            error = Disagreement(dict(zip(self._group.context.global_ranks, signatures, strict=True)))
+            self._health.report(str(error), error)
+            raise self._health.error_for(call[0])
 
     def withdraw(self) -> None:
         for row in self._open_rows.copy():
@@ -155,11 +174,11 @@ class _DeviceWords:
     def __init__(self, words: torch.Tensor) -> None:
         self._words = words
 
-    def __getitem__(self, index: int) -> int:
-        return int(self._words[index].item())
+    def __getitem__(self, index: int | slice) -> Any:
+        return self._words[index].tolist()
 
-    def __setitem__(self, index: int, value: int) -> None:
-        self._words[index].fill_(value)
+    def __setitem__(self, index: int | slice, value: Any) -> None:
+        self._words[index].copy_(torch.tensor(value, dtype=torch.int32, device="cpu"))
 
 
 def _words_of(pad: blocks.Storage, count: int) -> Any:
@@ -169,17 +188,28 @@ def _words_of(pad: blocks.Storage, count: int) -> Any:
 
 
 class StreamSignals(Signals):
-    """The plugin enqueues each, as an operation that the group times like any other. A signal is always 1."""
+    """The plugin enqueues each, as an operation that the group times like any other."""
 
-    def __init__(self, group: Group, pads: Sequence[blocks.Storage]) -> None:
+    def __init__(self, group: Group, pads: Sequence[blocks.Storage], words: int) -> None:
         super().__init__(group)
         self._pads = pads
+        self._announced = [blocks.over(pad, torch.uint8, 0, (4 * words,))[-SIGNATURE_BYTES:] for pad in pads]
 
-    def put(self, what: str, peer: int, row: int, seconds: float = 0, value: int = 1) -> None:
+    def put(self, what: str, peer: int, row: int, seconds: float = 0) -> None:
         self._enqueue("put_signal", self._pads[peer], row + self._rank, seconds)
 
-    def wait(self, what: str, peer: int, row: int, seconds: float = 0, value: int | None = None) -> None:
+    def wait(self, what: str, peer: int, row: int, seconds: float = 0) -> None:
         self._enqueue("wait_signal", self._pads[self._rank], row + peer, seconds)
+
+    def announce(self, call: Call) -> None:
+        own = self._announced[self._rank]
+        own.copy_(made_on_stream(signature_of(call), own.device))
+
+    def compare(self, call: Call) -> None:
+        rows = self._announced[0].new_empty(len(self._pads), SIGNATURE_BYTES)
+        for row, signature in zip(rows, self._announced, strict=True):
+            row.copy_(signature)
+        self._group.compare(call, rows)
 
     def _enqueue(self, hook: str, pad: blocks.Storage, index: int, seconds: float) -> None:
         self.check_open(hook)

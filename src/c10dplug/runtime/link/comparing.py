@@ -44,12 +44,7 @@ class Comparison:
 
     def own(self, operation: Operation, device: torch.device) -> torch.Tensor:
         signature = self._signature(operation)
-        if not self._streams:
-            return _as_tensor(signature).to(device)
-        words = torch.empty(SIGNATURE_BYTES // 8, dtype=torch.int64, device=device)
-        for word, value in zip(words.split(1), memoryview(signature).cast("q"), strict=True):
-            word.fill_(value)  # A copy from the host would wait for the stream, and could not be captured.
-        return words.view(torch.uint8)
+        return made_on_stream(signature, device) if self._streams else _as_tensor(signature).to(device)
 
     def compare(self, operation: Operation, rows: torch.Tensor, peers: Sequence[int]) -> None:
         """`rows` has the signature of each of `peers`."""
@@ -90,6 +85,14 @@ class Comparison:
         if set(theirs) != {mine}:
             ranks = [self._global_ranks[rank] for rank in (*peers, self._rank)]
             raise Disagreement(dict(zip(ranks, (*theirs, mine), strict=True)))
+
+
+def made_on_stream(signature: bytes, device: torch.device) -> torch.Tensor:
+    """A copy from the host would wait for the stream, and could not be captured."""
+    words = torch.empty(SIGNATURE_BYTES // 8, dtype=torch.int64, device=device)
+    for word, value in zip(words.split(1), memoryview(signature).cast("q"), strict=True):
+        word.fill_(value)
+    return words.view(torch.uint8)
 
 
 def _as_tensor(signature: bytes) -> torch.Tensor:
