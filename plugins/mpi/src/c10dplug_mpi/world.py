@@ -3,7 +3,9 @@
 import atexit
 import contextlib
 import functools
+import math
 import os
+import signal
 import sys
 import zlib
 from collections import deque
@@ -14,8 +16,10 @@ from typing import Any
 from c10dplug import GroupContext
 
 MAX_TAG = 2**19 - 1
-unsettled: set[object] = set()  # The communicators that are being made or are open, a failure, and a crash.
-_endings: list[object] = []
+_GRACE_SECONDS = 5
+_WAITING = b"plug-mpi: a group has failed. SIGALRM ends this job unless the other ranks exit within %d s\n"
+unsettled: set[object] = set()  # The communicators that are being made or are open, and a failure.
+_endings: list["_Ending"] = []
 _freeing: deque[tuple[Any, Iterator[Any]]] = deque()  # The request that each is waiting for, and its further steps.
 
 
@@ -32,14 +36,27 @@ def _complete_requests(*_: object, unsettled: Any = unsettled, freeing: Any = _f
 
 
 class _Ending:
-    """Freed after the exit handlers, which close the groups. After a failure, MPI_Finalize might never return."""
+    """Freed after the exit handlers, which close the groups. By then it can rely on no global name.
+
+    A launcher kills the other ranks when one exits without MPI_Finalize, which waits for them. After a failure one may
+    be hung, so that wait gets the longest timeout of any group.
+    """
 
     def __init__(self, mpi: Any, finalizes: bool) -> None:
         self.finalize, self.is_finalized, self.pid = mpi.Finalize if finalizes else None, mpi.Is_finalized, os.getpid()
+        self.seconds, self.has_crashed = _GRACE_SECONDS, False
+        self._globals = unsettled, _complete_requests, os.getpid, os.write, signal.alarm, _WAITING
 
-    def __del__(self, unsettled: Any = unsettled, complete: Any = _complete_requests, getpid: Any = os.getpid) -> None:
-        if not unsettled and not self.is_finalized() and getpid() == self.pid:
-            complete()
+    def __del__(self) -> None:
+        unsettled, complete_requests, getpid, write, alarm, waiting = self._globals
+        if self.has_crashed or self.is_finalized() or getpid() != self.pid:
+            return
+        try:
+            if unsettled:
+                alarm(self.seconds)
+                write(2, waiting % self.seconds)
+        finally:
+            complete_requests()
             if self.finalize:
                 self.finalize()
 
@@ -60,16 +77,16 @@ def go_on_freeing() -> None:
 
 def _end_the_job_after_a_crash() -> None:
     if hasattr(sys, "last_value"):  # Otherwise the peers would wait for this rank until their timeout.
-        unsettled.add(sys.last_value)
+        _endings[0].has_crashed = True
         import_module("mpi4py.run").set_abort_status(1)
 
 
 @functools.cache
 def _start_once() -> Any:
-    atexit.register(_end_the_job_after_a_crash)
     if is_ours := not (mpi := library()).Is_initialized():
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
     _endings.append(_Ending(mpi, is_ours))
+    atexit.register(_end_the_job_after_a_crash)
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_complete_requests), None)  # For the program's Finalize.
     return mpi
 
@@ -82,7 +99,8 @@ def started() -> Any:
 
 
 def communicator_for(context: GroupContext) -> Any:
-    everyone = started().COMM_WORLD
+    everyone, (ending,) = started().COMM_WORLD, _endings
+    ending.seconds = max(ending.seconds, math.ceil(min(context.timeout.total_seconds(), 2**30)) + _GRACE_SECONDS)
     context.store.set(str(context.rank), str(everyone.rank))
     ranks = [int(context.store.get(str(rank))) for rank in range(context.size)]
     go_on_freeing()  # In case MPI has no communicator left.

@@ -37,8 +37,10 @@ def has_crashed() -> bool:
 def close_all() -> None:
     """End the groups that the program left open. Unwaited work gets a moment, since peers may be waiting for it."""
     deadline = time.monotonic() + (0.0 if has_crashed() else GRACE_SECONDS)
-    stuck = [group.close_at_exit(deadline) for group in reversed(watchdog.groups)]
-    if not pool.join(1.0 if any(stuck) else GRACE_SECONDS):  # On a busy machine, closing a communicator takes seconds.
+    stuck = [group for group in reversed(watchdog.groups) if group.close_at_exit(deadline)]
+    if stuck:  # Their libraries may use the buffers until the process has gone, as in MPI_Finalize.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stuck))
+    if not pool.join(1.0 if stuck else GRACE_SECONDS):  # On a busy machine, closing a communicator takes seconds.
         _park_late_threads()
     if (errors := [error for get_error in unraised.copy() if (error := get_error())]) and not has_crashed():
         say_last(f"{errors[0]}. No call raised this, so results may be wrong, and the exit status is 1")
