@@ -8,6 +8,7 @@ import time
 import weakref
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -131,6 +132,30 @@ def _refills_after_the_error(rank):
 
 def test_no_replay_writes_after_the_program_has_been_told():
     run_simulated(_refills_after_the_error, env={"C10DPLUG_HANDLE_FAILURES": "1"})
+
+
+def _is_told_while_a_peer_confirms(rank):
+    tensor, group, pids = torch.ones(4, device="cuda"), connected_group(), [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    graph = captured(tensor, group)
+    if rank:
+        await_post("replayed")
+        return os.kill(os.getpid(), signal.SIGSTOP), time.sleep(30)
+    graph.replay()
+    (replayed := torch.Event("cuda")).record()
+    post("replayed")
+    eventually(lambda: psutil.Process(pids[1]).status() == psutil.STATUS_STOPPED)
+    threading.Timer(6, os.kill, [pids[1], signal.SIGCONT]).start()  # Longer than an error waits for an abort.
+    (aborting := threading.Thread(target=group.abort)).start()
+    eventually(lambda: backend_of(group).get_error().name != "SUCCESS")
+    assert replayed.query()
+    aborting.join()
+    graph.reset()
+    os._exit(0)
+
+
+def test_the_wait_for_an_abort_begins_when_the_peers_have_confirmed():
+    run_simulated(_is_told_while_a_peer_confirms, exit_codes={0: 0, 1: 1})
 
 
 def _captures_again(rank):

@@ -41,7 +41,6 @@ class Cleanup:
         self._helpers = Recurring(self._free_some, _HELPERS)
         self._reclaiming, self._process = threading.RLock(), os.getpid()
         self.is_replaying: Callable[[], bool] = bool  # A graph's replay writes too, and is no operation.
-        health.before_telling(self.reclaim)
         health.listen(self._fail_all)
 
     def release(self, operation: Operation) -> None:

@@ -37,6 +37,10 @@ class Aborter:
         self._connection, self._health, self._queue, self._cleanup = connection, connection.health, queue, cleanup
         self.ordered: str | None = None  # The reason, once the program has asked for the abort.
         self.is_retired = self.has_aborted = False
+        self._health.before_telling(self._before_telling)
+
+    def _before_telling(self) -> None:
+        self._cleanup.reclaim()
 
     def order(self, reason: str) -> None:
         self.ordered = reason
@@ -77,12 +81,15 @@ class StreamAborter(Aborter):
         dump: Dump,
         of_all_groups: Callable[[], list[StreamAborter]],
     ) -> None:
-        super().__init__(connection, queue, cleanup)
         self._executor, self._dump, self._of_all_groups = executor, dump, of_all_groups
         self._variables_spare = variables_spare_the_process(connection.info.device)
         self.confirmations = Confirmations(connection.notices, connection.context)
         self._deciding, self._has_decided = threading.RLock(), False
-        self._health.before_telling(self._decide_together)
+        super().__init__(connection, queue, cleanup)
+
+    def _before_telling(self) -> None:
+        self._decide_together()  # First, since the time that the abort gets must not run out before it can begin.
+        super()._before_telling()
 
     @property
     def _is_handled(self) -> bool:
