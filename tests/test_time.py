@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 import models
-from c10dplug import backend_of
+import recording
+from c10dplug import backend_of, hookimpl
 from c10dplug.runtime.process import exiting
 from ranks import await_post, post, run_ranks
 from recording import eventually
@@ -183,3 +184,26 @@ def _monitored(rank):
 
 def test_monitored_barrier_names_the_absent_rank():
     run_ranks(_monitored, size=3, timeout=LONG)
+
+
+def _skips_collectives(rank):
+    class Unanswered(recording.Interruptible):
+        @hookimpl
+        def all_reduce(self, tensor, op):
+            self.recv(tensor, 1)
+
+        @hookimpl
+        def barrier(self):
+            self.recv(torch.ones(1), 1 - rank)
+
+    recording.register("unanswered", Unanswered, blocking=True, interruptible=True)
+    group = dist.new_group(backend="unanswered", timeout=timedelta(seconds=LONG))
+    for _ in range(2 * (rank == 0)):
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+    with pytest.raises(dist.DistBackendError, match="before the barrier number 0 on rank 1 and 2 on rank 0"):
+        dist.barrier()
+        dist.monitored_barrier(group, timedelta(seconds=4))
+
+
+def test_monitored_barrier_keeps_its_limit_when_a_rank_has_skipped_a_call_that_nothing_compares():
+    run_ranks(_skips_collectives, timeout=LONG)

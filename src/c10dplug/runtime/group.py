@@ -196,7 +196,7 @@ class Group:
         operation = self.requests.barrier()
         operation.timeout = seconds  # For a first call with streams, which waits inside `issue`.
         arrivals = Arrivals(self.context, self._connection.store, next(self._monitored_barriers), seconds, names_all)
-        arrivals.arrive()
+        arrivals.arrive(self.queue.last_sequence)
         deadline = monotonic() + seconds
         if not (seconds and self.executor.finish_comparing(seconds)) and (complaint := arrivals.complaint()):
             self.health.time_out(complaint)

@@ -18,6 +18,7 @@ from c10dplug.signatures import OBSERVER, Disagreement, may_agree, sequence_of, 
 _WAITING_SECONDS = 0.5
 _KEYS = 8  # Ranks that got through the call may be waiting in a later one.
 _COUNTING_SECONDS = 2.0
+_COLLECTIVES = 2**32  # An arrival is one number, which `add` reads without waiting for its key.
 
 
 class MismatchCheck:
@@ -70,20 +71,26 @@ class Arrivals:
         self._context, self._store, self._number = context, store, number
         self._seconds, self._names_all = seconds, names_all
 
-    def arrive(self) -> None:
+    def arrive(self, collectives: int) -> None:
+        """`collectives` is how many this rank has issued."""
         with contextlib.suppress(RuntimeError):  # A barrier that is on time needs no store.
             key, store = f"arrivals/{self._context.rank}", self._store
-            in_time(store, STORE_SECONDS, lambda: store.set(key, str(self._number)))
+            in_time(store, STORE_SECONDS, lambda: store.set(key, str(self._number * _COLLECTIVES + collectives)))
 
     def complaint(self) -> str:
-        """Name the ranks that have not arrived as often as this one, if there are any."""
+        """Name the ranks that have not arrived as often as this one, or that have skipped a collective."""
         rank, ranks, milliseconds = self._context.rank, self._context.global_ranks, round(self._seconds * 1000)
-        parts = []
-        if absent := self._absent():
+        parts, arrivals = [], self._read()
+        issued = {ranks[peer]: count for peer, (number, count) in enumerate(arrivals) if number == self._number}
+        if absent := [peer for peer, (number, _) in enumerate(arrivals) if number < self._number]:
             named = f"Ranks {', '.join(map(str, absent))}" if self._names_all else f"Rank {absent[0]}"
             late = ", ".join(f"rank {ranks[peer]}" for peer in absent)
             parts.append(f"{late} did not arrive within {self._seconds:g} s")
             parts.append(quoting_gloo(f"{named} failed to pass monitoredBarrier in {milliseconds} ms"))
+        elif len(set(issued.values())) > 1:
+            extremes = (find(issued, key=issued.__getitem__) for find in (min, max))
+            counts = " and ".join(f"{issued[each]} on rank {each}" for each in extremes)
+            parts.append(f"the ranks disagree: the collectives before the barrier number {counts}")
         if not self._seconds and len(ranks) > 1:
             parts.append(quoting_gloo(f"Rank {rank} timed out in monitoredBarrier after 0 ms"))
         return ". ".join(parts)
@@ -97,11 +104,11 @@ class Arrivals:
             "but received errors while waiting for send/recv from rank 0"
         )
 
-    def _absent(self) -> list[int]:
+    def _read(self) -> list[tuple[int, int]]:
         peers, store = range(self._context.size), self._store
 
-        def ask() -> list[int]:
-            return [each for each in peers if store.add(f"arrivals/{each}", 0) < self._number]
+        def ask() -> list[tuple[int, int]]:
+            return [divmod(store.add(f"arrivals/{each}", 0), _COLLECTIVES) for each in peers]
 
         with contextlib.suppress(Exception):
             return in_time(store, _COUNTING_SECONDS + len(peers) / 100, ask)
