@@ -30,9 +30,9 @@ def wait_orders_the_issuing_stream() -> None:
     """wait() orders the default stream, whichever is current."""
 
     @around(Fence, "order_current_stream")
-    def order_current_stream(good: Any, self: Fence) -> None:
+    def order_current_stream(good: Any, self: Fence) -> bool:
         with torch.Stream(0, (now := torch.accelerator.current_stream()).device_index, now.device_type):
-            good(self)
+            return good(self)
 
 
 @fault("STREAM-3[all_reduce-blocking]", **_ON_DEVICE)

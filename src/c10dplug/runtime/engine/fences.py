@@ -24,8 +24,8 @@ class Fence:
     followed_at = math.inf  # When the program first put a stream of its own after it.
     place = 0  # Among the framework's operations on its stream. The last of them has none yet.
 
-    def __init__(self, accelerator: Accelerator, stream: torch.Stream, captured: bool) -> None:
-        self.accelerator, self.stream, self.captured = accelerator, stream, captured
+    def __init__(self, accelerator: Accelerator, stream: torch.Stream, origin: torch.Stream, captured: bool) -> None:
+        self.accelerator, self.stream, self.origin, self.captured = accelerator, stream, origin, captured
         self.created_at = monotonic()
         self.followers = [stream]  # The streams that are known to come after it.
         try:
@@ -47,7 +47,8 @@ class Fence:
         if is_in_this_graph:  # Its event may still be of an earlier graph that used the same stream.
             stream.wait_stream(self.stream)
 
-    def order_current_stream(self) -> None:
+    def order_current_stream(self) -> bool:
+        """Say whether that is the stream of the call. Only then may its tensors go, as freed memory returns there."""
         current = self.accelerator.current_stream()
         self.followed_at = min(self.followed_at, monotonic())
         if current != self.stream:
@@ -55,6 +56,7 @@ class Fence:
                 current.wait_event(self.event)
             if current not in self.followers:
                 self.followers.append(current)
+        return current == self.origin
 
     def reached(self) -> bool:
         if not self.is_reached and not self.captured:
@@ -119,7 +121,7 @@ class Lanes:
             stream = self._side_streams[accelerator]
         else:
             stream = self._side_streams[accelerator] = torch.Stream(accelerator.device)
-        fence = Fence(accelerator, stream, capturing)
+        fence = Fence(accelerator, stream, current, capturing)
         if not forks:
             fence.followed_at = fence.created_at
         elif accelerator.reuses_events:

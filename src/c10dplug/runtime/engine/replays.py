@@ -49,7 +49,7 @@ class Replays:
         try:
             yield
             with accelerator.selected():
-                fence = Fence(accelerator, accelerator.current_stream(), False)
+                fence = Fence(accelerator, stream := accelerator.current_stream(), stream, False)
                 fence.event.record(fence.stream)
             self._fences[fence.stream].append(fence)
         finally:

@@ -121,8 +121,7 @@ class StreamExecutor:
             self._carry_out(operation, accelerator, current, False, start)
 
     def wait_alone(self, lone: Lone) -> bool:
-        if (fence := lone.fence) is not None:
-            fence.order_current_stream()
+        if (fence := lone.fence) is not None and fence.order_current_stream():
             lone.tensors = lone.arguments = ()
         return self._health.failure is None
 
@@ -210,11 +209,12 @@ class StreamExecutor:
 
     def wait(self, operation: Operation, seconds: float) -> bool:
         fence: Fence = operation.fence
-        fence.order_current_stream()
+        is_own_stream = fence.order_current_stream()
         blocks = (seconds < math.inf or operation.blocks_host or self._waits_block) and not fence.captured
         if blocks and not self._await_device(operation, seconds):
             return False
-        self._hand_over(operation)
+        if is_own_stream or blocks or self._health.failure is not None:
+            self._hand_over(operation)
         return True
 
     def finish_comparing(self, seconds: float) -> bool:

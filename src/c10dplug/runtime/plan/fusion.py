@@ -10,7 +10,7 @@ import torch
 
 from c10dplug.derive.wire import Library
 from c10dplug.runtime.operation import Operation, Tensors
-from c10dplug.runtime.plan.requests import Reduction, Requests
+from c10dplug.runtime.plan.requests import Reduction, Requests, as_issued, operation_on
 from c10dplug.runtime.plan.staging import are_apart, deliver, join, read, scratch_for
 from c10dplug.signatures import uneven
 
@@ -28,7 +28,7 @@ class Fusion:
     def all_reduce(self, tensors: Tensors, how: Reduction) -> list[Operation]:
         members = self._all_reduces(tensors, how)
         if len(members) > 1 and not any(tensor.is_sparse for tensor in tensors) and not are_apart(tensors):
-            self._reduce_copies(members, tensors, how)
+            self._reduce_copies(members, as_issued(tensors), how)
         return members
 
     def _all_reduces(self, tensors: Tensors, how: Reduction) -> list[Operation]:
@@ -50,7 +50,7 @@ class Fusion:
                 deliver(copy, [tensor], self._then)
 
         for index, member in enumerate(members):
-            member.collectives = (functools.partial(run, index, member.outputs),)
+            member.collectives = (functools.partial(run, index, as_issued(member.outputs)),)
 
     def all_gather(self, outputs: Sequence[Tensors], inputs: Tensors) -> list[Operation]:
         """Each output is a list, of one tensor per rank or of a single tensor with them all."""
@@ -89,31 +89,31 @@ class Fusion:
         self._check.tensors("all_reduce", tensors, tensors)
         self._check.reduction("all_reduce", tensors[0].dtype, how.op, how.factor is not None)
 
-        def run() -> None:
+        def run(_: Tensors, tensors: Tensors) -> None:
             self._run.all_reduce(flat := how.scale(join(tensors)), how.op)
             deliver(flat, tensors, self._then)
 
         call = uneven("all_reduce", [tensor.numel() for tensor in tensors], tensors[0].dtype, how.name)
-        return Operation("all_reduce", tensors, tensors, (run,), call)
+        return operation_on("all_reduce", tensors, tensors, run, call)
 
     def _all_gather(self, outputs: Sequence[Tensors], inputs: Tensors) -> Operation:
         for blocks, input in zip(outputs, inputs, strict=True):
             self._check.tensors("all_gather", [input], blocks)
             self._check.blocks("all_gather", "output", blocks, input.numel())
-        every_output = [tensor for blocks in outputs for tensor in blocks]
+        counts, are_lists = [input.numel() for input in inputs], [len(blocks) > 1 for blocks in outputs]
 
-        def run() -> None:
-            self._run.all_gather(flat := scratch_for(every_output), join(inputs))
-            self._then(lambda: hand_out(flat.view(self._size, flat.numel() // self._size)))
+        def run(inputs: Tensors, outputs: Tensors) -> None:
+            self._run.all_gather(flat := scratch_for(outputs), join(inputs))
+            self._then(lambda: hand_out(flat.view(self._size, sum(counts)), outputs))
 
-        def hand_out(rows: torch.Tensor) -> None:
-            columns = rows.split_with_sizes([input.numel() for input in inputs], 1)
-            for blocks, column in zip(outputs, columns, strict=True):
-                for tensor, values in zip(blocks, column if len(blocks) > 1 else [column], strict=True):
-                    tensor.data.copy_(values.reshape(tensor.shape))
+        def hand_out(rows: torch.Tensor, outputs: Tensors) -> None:
+            columns = zip(rows.split_with_sizes(counts, 1), are_lists, strict=True)
+            parts = [part for column, is_list in columns for part in (column if is_list else [column])]
+            for tensor, values in zip(outputs, parts, strict=True):
+                tensor.copy_(values.reshape(tensor.shape))
 
-        call = uneven("all_gather", [input.numel() for input in inputs], inputs[0].dtype)
-        return Operation("all_gather", inputs, every_output, (run,), call)
+        call = uneven("all_gather", counts, inputs[0].dtype)
+        return operation_on("all_gather", inputs, [tensor for blocks in outputs for tensor in blocks], run, call)
 
     def _reduce_scatter(self, outputs: Tensors, inputs: Tensors, how: Reduction) -> Operation:
         for output, input in zip(outputs, inputs, strict=True):
@@ -121,7 +121,7 @@ class Fusion:
             self._check.blocks("reduce_scatter", "input", [input], output.numel())
         self._check.reduction("reduce_scatter", outputs[0].dtype, how.op, how.factor is not None)
 
-        def run() -> None:
+        def run(inputs: Tensors, outputs: Tensors) -> None:
             blocks, flat = scratch_for(inputs), scratch_for(outputs)
             columns = blocks.view(self._size, flat.numel()).split_with_sizes([each.numel() for each in outputs], 1)
             for column, input in zip(columns, inputs, strict=True):
@@ -130,7 +130,7 @@ class Fusion:
             deliver(flat, outputs, self._then)
 
         call = uneven("reduce_scatter", [output.numel() for output in outputs], outputs[0].dtype, how.name)
-        return Operation("reduce_scatter", inputs, outputs, (run,), call)
+        return operation_on("reduce_scatter", inputs, outputs, run, call)
 
 
 def _is_shared(run: slice) -> bool:

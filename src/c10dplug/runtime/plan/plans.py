@@ -81,6 +81,7 @@ class Plan:
         else:
             self.hook, self.call = model.name, (MESSAGE, tensors[0].numel(), tensors[0].dtype, None, None, 0)
             self.message = model.messages[0]._replace(tensor=None)  # type: ignore[arg-type]
+            self._shape = tensors[0].shape
         self.joiner = Joiner(model) if len(tensors) > 2 else None
         #: Takes the tensors, and returns the hook's arguments, or None if they overlap, which staging has to sort out.
         #: With a joiner it returns the arguments of `join`.
@@ -99,7 +100,7 @@ class Plan:
         inputs = outputs if self._is_in_place else tensors[self._outputs :]
         if (message := self.message) is not None:
             operation = Operation(self._name, inputs, outputs)
-            operation.messages = [Message(message.outgoing, each, message.peer, message.tag) for each in tensors]
+            operation.messages = [message._replace(tensor=flat.view(self._shape)) for flat in arguments[:1]]
             return operation
         run = partial(self._run_joined, self.joiner, arguments) if self.joiner else partial(self._run, *arguments)
         operation = Operation(self._name, inputs, outputs, (run,), self.call)

@@ -1,11 +1,13 @@
 """Each kind of request as an operation: validated now, and staged when its turn comes.
 
 An argument that holds one block per rank is a list, either of one tensor per rank or of a single tensor with them all.
+Each `run` takes the inputs and the outputs as they were at the issue, and must not refer to the program's own objects.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import index
 from typing import Any, NamedTuple
 
@@ -14,11 +16,13 @@ import torch
 from c10dplug.derive.arithmetic import pieces
 from c10dplug.derive.wire import Library, Message
 from c10dplug.hookspec import GroupContext, ReduceOp
-from c10dplug.runtime.operation import Operation, Step, Tensors
+from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.plan.sparse import sparse_all_reduce
 from c10dplug.runtime.plan.staging import alias, aliases, are_apart, deliver, join, overlap, read, room, source
 from c10dplug.runtime.plan.validation import Validator
 from c10dplug.signatures import Call, uneven
+
+Run = Callable[[Tensors, Tensors], None]
 
 
 class Reduction(NamedTuple):
@@ -57,10 +61,10 @@ class Requests:
         if how is not SUM:
             self.check.reduction("all_reduce", tensor.dtype, how.op, how.factor is not None)
 
-        def run() -> None:
-            if how.factor is None and (flat := alias(tensor)) is not None:
+        def run(_: Tensors, tensors: Tensors) -> None:
+            if how.factor is None and (flat := alias(tensors[0])) is not None:
                 return self._run.all_reduce(flat, how.op)
-            flat = read(tensor)
+            flat = read(tensors[0])
             if how.factor is not None:
                 for piece in pieces(flat.numel()):
                     flat[piece].copy_(how.scale(flat[piece]))
@@ -68,7 +72,7 @@ class Requests:
             deliver(flat, tensors, self._then)
 
         call = "all_reduce", tensor.numel(), tensor.dtype, how.name, None, 0
-        return _operation("all_reduce", tensors, tensors, run, call, how.constants())
+        return operation_on("all_reduce", tensors, tensors, run, call, how.constants())
 
     def _sparse_all_reduce(self, tensor: torch.Tensor, how: Reduction) -> Operation:
         self.check.device("all_reduce", tensor, tensor)
@@ -86,14 +90,14 @@ class Requests:
         self.check.rank("broadcast", "root", root)
         self.check.tensors("broadcast", tensors, tensors)
 
-        def run() -> None:
-            flat = read(tensor) if is_root else room(tensors)
+        def run(_: Tensors, tensors: Tensors) -> None:
+            flat = read(tensors[0]) if is_root else room(tensors)
             self._run.broadcast(flat, root)
             if not is_root:
                 deliver(flat, tensors, self._then)
 
         call = "broadcast", tensor.numel(), tensor.dtype, None, self._global_ranks[root], 0
-        operation = _operation("broadcast", tensors, tensors, run, call, (root,))
+        operation = operation_on("broadcast", tensors, tensors, run, call, (root,))
         if is_root:
             operation.writes = ()
         return operation
@@ -104,8 +108,8 @@ class Requests:
         self.check.tensors("reduce", tensors, tensors)
         self.check.reduction("reduce", tensor.dtype, how.op, how.factor is not None)
 
-        def run() -> None:
-            flat = read(tensor)
+        def run(_: Tensors, tensors: Tensors) -> None:
+            flat = read(tensors[0])
             if how.factor is None:
                 self._run.reduce(flat, how.op, root)
             else:
@@ -114,7 +118,7 @@ class Requests:
                 deliver(flat, tensors, self._then)
 
         call = "reduce", tensor.numel(), tensor.dtype, how.name, self._global_ranks[root], 0
-        operation = _operation("reduce", tensors, tensors, run, call, how.constants(root))
+        operation = operation_on("reduce", tensors, tensors, run, call, how.constants(root))
         if root != self._rank:
             operation.writes = ()
         return operation
@@ -132,15 +136,15 @@ class Requests:
             return self._uneven_all_gather(outputs, input)
         self.check.blocks("all_gather", "output", outputs, input.numel())
 
-        def run() -> None:
-            if len(outputs) > 1 and self._gathers_into_blocks(outputs, input):
+        def run(inputs: Tensors, outputs: Tensors) -> None:
+            if len(outputs) > 1 and self._gathers_into_blocks(outputs, inputs[0]):
                 return
             flat = room(outputs)
-            self._run.all_gather(flat, source(inputs, flat, self._rank * input.numel()))
+            self._run.all_gather(flat, source(inputs, flat, self._rank * inputs[0].numel()))
             deliver(flat, outputs, self._then)
 
         call = "all_gather", input.numel(), input.dtype, None, None, 0
-        return _operation("all_gather", inputs, outputs, run, call, ())
+        return operation_on("all_gather", inputs, outputs, run, call, ())
 
     def _gathers_into_blocks(self, outputs: Tensors, input: torch.Tensor) -> bool:
         if not self._run.takes_blocks("all_gather", input) or (blocks := aliases(outputs)) is None:
@@ -157,17 +161,20 @@ class Requests:
         self.check.numel("all_gather", "input", input, outputs[self._rank].numel())
         counts = [output.numel() for output in outputs]
 
-        def run() -> None:
+        def run(inputs: Tensors, outputs: Tensors) -> None:
             flat = room(outputs)
             blocks = flat.split_with_sizes(counts)
-            blocks[self._rank].copy_(source([input], flat, sum(counts[: self._rank])))
+            blocks[self._rank].copy_(source(inputs, flat, sum(counts[: self._rank])))
             if not self._run.try_all_gather_uneven(flat, counts):
                 for root, block in enumerate(blocks):
                     self._run.broadcast(block, root)
             deliver(flat, outputs, self._then)
 
         call = uneven("all_gather", counts, input.dtype)
-        return Operation("all_gather", [input], outputs, (lambda: self._then_call(run),), call)
+        return operation_on("all_gather", [input], outputs, partial(self._in_a_step, run), call)
+
+    def _in_a_step(self, run: Run, inputs: Tensors, outputs: Tensors) -> None:
+        self._then_call(partial(run, inputs, outputs))
 
     def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, how: Reduction) -> Operation:
         outputs = [output]
@@ -177,7 +184,7 @@ class Requests:
             return self._uneven_reduce_scatter(output, inputs, how)
         self.check.blocks("reduce_scatter", "input", inputs, output.numel())
 
-        def run() -> None:
+        def run(inputs: Tensors, outputs: Tensors) -> None:
             flat = room(outputs)
             if how.factor is not None:
                 blocks = source(inputs, flat)
@@ -187,7 +194,7 @@ class Requests:
             deliver(flat, outputs, self._then)
 
         call = "reduce_scatter", output.numel(), output.dtype, how.name, None, 0
-        return _operation("reduce_scatter", inputs, outputs, run, call, how.constants())
+        return operation_on("reduce_scatter", inputs, outputs, run, call, how.constants())
 
     def _scatters_from_blocks(self, output: torch.Tensor, inputs: Tensors, op: ReduceOp) -> bool:
         if not self._run.takes_blocks("reduce_scatter", output, op) or (blocks := aliases(inputs)) is None:
@@ -205,17 +212,17 @@ class Requests:
         self.check.numel("reduce_scatter", "output", output, inputs[self._rank].numel())
         counts = [input.numel() for input in inputs]
 
-        def run() -> None:
+        def run(inputs: Tensors, outputs: Tensors) -> None:
             joined = how.scale(join(inputs))
-            if self._run.try_reduce_scatter_uneven(flat := room([output]), joined, counts, how.op):
-                return deliver(flat, [output], self._then)
+            if self._run.try_reduce_scatter_uneven(flat := room(outputs), joined, counts, how.op):
+                return deliver(flat, outputs, self._then)
             blocks = joined.split_with_sizes(counts)
             for root, block in enumerate(blocks):
                 self._run.reduce(block, how.op, root)
-            deliver(blocks[self._rank], [output], self._then)
+            deliver(blocks[self._rank], outputs, self._then)
 
         call = uneven("reduce_scatter", counts, output.dtype, how.name)
-        return Operation("reduce_scatter", inputs, [output], (lambda: self._then_call(run),), call)
+        return operation_on("reduce_scatter", inputs, [output], partial(self._in_a_step, run), call)
 
     def all_to_all(
         self, outputs: Tensors, inputs: Tensors, output_splits: Sequence[int], input_splits: Sequence[int]
@@ -225,13 +232,13 @@ class Requests:
         if kept != expected:
             raise self.check.error("all_to_all", f"this rank sends itself {kept} elements, and has size for {expected}")
 
-        def run() -> None:
+        def run(inputs: Tensors, outputs: Tensors) -> None:
             flat = room(outputs)
             self._run.all_to_all(flat, source(inputs, flat), output_splits, input_splits)
             deliver(flat, outputs, self._then)
 
         call = "all_to_all", 0, inputs[0].dtype, None, None, 0
-        return _operation("all_to_all", inputs, outputs, run, call, (output_splits, input_splits))
+        return operation_on("all_to_all", inputs, outputs, run, call, (output_splits, input_splits))
 
     def gather(self, outputs: Tensors, input: torch.Tensor, root: int) -> Operation:
         """`outputs` is empty except on the root."""
@@ -239,14 +246,14 @@ class Requests:
         self.check.tensors("gather", [input], outputs)
         self.check.blocks("gather", "output", outputs, input.numel())
 
-        def run() -> None:
+        def run(inputs: Tensors, outputs: Tensors) -> None:
             flat = room(outputs) if outputs else None
-            self._run.gather(flat, source([input], flat), root)
+            self._run.gather(flat, source(inputs, flat), root)
             if flat is not None:
                 deliver(flat, outputs, self._then)
 
         call = "gather", input.numel(), input.dtype, None, self._global_ranks[root], 0
-        return _operation("gather", [input], outputs, run, call, (root,))
+        return operation_on("gather", [input], outputs, run, call, (root,))
 
     def scatter(self, output: torch.Tensor, inputs: Tensors, root: int) -> Operation:
         """`inputs` is empty except on the root."""
@@ -255,17 +262,17 @@ class Requests:
         self.check.tensors("scatter", inputs, outputs)
         self.check.blocks("scatter", "input", inputs, output.numel())
 
-        def run() -> None:
+        def run(inputs: Tensors, outputs: Tensors) -> None:
             flat = room(outputs)
             self._run.scatter(flat, source(inputs, flat) if inputs else None, root)
             deliver(flat, outputs, self._then)
 
         call = "scatter", output.numel(), output.dtype, None, self._global_ranks[root], 0
-        return _operation("scatter", inputs, outputs, run, call, (root,))
+        return operation_on("scatter", inputs, outputs, run, call, (root,))
 
     def barrier(self, device_ids: Sequence[int] = ()) -> Operation:
-        operation = _operation("barrier", (), (), self._run.barrier, ("barrier", 0, None, None, None, 0), ())
-        operation.blocks_host = True
+        operation = Operation("barrier", (), (), (self._run.barrier,), ("barrier", 0, None, None, None, 0))
+        operation.constants, operation.blocks_host = (), True
         if device_ids:
             operation.device = self.check.barrier_device(device_ids[0])
         return operation
@@ -275,14 +282,21 @@ class Requests:
         operation = Operation("send", [tensor], ()) if outgoing else Operation("recv", (), [tensor])
         self.check.message(operation.name, tensor, peer, tag)
         self.check.tensors(operation.name, operation.inputs, operation.outputs)
-        operation.messages, operation.constants = [Message(outgoing, tensor, peer, tag)], (peer, tag)
+        operation.messages, operation.constants = [Message(outgoing, tensor.data, peer, tag)], (peer, tag)
         return operation
 
 
-def _operation(
-    name: str, inputs: Tensors, outputs: Tensors, run: Step, call: Call, constants: tuple[object, ...] | None
+def as_issued(tensors: Tensors) -> Tensors:
+    """Hold the memory itself. While a call is pending, the program may point a tensor elsewhere, as Megatron does."""
+    return [tensor.data for tensor in tensors]
+
+
+def operation_on(
+    name: str, inputs: Tensors, outputs: Tensors, run: Run, call: Call, constants: tuple[object, ...] | None = None
 ) -> Operation:
-    operation = Operation(name, inputs, outputs, (run,), call)
+    written = as_issued(outputs)
+    step = partial(run, written if inputs is outputs else as_issued(inputs), written)
+    operation = Operation(name, inputs, outputs, (step,), call)
     operation.constants = constants
     return operation
 
