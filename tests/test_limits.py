@@ -54,6 +54,27 @@ def test_a_higher_tag_is_refused_and_the_group_goes_on():
     assert run_ranks(_refusals, backend="tag15") == [2, 2]
 
 
+def _dtypes_without_kernels(rank):
+    def new(dtype, count=4):
+        return torch.full((count,), rank + 1, dtype=torch.uint8).view(dtype)
+
+    for text, call in {
+        "no arithmetic for torch.bits8": lambda: dist.all_reduce(new(torch.bits8)),
+        "no arithmetic for torch.float4": lambda: dist.reduce(new(torch.float4_e2m1fn_x2), 0),
+        "cannot copy torch.int1": lambda: dist.all_gather([new(torch.int1), new(torch.int1)], new(torch.int1)),
+        "cannot copy torch.uint4": lambda: dist.broadcast(new(torch.uint4)[::2], 0),
+    }.items():
+        with pytest.raises(ValueError, match=text):
+            call()
+    for dtype in torch.bits8, torch.float4_e2m1fn_x2, torch.uint4:
+        dist.all_gather_into_tensor(output := new(dtype, 8), new(dtype))
+        assert output.view(torch.uint8).tolist() == [1] * 4 + [2] * 4
+
+
+def test_what_torch_has_no_kernel_for_is_refused_and_the_group_goes_on():
+    run_ranks(_dtypes_without_kernels)
+
+
 def _threads_of_groups(rank):
     import limited
 

@@ -58,8 +58,7 @@ class Requests:
         if tensor.is_sparse:
             return self._sparse_all_reduce(tensor, how)
         self.check.tensors("all_reduce", tensors, tensors)
-        if how is not SUM:
-            self.check.reduction("all_reduce", tensor.dtype, how.op, how.factor is not None)
+        self.check.reduction("all_reduce", tensor.dtype, how.op, how.factor is not None)
 
         def run(_: Tensors, tensors: Tensors) -> None:
             if how.factor is None and (flat := alias(tensors[0])) is not None:
