@@ -61,17 +61,17 @@ def _dtypes_without_kernels(rank):
     for text, call in {
         "no arithmetic for torch.bits8": lambda: dist.all_reduce(new(torch.bits8)),
         "no arithmetic for torch.float4": lambda: dist.reduce(new(torch.float4_e2m1fn_x2), 0),
-        "cannot copy torch.int1": lambda: dist.all_gather([new(torch.int1), new(torch.int1)], new(torch.int1)),
-        "cannot copy torch.uint4": lambda: dist.broadcast(new(torch.uint4)[::2], 0),
     }.items():
         with pytest.raises(ValueError, match=text):
             call()
     for dtype in torch.bits8, torch.float4_e2m1fn_x2, torch.uint4:
-        dist.all_gather_into_tensor(output := new(dtype, 8), new(dtype))
-        assert output.view(torch.uint8).tolist() == [1] * 4 + [2] * 4
+        dist.all_gather(outputs := [new(dtype), new(dtype)], new(dtype))
+        assert [each.view(torch.uint8).tolist() for each in outputs] == [[1] * 4, [2] * 4]
+        (dist.recv if rank else dist.send)((whole := new(dtype))[::2], 1 - rank)
+        assert whole.view(torch.uint8).tolist() == [1, rank + 1] * 2
 
 
-def test_what_torch_has_no_kernel_for_is_refused_and_the_group_goes_on():
+def test_dtypes_that_torch_has_no_kernels_for_are_moved_and_not_reduced():
     run_ranks(_dtypes_without_kernels)
 
 

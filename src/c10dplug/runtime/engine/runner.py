@@ -170,7 +170,7 @@ class Runner:
         signature = signature_of((MESSAGE, tensor.numel(), tensor.dtype, None, None, 0))
         if not tensor.numel():  # Still a message, since the receiver waits for it.
             return Staged(outgoing, torch.zeros(1, dtype=torch.uint8, device=tensor.device), peer, tag, signature)
-        flat = staging.read(tensor)  # A receive too, since its message may be shorter.
+        flat = staging.read(tensor := staging.copyable(tensor))  # A receive too, since its message may be shorter.
         if not outgoing:
             staging.deliver(flat, [tensor], operation.steps.append)
         return Staged(outgoing, movable(flat, self._link.info.dtypes), peer, tag, signature)

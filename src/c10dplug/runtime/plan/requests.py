@@ -18,7 +18,18 @@ from c10dplug.derive.wire import Library, Message
 from c10dplug.hookspec import GroupContext, ReduceOp
 from c10dplug.runtime.operation import Operation, Tensors
 from c10dplug.runtime.plan.sparse import sparse_all_reduce
-from c10dplug.runtime.plan.staging import alias, aliases, are_apart, deliver, join, overlap, read, room, source
+from c10dplug.runtime.plan.staging import (
+    alias,
+    aliases,
+    are_apart,
+    copyable,
+    deliver,
+    join,
+    overlap,
+    read,
+    room,
+    source,
+)
 from c10dplug.runtime.plan.validation import Validator
 from c10dplug.signatures import Call, uneven
 
@@ -287,7 +298,7 @@ class Requests:
 
 def as_issued(tensors: Tensors) -> Tensors:
     """Hold the memory itself. While a call is pending, the program may point a tensor elsewhere, as Megatron does."""
-    return [tensor.data for tensor in tensors]
+    return [copyable(tensor.data) for tensor in tensors]
 
 
 def operation_on(

@@ -6,11 +6,23 @@ Aliases come from ``Tensor.data``, so that writing to them is invisible to autog
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 
 import torch
 
 Then = Callable[[Callable[[], object]], None]
+
+
+def dtypes_named(pattern: str) -> set[torch.dtype]:
+    return {each for name, each in vars(torch).items() if isinstance(each, torch.dtype) and re.fullmatch(pattern, name)}
+
+
+_NO_COPY_KERNEL = dtypes_named("u?int[1-7]")
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype in _NO_COPY_KERNEL else tensor
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor | None:

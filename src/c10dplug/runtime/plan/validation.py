@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 import torch
@@ -11,11 +10,9 @@ from c10dplug.derive.arithmetic import refusal
 from c10dplug.errors import UnsupportedError
 from c10dplug.hookspec import ReduceOp
 from c10dplug.loading.plugin import Variant
+from c10dplug.runtime.plan.staging import dtypes_named
 
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-# torch has no kernels for these, so they would fail the group halfway through a call.
-_NO_COPIES = {each for name, each in _DTYPES.items() if re.fullmatch(r"torch\.u?int[1-7]", name)}
-_NO_ARITHMETIC = _NO_COPIES | {each for name, each in _DTYPES.items() if re.match(r"torch\.(bits|float4)", name)}
+_NO_ARITHMETIC = dtypes_named(r"u?int[1-7]|bits.*|float4.*")
 
 
 class Validator:
@@ -38,8 +35,6 @@ class Validator:
                 raise self.error(op, "takes only dense tensors")
             if tensor is not first and tensor.dtype is not first.dtype:
                 raise self.error(op, f"the tensors must have one dtype, not {first.dtype} and {tensor.dtype}")
-            if tensor.dtype in _NO_COPIES and (len(inputs) > 1 or len(outputs) > 1 or not tensor.is_contiguous()):
-                raise self.error(op, f"torch cannot copy {tensor.dtype}, as lists and strides need; view it as uint8")
         for tensor in outputs:
             if not tensor.is_contiguous() and _overlaps_itself(tensor):
                 raise self.error(op, "several elements of an output share one memory location; clone() it first")
