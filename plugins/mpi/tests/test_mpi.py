@@ -166,16 +166,19 @@ def test_failed_groups_are_freed_and_leave_no_messages(library, tmp_path):
 
 
 AFTER_A_FAILURE = """
-import contextlib, os, sys, time, torch, torch.distributed as dist
+import contextlib, os, signal, sys, time, torch, torch.distributed as dist
 from datetime import timedelta
 
 rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
 dist.init_process_group("plug-mpi", f"file://{sys.argv[1]}", timedelta(seconds=10), 2, rank)
 dist.barrier()
+signal.signal(signal.SIGALRM, signal.SIG_IGN)
 if rank:
     while not os.path.exists(f"{sys.argv[1]}.failed"):
         time.sleep(0.01)
-    time.sleep(float(sys.argv[2]))
+    if sys.argv[2] == "recovered":
+        dist.destroy_process_group()
+    time.sleep({"late": 5, "recovered": 20, "hung": 1000}[sys.argv[2]])
     print("saved")
 else:
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
@@ -187,19 +190,18 @@ else:
 
 
 @pytest.mark.parametrize(
-    ("library", "seconds"),
+    ("library", "peer"),
     [
-        pytest.param("mpich", 5, marks=needs_mpich),
-        pytest.param("mpich", 1000, marks=needs_mpich),
-        pytest.param("open", 5, marks=needs_open_mpi),
+        *(pytest.param("mpich", peer, marks=needs_mpich) for peer in ("recovered", "hung")),
+        pytest.param("open", "late", marks=needs_open_mpi),
     ],
 )
-def test_after_a_failure_a_rank_that_exits_spares_a_busy_peer_but_not_a_hung_one(library, seconds, tmp_path):
+def test_after_a_failure_a_rank_that_exits_spares_a_busy_peer_but_not_a_hung_one(library, peer, tmp_path):
     launcher = (MPIEXEC, "-localhost", "127.0.0.1", "-n", "2") if library == "mpich" else OPEN_MPIEXEC
     variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
-    command = shlex.join(map(str, [*launcher, sys.executable, "-c", AFTER_A_FAILURE, tmp_path / "store", seconds]))
-    output = run(ISOLATED, "sh", "-c", f"{command} || exit 1", status=int(seconds > 15), **variables, timeout=120)
-    assert "unless the other ranks exit within 15 s" in output and ("saved" in output) == (seconds < 15)
+    command = shlex.join(map(str, [*launcher, sys.executable, "-c", AFTER_A_FAILURE, tmp_path / "store", peer]))
+    output = run(ISOLATED, "sh", "-c", f"{command} || exit 1", status=int(peer == "hung"), **variables, timeout=120)
+    assert ("have left it within 15 s" if peer == "hung" else "saved") in output
 
 
 EXHAUSTED = """

@@ -34,8 +34,10 @@ class MpiCommunicator:
             world.unsettled.add(id(self))
             undo.callback(world.unsettled.discard, id(self))
             undo.callback(world.unsettled.add, "a failure")  # The peers may be waiting for this rank.
+            world.unanswered[id(self)] = None
             self.mpi, self.comm = world.started(), world.communicator_for(context)
             self.ledger = Ledger(self.mpi, self.comm)
+            del world.unanswered[id(self)]
             undo.callback(self.shutdown)
             undo.callback(self.abort)  # The peers may have begun to use it.
             world.go_on_freeing()
