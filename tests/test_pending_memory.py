@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -64,6 +65,28 @@ def _lets_go(rank, device, ways):
 
 def test_on_the_host():
     run_ranks(_lets_go, "cpu", ["rebinds"])
+
+
+def _keeps_the_order(rank):
+    for index, is_message in enumerate([False] * 4 + [True] * 4):  # Each is repeated in the end.
+        view = (buffer := torch.full((COUNT,), rank + 1.0))[:]
+        if rank:
+            await_post(f"issued {index}")
+            dist.send(buffer + 1, 0) if is_message else dist.all_reduce(view)
+            dist.recv(buffer.zero_(), 0, tag=1)
+        else:
+            first = dist.irecv(view, 1) if is_message else dist.all_reduce(view, async_op=True)
+            view.data = torch.empty(1)
+            second = dist.isend(buffer, 1, tag=1)
+            post(f"issued {index}")
+            first.wait(), second.wait()
+            assert first.result()[0] is view
+        assert (buffer == 3).all(), index
+
+
+@pytest.mark.parametrize("backend", ["plug-gloo", "plug-shm"])
+def test_a_later_call_on_that_memory_still_comes_after(backend):
+    run_ranks(_keeps_the_order, backend=backend)
 
 
 @needs_demo

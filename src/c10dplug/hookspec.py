@@ -519,7 +519,7 @@ class GroupHooks:
         """Undo ``register_work``, once, also after a failure.
 
         It fires when the data hooks are done with the tensors, which is before a successful ``wait()`` returns. With
-        ``streams=True`` it fires at ``wait()`` or, if nobody waits, soon after the device is done.
+        ``streams=True`` it fires at a ``wait()`` on the issuing stream, or else soon after the device is done.
         """
 
     # Lifecycle

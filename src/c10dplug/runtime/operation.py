@@ -98,6 +98,7 @@ class Operation:
     ) -> None:
         self.name = name
         self.call = call  # What the ranks have to agree on.
+        self.given = inputs, outputs  # The program's own objects, which it may point at other memory meanwhile.
         self.inputs = inputs
         self.outputs = self.writes = outputs  # `writes` are those that really change on this rank.
         self.collectives = collectives
@@ -106,8 +107,14 @@ class Operation:
         self.steps: list[Step] = []  # Each runs when the handles before it have ended.
         self._listeners: list[Step] = []
 
+    @property
+    def results(self) -> Tensors:
+        return self.given[self.name != "send"]
+
     def absorb(self, members: Sequence[Operation]) -> None:
         """Become the batch of these operations."""
+        inputs, outputs = ([tensor for member in members for tensor in member.given[side]] for side in (0, 1))
+        self.given = inputs, outputs
         self.inputs = [tensor for member in members for tensor in member.inputs]
         self.outputs = [tensor for member in members for tensor in member.outputs]
         self.writes = [tensor for member in members for tensor in member.writes]
@@ -158,6 +165,7 @@ class Operation:
 
     def drop_tensors(self) -> None:
         self.inputs = self.outputs = self.writes = self.collectives = self.messages = ()
+        self.given = (), ()
         self.batched = self.error = self.loans = self._kept = None
         self.steps.clear()
 

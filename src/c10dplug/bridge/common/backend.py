@@ -124,7 +124,7 @@ class Common(Calls):
             raise RuntimeError(f"{self._group.name}: no coalescing block is open")
         operation, work = batch.operation, batch.work
         operation.absorb(batch.members)
-        work.results, work.refusal = operation.outputs, None
+        work.results, work.refusal = operation.results, None
         if batch.members:
             self._group.watch_owner(operation, work)
             issue_profiled(self._group, operation, True) if profiling() else self._group.issue(operation, True)
@@ -280,5 +280,5 @@ class Common(Calls):
 
 def registry_tensors(operation: Operation) -> list[torch.Tensor]:
     """Return the tensors under which torch registers an operation's work."""
-    tensors = operation.inputs if operation.name == "send" else operation.outputs
+    tensors = operation.results
     return [tensor for tensor in tensors if not tensor.is_sparse]

@@ -134,7 +134,7 @@ class Calls:
             self._check_pairs("all_gather_coalesced", row, inputs)
         members = self._group.fusion.all_gather(list(zip(*outputs, strict=True)), list(inputs))
         operation = coalesce("all_gather_coalesced", members)
-        operation.outputs = [tensor for row in outputs for tensor in row]
+        operation.given = inputs, [tensor for row in outputs for tensor in row]
         return self._call(operation, opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:

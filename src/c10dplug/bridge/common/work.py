@@ -40,7 +40,7 @@ class Work(dist.Work):
 
     def __init__(self, group: Group, operation: Operation) -> None:
         self.group, self.operation = group, operation
-        self.results = operation.inputs if operation.name == "send" else operation.outputs
+        self.results = operation.results
         _init_work(self)
 
     @classmethod

@@ -139,7 +139,7 @@ class Queue:
             return not waits
         if (waits and plan.is_collective) or line[-1].handle is None or len(line) >= most:
             return False
-        others = [tensor for earlier in line for tensor in earlier.tensors]
+        others = [tensor for earlier in line for tensor in earlier.arguments[earlier.plan.aliases]]
         return len(others) * len(tensors) <= _MOST_PAIRS and not any(starmap(overlap, product(others, tensors)))
 
     def park(self, lone: Lone) -> bool:

@@ -43,10 +43,11 @@ class Runner:
     def register(self, operation: Operation) -> None:
         """Call `register_work`. Without streams a helper does, so that the caller can leave a hook that is stuck."""
         queue, health, what = self._queue, self._health, f"hook register_work for {operation}"
+        inputs, outputs = operation.given
 
         def register() -> None:
             try:
-                self._link.call("register_work", work=operation, inputs=operation.inputs, outputs=operation.outputs)
+                self._link.call("register_work", work=operation, inputs=inputs, outputs=outputs)
                 operation.registered = True
             except BaseException as error:
                 health.report(f"{what} raised {summary(error)}", error)

@@ -50,7 +50,7 @@ class Fusion:
                 deliver(copy, [tensor], self._then)
 
         for index, member in enumerate(members):
-            member.collectives = (functools.partial(run, index, as_issued(member.outputs)),)
+            member.collectives = (functools.partial(run, index, member.outputs),)
 
     def all_gather(self, outputs: Sequence[Tensors], inputs: Tensors) -> list[Operation]:
         """Each output is a list, of one tensor per rank or of a single tensor with them all."""

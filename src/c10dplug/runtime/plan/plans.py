@@ -89,6 +89,8 @@ class Plan:
             self.joiner.aliases if self.joiner else _arguments_of(self.hook, model.constants or (), tensors, rank)
         )
         self.tensor_count, self._then = len(tensors), library.then
+        first = int(self.hook == "gather" and not model.outputs)
+        self.aliases = slice(first, first + len(tensors))  # Where the arguments have those of the tensors.
         self._name, self._coalesced = model.name, model.coalesced
         self._device, self._writes = model.device, bool(model.writes)
 
@@ -96,18 +98,22 @@ class Plan:
         return self.message and Staged(self.message.outgoing, arguments[0], self.message.peer, self.message.tag, b"")
 
     def operation(self, tensors: Tensors, arguments: Arguments) -> Operation:
-        outputs = tensors[: self._outputs]
-        inputs = outputs if self._is_in_place else tensors[self._outputs :]
+        inputs, outputs = self._sides(aliases := arguments[self.aliases])
         if (message := self.message) is not None:
             operation = Operation(self._name, inputs, outputs)
-            operation.messages = [message._replace(tensor=flat.view(self._shape)) for flat in arguments[:1]]
+            operation.messages = [message._replace(tensor=flat.view(self._shape)) for flat in aliases]
+            operation.given = self._sides(tensors)
             return operation
         run = partial(self._run_joined, self.joiner, arguments) if self.joiner else partial(self._run, *arguments)
         operation = Operation(self._name, inputs, outputs, (run,), self.call)
-        operation.form, operation.coalesced = self.form, self._coalesced
+        operation.given, operation.form, operation.coalesced = self._sides(tensors), self.form, self._coalesced
         if not self._writes:
             operation.writes, operation.blocks_host, operation.device = (), self.hook == "barrier", self._device
         return operation
+
+    def _sides(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        outputs = tensors[: self._outputs]
+        return outputs if self._is_in_place else tensors[self._outputs :], outputs
 
     def _run_joined(self, joiner: Joiner, aliases: Arguments) -> None:
         arguments, deliver = joiner.join(aliases)

@@ -289,25 +289,28 @@ class Requests:
 
     def message(self, outgoing: bool, tensor: torch.Tensor, peer: int | None, tag: int) -> Operation:
         peer, tag = None if peer is None else index(peer), index(tag)
-        operation = Operation("send", [tensor], ()) if outgoing else Operation("recv", (), [tensor])
-        self.check.message(operation.name, tensor, peer, tag)
-        self.check.tensors(operation.name, operation.inputs, operation.outputs)
-        operation.messages, operation.constants = [Message(outgoing, tensor.data, peer, tag)], (peer, tag)
+        name, inputs, outputs = ("send", [tensor], []) if outgoing else ("recv", [], [tensor])
+        self.check.message(name, tensor, peer, tag)
+        self.check.tensors(name, inputs, outputs)
+        operation = Operation(name, as_issued(inputs), as_issued(outputs))
+        operation.messages = [Message(outgoing, (operation.inputs or operation.outputs)[0], peer, tag)]
+        operation.given, operation.constants = (inputs, outputs), (peer, tag)
         return operation
 
 
 def as_issued(tensors: Tensors) -> Tensors:
     """Hold the memory itself. While a call is pending, the program may point a tensor elsewhere, as Megatron does."""
-    return [copyable(tensor.data) for tensor in tensors]
+    return [tensor.data for tensor in tensors]
 
 
 def operation_on(
     name: str, inputs: Tensors, outputs: Tensors, run: Run, call: Call, constants: tuple[object, ...] | None = None
 ) -> Operation:
     written = as_issued(outputs)
-    step = partial(run, written if inputs is outputs else as_issued(inputs), written)
-    operation = Operation(name, inputs, outputs, (step,), call)
-    operation.constants = constants
+    read = written if inputs is outputs else as_issued(inputs)
+    step = partial(run, [*map(copyable, read)], [*map(copyable, written)])
+    operation = Operation(name, read, written, (step,), call)
+    operation.given, operation.constants = (inputs, outputs), constants
     return operation
 
 
