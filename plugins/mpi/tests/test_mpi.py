@@ -169,23 +169,19 @@ AFTER_A_FAILURE = """
 import contextlib, os, signal, sys, time, torch, torch.distributed as dist
 from datetime import timedelta
 
-rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
-dist.init_process_group("plug-mpi", f"file://{sys.argv[1]}", timedelta(seconds=10), 2, rank)
-dist.barrier()
+rank, peer = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]), sys.argv[2]
 signal.signal(signal.SIGALRM, signal.SIG_IGN)
-if rank:
-    while not os.path.exists(f"{sys.argv[1]}.failed"):
-        time.sleep(0.01)
-    if sys.argv[2] == "recovered":
-        dist.destroy_process_group()
-    time.sleep({"late": 5, "recovered": 20, "hung": 1000}[sys.argv[2]])
-    print("saved")
-else:
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
+dist.init_process_group("plug-mpi", f"file://{sys.argv[1]}", timedelta(seconds=10), 2, rank)
+group = dist.new_group(timeout=timedelta(seconds=10))
+if rank == 0:
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
     with contextlib.suppress(dist.DistBackendError):
-        dist.all_reduce(torch.ones(2**21))
-    dist.destroy_process_group()
-    open(f"{sys.argv[1]}.failed", "w").close()
+        dist.all_reduce(torch.ones(2**21), group=group)
+if peer == "recovered":
+    dist.barrier()
+if rank:
+    time.sleep({"late": 8, "recovered": 22, "hung": 1000}[peer])
+    print("saved")
 """
 
 
@@ -201,7 +197,7 @@ def test_after_a_failure_a_rank_that_exits_spares_a_busy_peer_but_not_a_hung_one
     variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
     command = shlex.join(map(str, [*launcher, sys.executable, "-c", AFTER_A_FAILURE, tmp_path / "store", peer]))
     output = run(ISOLATED, "sh", "-c", f"{command} || exit 1", status=int(peer == "hung"), **variables, timeout=120)
-    assert ("have left it within 15 s" if peer == "hung" else "saved") in output
+    assert ("the other ranks exit within 15 s" if peer == "hung" else "saved") in output
 
 
 EXHAUSTED = """

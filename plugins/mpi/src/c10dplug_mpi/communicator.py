@@ -13,6 +13,7 @@ DTYPES = {float32: "f", float64: "d", int8: "b", uint8: "B", int32: "i", int64: 
 OPS: dict[ReduceOp, str] = {op: op.name.replace("PRODUCT", "PROD") for op in ReduceOp if op.name != "AVG"}
 # Some ranks lose a NaN in MIN and MAX. Open MPI's 8-bit sums saturate, where torch's wrap round.
 WRONG = {float32: ("MIN", "MAX"), float64: ("MIN", "MAX"), int8: ("SUM",), uint8: ("SUM",)}
+MEETINGS = "Ibarrier", "Iallreduce", "Iallgather"
 Counts = list[int] | tuple[int, ...]
 
 
@@ -20,8 +21,11 @@ class Transfer(NamedTuple):
     request: Any
     status: Any
     receiver: Ledger | None = None
+    failure: object = None  # The latest one before a collective that needs every rank of the job.
 
     def wait(self) -> int:
+        if self.failure:
+            world.note_meeting(self.failure)
         if self.receiver and not self.status.Is_cancelled():
             self.receiver.received += 1
         return self.status.source
@@ -33,22 +37,26 @@ class MpiCommunicator:
         with ExitStack() as undo:
             world.unsettled.add(id(self))
             undo.callback(world.unsettled.discard, id(self))
-            undo.callback(world.unsettled.add, "a failure")  # The peers may be waiting for this rank.
-            world.unanswered[id(self)] = None
+            undo.callback(world.note_failure)  # The peers may be waiting for this rank.
+            world.doubts[id(self)] = None
+            undo.callback(world.doubts.pop, id(self))
             self.mpi, self.comm = world.started(), world.communicator_for(context)
             self.ledger = Ledger(self.mpi, self.comm)
-            del world.unanswered[id(self)]
             undo.callback(self.shutdown)
             undo.callback(self.abort)  # The peers may have begun to use it.
             world.go_on_freeing()
             undo.pop_all()
+        del world.doubts[id(self)]
 
     def _start(self, name: str, *arguments: Any, receiver: Ledger | None = None) -> Transfer:
+        needs_all = world.doubts and name in MEETINGS and self.comm.size == self.mpi.COMM_WORLD.size
+        failure = world.doubts.get("failure") if needs_all else None
         try:
-            return Transfer(getattr(self.comm, name)(*map(self._translate, arguments)), self.mpi.Status(), receiver)
+            request = getattr(self.comm, name)(*map(self._translate, arguments))
         except BaseException:
             self.ledger.is_spoilt = True
             raise
+        return Transfer(request, self.mpi.Status(), receiver, failure)
 
     def _translate(self, argument: Any) -> Any:
         tensor, *counts = argument if isinstance(argument, tuple) else (argument,)
@@ -124,7 +132,7 @@ class MpiCommunicator:
 
     @hookimpl
     def abort(self) -> None:
-        world.unsettled.add("a failure")
+        world.note_failure()
         self.ledger.end(has_failed=True)  # MPI cannot take a collective back, so c10dplug keeps its buffers.
 
     @hookimpl

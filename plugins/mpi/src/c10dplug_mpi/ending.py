@@ -50,13 +50,7 @@ class Ledger:
             world.begin(self._steps(has_failed))
 
     def _steps(self, has_failed: bool) -> Steps:
-        all_have_ended = self._control.Iallreduce(
-            self.mpi.IN_PLACE, any_failed := array("i", [has_failed]), self.mpi.MAX
-        )
-        if has_failed:
-            world.unanswered[self] = all_have_ended
-        yield all_have_ended
-        world.unanswered.pop(self, None)
+        yield self._control.Iallreduce(self.mpi.IN_PLACE, any_failed := array("i", [has_failed]), self.mpi.MAX)
         if any_failed[0]:
             world.unsettled.add("a failure")
             ledgers = yield from self._exchange([list(self.collectives), self.sent, self.is_spoilt])

@@ -18,10 +18,10 @@ from c10dplug import GroupContext
 
 MAX_TAG = 2**19 - 1
 _GRACE_SECONDS = 5
-_WAITING = b"plug-mpi: a group has failed. SIGALRM ends this job unless its other ranks have left it within %d s\n"
+_WAITING = b"plug-mpi: a group has failed. SIGALRM ends this job unless the other ranks exit within %d s\n"
 unsettled: set[object] = set()  # The communicators that are being made or are open, and a failure.
-#: For each failed group, the request that completes when all its members have ended it, or None if it was never made.
-unanswered: dict[object, Any] = {}
+#: Reasons to think that a rank may be hung: the constructors that have yet to return, and the latest failure.
+doubts: dict[object, object] = {}
 _endings: list["_Ending"] = []
 _freeing: deque[tuple[Any, Iterator[Any]]] = deque()  # The request that each is waiting for, and its further steps.
 
@@ -41,30 +41,39 @@ def _complete_requests(*_: object, unsettled: Any = unsettled, freeing: Any = _f
 class _Ending:
     """Freed after the exit handlers, which close the groups. By then it can rely on no global name.
 
-    A launcher kills the other ranks when one exits without MPI_Finalize, which waits for them. But a member that has
-    not ended a failed group may be hung, so it gets only the longest timeout of any group.
+    A launcher kills the other ranks when one exits without MPI_Finalize, which waits for them. But a hung rank
+    cannot be told from a busy one, so while there are doubts that wait gets the longest timeout of any group.
     """
 
     def __init__(self, mpi: Any, finalizes: bool) -> None:
         self.finalize, self.is_finalized, self.pid = mpi.Finalize if finalizes else None, mpi.Is_finalized, os.getpid()
         self.seconds, self.has_crashed = _GRACE_SECONDS, False
-        self._globals = unanswered, _complete_requests, os.getpid, ctypes.CDLL(None), int(signal.SIGALRM), _WAITING
+        self._globals = doubts, _complete_requests, os.getpid, ctypes.CDLL(None), int(signal.SIGALRM), _WAITING
 
     def __del__(self) -> None:
-        unanswered, complete_requests, getpid, libc, sigalrm, waiting = self._globals
+        doubts, complete_requests, getpid, libc, sigalrm, waiting = self._globals
         if self.has_crashed or self.is_finalized() or getpid() != self.pid:
             return
-        if self.finalize and (requests := [each for each in unanswered.values() if each is None or not each.Test()]):
+        if has_deadline := self.finalize and doubts:
             libc.signal(sigalrm, None)
             libc.alarm(self.seconds)
             libc.dprintf(2, waiting, self.seconds)
-            if None not in requests:
-                for request in requests:
-                    request.Wait()
-                libc.alarm(0)
         complete_requests()
         if self.finalize:
             self.finalize()
+        if has_deadline:
+            libc.alarm(0)
+
+
+def note_failure() -> None:
+    unsettled.add("a failure")
+    doubts["failure"] = object()
+
+
+def note_meeting(failure: object) -> None:
+    """Every rank has come to a collective that began after `failure`."""
+    if doubts.get("failure") is failure:
+        doubts.pop("failure", None)
 
 
 def begin(steps: Iterator[Any]) -> None:
