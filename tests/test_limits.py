@@ -69,6 +69,9 @@ def _dtypes_without_kernels(rank):
         assert [each.view(torch.uint8).tolist() for each in outputs] == [[1] * 4, [2] * 4]
         (dist.recv if rank else dist.send)((whole := new(dtype))[::2], 1 - rank)
         assert whole.view(torch.uint8).tolist() == [1, rank + 1] * 2
+        for work in dist.isend(swapped := new(dtype), 1 - rank), dist.irecv(swapped, 1 - rank):
+            work.wait()
+        assert swapped.view(torch.uint8).tolist() == [2 - rank] * 4
 
 
 def test_dtypes_that_torch_has_no_kernels_for_are_moved_and_not_reduced():

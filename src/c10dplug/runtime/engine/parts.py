@@ -8,6 +8,7 @@ import torch
 
 from c10dplug.derive.wire import Message
 from c10dplug.runtime.operation import Operation, Step
+from c10dplug.runtime.plan.staging import copyable
 
 
 def cut(whole: Operation, *, each_message: bool, into_scratch: bool) -> list[Operation]:
@@ -25,7 +26,7 @@ def cut(whole: Operation, *, each_message: bool, into_scratch: bool) -> list[Ope
 
     def deliver() -> None:
         for target, scratch in copies:
-            target.data.copy_(scratch)
+            copyable(target).copy_(copyable(scratch))
         whole.source = receivers[-1].source if receivers else None
 
     whole.collectives, whole.messages, whole.coalesced = (), (), False
@@ -36,8 +37,10 @@ def cut(whole: Operation, *, each_message: bool, into_scratch: bool) -> list[Ope
 def _into_scratch(message: Message) -> Message:
     if message.outgoing:
         return message
-    like = message.tensor
-    return message._replace(tensor=torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+    like = copyable(message.tensor)
+    return message._replace(
+        tensor=torch.zeros(like.shape, dtype=like.dtype, device=like.device).view(message.tensor.dtype)
+    )
 
 
 def _part(whole: Operation, messages: Sequence[Message], collectives: Sequence[Step] = ()) -> Operation:
