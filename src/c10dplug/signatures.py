@@ -44,6 +44,14 @@ def call_of(signature: bytes) -> tuple[Call, int]:
     return (_KINDS[kind], count, _DTYPES[dtype], _OPS[op], None if root < 0 else root, digest), sequence
 
 
+def made_on_stream(signature: bytes, device: torch.device) -> torch.Tensor:
+    """A copy from the host would wait for the stream, and could not be captured."""
+    words = torch.empty(SIGNATURE_BYTES // 8, dtype=torch.int64, device=device)
+    for word, value in zip(words.split(1), memoryview(signature).cast("q"), strict=True):
+        word.fill_(value)
+    return words.view(torch.uint8)
+
+
 def sequence_of(signature: bytes) -> int:
     return _LAYOUT.unpack(signature)[0]
 

@@ -22,9 +22,8 @@ import torch
 from c10dplug.liveness import Process
 from c10dplug.runtime.group import Group
 from c10dplug.runtime.health import Health, Phase, summary
-from c10dplug.runtime.link.comparing import made_on_stream
 from c10dplug.runtime.process.threads import naps
-from c10dplug.signatures import SIGNATURE_BYTES, Call, Disagreement, signature_of
+from c10dplug.signatures import SIGNATURE_BYTES, Call, Disagreement, made_on_stream, signature_of
 from c10dplug.symmetric import blocks, ordering
 
 SIGNATURE_WORDS = SIGNATURE_BYTES // 4

@@ -12,7 +12,7 @@ from c10dplug.hookspec import BackendInfo, GroupContext
 from c10dplug.runtime.health import Health
 from c10dplug.runtime.operation import Operation
 from c10dplug.runtime.process.variables import HANDLE_FAILURES, variables_spare_the_process
-from c10dplug.signatures import SIGNATURE_BYTES, Disagreement, signature_of
+from c10dplug.signatures import Disagreement, made_on_stream, signature_of
 
 _STOPPED = "c10dplug: the ranks are in different collectives"
 _NO_GRAPHS = (
@@ -85,14 +85,6 @@ class Comparison:
         if set(theirs) != {mine}:
             ranks = [self._global_ranks[rank] for rank in (*peers, self._rank)]
             raise Disagreement(dict(zip(ranks, (*theirs, mine), strict=True)))
-
-
-def made_on_stream(signature: bytes, device: torch.device) -> torch.Tensor:
-    """A copy from the host would wait for the stream, and could not be captured."""
-    words = torch.empty(SIGNATURE_BYTES // 8, dtype=torch.int64, device=device)
-    for word, value in zip(words.split(1), memoryview(signature).cast("q"), strict=True):
-        word.fill_(value)
-    return words.view(torch.uint8)
 
 
 def _as_tensor(signature: bytes) -> torch.Tensor:
