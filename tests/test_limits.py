@@ -69,13 +69,24 @@ def _dtypes_without_kernels(rank):
         assert [each.view(torch.uint8).tolist() for each in outputs] == [[1] * 4, [2] * 4]
         (dist.recv if rank else dist.send)((whole := new(dtype))[::2], 1 - rank)
         assert whole.view(torch.uint8).tolist() == [1, rank + 1] * 2
-        for work in dist.isend(swapped := new(dtype), 1 - rank), dist.irecv(swapped, 1 - rank):
+        for work in dist.isend(swapped := new(dtype, 2**17), 1 - rank), dist.irecv(swapped, 1 - rank):
             work.wait()
-        assert swapped.view(torch.uint8).tolist() == [2 - rank] * 4
+        assert swapped.view(torch.uint8).tolist() == [2 - rank] * 2**17
 
 
 def test_dtypes_that_torch_has_no_kernels_for_are_moved_and_not_reduced():
     run_ranks(_dtypes_without_kernels)
+
+
+def _short_message(rank):
+    tensor = torch.full((2**17,), rank + 1.0, requires_grad=True)
+    for work in dist.isend(tensor[:4], 1 - rank), dist.irecv(tensor, 1 - rank):
+        work.wait()
+    assert tensor.tolist() == [2 - rank] * 4 + [rank + 1] * (2**17 - 4)
+
+
+def test_a_short_message_in_a_swap_leaves_the_rest_of_the_tensor():
+    run_ranks(_short_message, backend="plug-gloo")
 
 
 def _threads_of_groups(rank):

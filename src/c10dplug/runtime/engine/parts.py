@@ -37,10 +37,9 @@ def cut(whole: Operation, *, each_message: bool, into_scratch: bool) -> list[Ope
 def _into_scratch(message: Message) -> Message:
     if message.outgoing:
         return message
-    like = copyable(message.tensor)
-    return message._replace(
-        tensor=torch.zeros(like.shape, dtype=like.dtype, device=like.device).view(message.tensor.dtype)
-    )
+    # A copy, since the message may be shorter than the tensor.
+    scratch = copyable(message.tensor).clone(memory_format=torch.contiguous_format)
+    return message._replace(tensor=scratch.view(message.tensor.dtype))
 
 
 def _part(whole: Operation, messages: Sequence[Message], collectives: Sequence[Step] = ()) -> Operation:
