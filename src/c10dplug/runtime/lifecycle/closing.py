@@ -166,10 +166,13 @@ class Closing:
             self._health.tell()
 
     @held
-    def close_at_exit(self, deadline: float) -> bool:
+    def close_at_exit(self, deadline: float) -> list[object]:
         self._close_by(deadline)
         watchdog.forget(self)
-        return bool(self._queue.pending) and not self._info.interruptible
+        with self._queue.lock:
+            stuck = [] if self._info.interruptible else list(self._queue.pending)
+        # Not the operations: they lead to the program's globals, whose files would then never be flushed.
+        return [(operation.handles.copy(), operation.batched, operation.loans) for operation in stuck]
 
     def _close_by(self, deadline: float) -> None:
         self.close(Policy(lambda: time.monotonic() > deadline, exiting.GRACE_SECONDS, self._abort_the_rest))

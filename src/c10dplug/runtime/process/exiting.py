@@ -37,7 +37,7 @@ def has_crashed() -> bool:
 def close_all() -> None:
     """End the groups that the program left open. Unwaited work gets a moment, since peers may be waiting for it."""
     deadline = time.monotonic() + (0.0 if has_crashed() else GRACE_SECONDS)
-    stuck = [group for group in reversed(watchdog.groups) if group.close_at_exit(deadline)]
+    stuck = [call for group in reversed(watchdog.groups) for call in group.close_at_exit(deadline)]
     if stuck:  # Their libraries may use the buffers until the process has gone, as in MPI_Finalize.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(stuck))
     if not pool.join(1.0 if stuck else GRACE_SECONDS):  # On a busy machine, closing a communicator takes seconds.

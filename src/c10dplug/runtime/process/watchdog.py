@@ -18,8 +18,8 @@ class Watched(Protocol):
     def check(self, now: float) -> None:
         """Every group shares the thread, so this runs no code of a plugin's or of the program's."""
 
-    def close_at_exit(self, deadline: float) -> bool:
-        """Return whether a call is left that nothing can end."""
+    def close_at_exit(self, deadline: float) -> list[object]:
+        """Return the handles and buffers of the calls that nothing can end."""
 
 
 class Watchdog:
