@@ -215,6 +215,10 @@ class GroupContext:
     options: Any = None
     """The user's ``pg_options``."""
 
+    current_timeout: Callable[[], float] | None = None
+    """Returns the group's timeout in seconds, which follows ``set_timeout``. It is for a wait that the framework cannot
+    time, such as one at exit. The framework always fills it in."""
+
 
 class Handle(Protocol):
     """A transfer in progress. A ``torch.distributed.Work`` of a native backend is one."""

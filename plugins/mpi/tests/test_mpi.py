@@ -166,21 +166,24 @@ def test_failed_groups_are_freed_and_leave_no_messages(library, tmp_path):
 
 
 AFTER_A_FAILURE = """
-import contextlib, os, signal, sys, time, torch, torch.distributed as dist
+import contextlib, os, sys, time, torch, torch.distributed as dist
 from datetime import timedelta
 
 rank, peer = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]), sys.argv[2]
-signal.signal(signal.SIGALRM, signal.SIG_IGN)
 dist.init_process_group("plug-mpi", f"file://{sys.argv[1]}", timedelta(seconds=10), 2, rank)
 group = dist.new_group(timeout=timedelta(seconds=10))
 if rank == 0:
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
     with contextlib.suppress(dist.DistBackendError):
         dist.all_reduce(torch.ones(2**21), group=group)
+    (unclosed := open(f"{sys.argv[1]}.log", "w")).write("kept")
 if peer == "recovered":
+    time.sleep(2 - 2 * rank)  # Rank 1 learns of the failure inside the barrier.
     dist.barrier()
-if rank:
-    time.sleep({"late": 8, "recovered": 22, "hung": 1000}[peer])
+if peer == "hung":
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+if rank == (peer != "recovered"):
+    time.sleep({"late": 8, "recovered": 18, "hung": 1000}[peer])
     print("saved")
 """
 
@@ -196,8 +199,10 @@ def test_after_a_failure_a_rank_that_exits_spares_a_busy_peer_but_not_a_hung_one
     launcher = (MPIEXEC, "-localhost", "127.0.0.1", "-n", "2") if library == "mpich" else OPEN_MPIEXEC
     variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
     command = shlex.join(map(str, [*launcher, sys.executable, "-c", AFTER_A_FAILURE, tmp_path / "store", peer]))
-    output = run(ISOLATED, "sh", "-c", f"{command} || exit 1", status=int(peer == "hung"), **variables, timeout=120)
-    assert ("the other ranks exit within 15 s" if peer == "hung" else "saved") in output
+    command += " || true" * (peer == "hung")  # The status for a rank that it kills is the launcher's choice.
+    output = run(ISOLATED, "sh", "-c", command, **variables, timeout=120)
+    assert ("not every rank has exited within 6 s" if peer == "hung" else "saved") in output
+    assert (tmp_path / "store.log").read_text() == "kept"
 
 
 EXHAUSTED = """

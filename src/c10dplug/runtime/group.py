@@ -110,7 +110,7 @@ class Group:
 
     def inherit_settings(self, earlier: Group) -> None:
         """Take over what the program has set on an earlier life of the group."""
-        self.queue.timeout, self.completions = earlier.queue.timeout, earlier.completions
+        self.timeout, self.completions = earlier.timeout, earlier.completions
         self.health.abort_hooks.update(earlier.health.abort_hooks)
         self.describe(earlier.queue.log.description)
 
@@ -237,7 +237,7 @@ class Group:
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self.queue.timeout = seconds
+        self.queue.timeout = self._connection.timeout.seconds = seconds
 
     def extend_timeout(self, seconds: float) -> None:
         """Add torch's ephemeral timeout."""

@@ -21,11 +21,11 @@ class Transfer(NamedTuple):
     request: Any
     status: Any
     receiver: Ledger | None = None
-    failure: object = None  # The latest one before a collective that needs every rank of the job.
+    meeting: Ledger | None = None  # Of a collective that needs every rank of the job.
 
     def wait(self) -> int:
-        if self.failure:
-            world.note_meeting(self.failure)
+        if self.meeting and not self.meeting.has_ended:
+            world.doubts.pop("a failure", None)
         if self.receiver and not self.status.Is_cancelled():
             self.receiver.received += 1
         return self.status.source
@@ -33,12 +33,12 @@ class Transfer(NamedTuple):
 
 class MpiCommunicator:
     def __init__(self, context: GroupContext) -> None:
-        self.rank, self.cancelled = context.rank, set[int]()
+        self.context, self.rank, self.cancelled = context, context.rank, set[int]()
         with ExitStack() as undo:
             world.unsettled.add(id(self))
             undo.callback(world.unsettled.discard, id(self))
-            undo.callback(world.note_failure)  # The peers may be waiting for this rank.
-            world.doubts[id(self)] = None
+            undo.callback(world.note_end, context, has_failed=True)  # The peers may be waiting for this rank.
+            world.doubts[id(self)] = world.patience(context)
             undo.callback(world.doubts.pop, id(self))
             self.mpi, self.comm = world.started(), world.communicator_for(context)
             self.ledger = Ledger(self.mpi, self.comm)
@@ -47,16 +47,15 @@ class MpiCommunicator:
             world.go_on_freeing()
             undo.pop_all()
         del world.doubts[id(self)]
+        self.meetings = MEETINGS if context.size == self.mpi.COMM_WORLD.size else ()
 
     def _start(self, name: str, *arguments: Any, receiver: Ledger | None = None) -> Transfer:
-        needs_all = world.doubts and name in MEETINGS and self.comm.size == self.mpi.COMM_WORLD.size
-        failure = world.doubts.get("failure") if needs_all else None
         try:
             request = getattr(self.comm, name)(*map(self._translate, arguments))
         except BaseException:
             self.ledger.is_spoilt = True
             raise
-        return Transfer(request, self.mpi.Status(), receiver, failure)
+        return Transfer(request, self.mpi.Status(), receiver, self.ledger if name in self.meetings else None)
 
     def _translate(self, argument: Any) -> Any:
         tensor, *counts = argument if isinstance(argument, tuple) else (argument,)
@@ -132,11 +131,12 @@ class MpiCommunicator:
 
     @hookimpl
     def abort(self) -> None:
-        world.note_failure()
+        world.note_end(self.context, has_failed=True)
         self.ledger.end(has_failed=True)  # MPI cannot take a collective back, so c10dplug keeps its buffers.
 
     @hookimpl
     def shutdown(self) -> None:
+        world.note_end(self.context, has_failed=False)
         self.ledger.is_idle = True
         self.ledger.end(has_failed=False)
         world.unsettled.discard(id(self))

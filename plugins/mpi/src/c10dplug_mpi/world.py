@@ -2,15 +2,13 @@
 
 import atexit
 import contextlib
-import ctypes
 import functools
-import math
 import os
-import signal
 import sys
+import time
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
@@ -18,11 +16,11 @@ from c10dplug import GroupContext
 
 MAX_TAG = 2**19 - 1
 _GRACE_SECONDS = 5
-_WAITING = b"plug-mpi: a group has failed. SIGALRM ends this job unless the other ranks exit within %d s\n"
+_GIVING_UP = b"plug-mpi: a group has failed, and not every rank has exited within %g s. The launcher ends the rest\n"
 unsettled: set[object] = set()  # The communicators that are being made or are open, and a failure.
-#: Reasons to think that a rank may be hung: the constructors that have yet to return, and the latest failure.
-doubts: dict[object, object] = {}
-_endings: list["_Ending"] = []
+#: Why a rank may be hung: the constructors that have yet to return, with their patience, and a failure.
+doubts: dict[object, float] = {}
+_finalizers: list["_Finalizer"] = []
 _freeing: deque[tuple[Any, Iterator[Any]]] = deque()  # The request that each is waiting for, and its further steps.
 
 
@@ -32,48 +30,62 @@ def library() -> Any:
     return import_module("mpi4py.MPI")
 
 
-def _complete_requests(*_: object, unsettled: Any = unsettled, freeing: Any = _freeing) -> None:
-    """MPI_Finalize wants none pending."""
-    while freeing and not unsettled:
-        freeing.popleft()[0].Wait()
+class _Exit:
+    """The ranks' last meeting. It may come after the exit handlers, and so can rely on no global name.
 
-
-class _Ending:
-    """Freed after the exit handlers, which close the groups. By then it can rely on no global name.
-
-    A launcher kills the other ranks when one exits without MPI_Finalize, which waits for them. But a hung rank
-    cannot be told from a busy one, so while there are doubts that wait gets the longest timeout of any group.
+    A launcher kills the other ranks when one exits without MPI_Finalize, which waits for them and cannot be given up.
+    So they meet in a barrier first. A hung rank cannot be told from a busy one, so after a failure that has a deadline.
     """
 
+    def __init__(self) -> None:
+        self.barrier: Callable[[], Any] | None = None  # Only once it is known that every rank has this plugin.
+        self.seconds = 0.0  # The longest patience of any group.
+        self._globals = unsettled, doubts, _freeing, time.monotonic, os.write, _GIVING_UP
+
+    def meet(self, *_: object) -> bool:
+        unsettled, doubts, freeing, now, write, giving_up = self._globals
+        while freeing and not unsettled:  # MPI_Finalize wants no request pending.
+            freeing.popleft()[0].Wait()
+        barrier, self.barrier = self.barrier, None
+        if barrier is None:
+            return True
+        if not doubts:
+            barrier().Wait()
+            return True
+        request, start, seconds = barrier(), now(), max(self.seconds, *doubts.values())
+        while not request.Test():
+            if now() > start + seconds:
+                write(2, giving_up % seconds)
+                return False
+        return True
+
+
+class _Finalizer:
+    """Freed after the exit handlers, which close the groups."""
+
     def __init__(self, mpi: Any, finalizes: bool) -> None:
-        self.finalize, self.is_finalized, self.pid = mpi.Finalize if finalizes else None, mpi.Is_finalized, os.getpid()
-        self.seconds, self.has_crashed = _GRACE_SECONDS, False
-        self._globals = doubts, _complete_requests, os.getpid, ctypes.CDLL(None), int(signal.SIGALRM), _WAITING
+        self.finalize, self.is_finalized = mpi.Finalize if finalizes else None, mpi.Is_finalized
+        self.meet, self.getpid, self.pid, self.has_crashed = _exit.meet, os.getpid, os.getpid(), False
 
     def __del__(self) -> None:
-        doubts, complete_requests, getpid, libc, sigalrm, waiting = self._globals
-        if self.has_crashed or self.is_finalized() or getpid() != self.pid:
+        if self.has_crashed or self.is_finalized() or self.getpid() != self.pid:
             return
-        if has_deadline := self.finalize and doubts:
-            libc.signal(sigalrm, None)
-            libc.alarm(self.seconds)
-            libc.dprintf(2, waiting, self.seconds)
-        complete_requests()
-        if self.finalize:
+        if self.meet() and self.finalize:
             self.finalize()
-        if has_deadline:
-            libc.alarm(0)
 
 
-def note_failure() -> None:
-    unsettled.add("a failure")
-    doubts["failure"] = object()
+_exit = _Exit()
 
 
-def note_meeting(failure: object) -> None:
-    """Every rank has come to a collective that began after `failure`."""
-    if doubts.get("failure") is failure:
-        doubts.pop("failure", None)
+def patience(context: GroupContext) -> float:
+    return _GRACE_SECONDS + (context.current_timeout or context.timeout.total_seconds)()
+
+
+def note_end(context: GroupContext, has_failed: bool) -> None:
+    _exit.seconds = max(_exit.seconds, patience(context))
+    if has_failed:
+        unsettled.add("a failure")
+        doubts["a failure"] = 0
 
 
 def begin(steps: Iterator[Any]) -> None:
@@ -92,7 +104,7 @@ def go_on_freeing() -> None:
 
 def _end_the_job_after_a_crash() -> None:
     if hasattr(sys, "last_value"):  # Otherwise the peers would wait for this rank until their timeout.
-        _endings[0].has_crashed = True
+        _finalizers[0].has_crashed = True
         import_module("mpi4py.run").set_abort_status(1)
 
 
@@ -100,9 +112,9 @@ def _end_the_job_after_a_crash() -> None:
 def _start_once() -> Any:
     if is_ours := not (mpi := library()).Is_initialized():
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
-    _endings.append(_Ending(mpi, is_ours))
+    _finalizers.append(_Finalizer(mpi, is_ours))
     atexit.register(_end_the_job_after_a_crash)
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_complete_requests), None)  # For the program's Finalize.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_exit.meet), None)  # For the program's Finalize.
     return mpi
 
 
@@ -114,8 +126,8 @@ def started() -> Any:
 
 
 def communicator_for(context: GroupContext) -> Any:
-    everyone, (ending,) = started().COMM_WORLD, _endings
-    ending.seconds = max(ending.seconds, math.ceil(min(context.timeout.total_seconds(), 2**30)) + _GRACE_SECONDS)
+    if context.size == (everyone := started().COMM_WORLD).size:
+        _exit.barrier = everyone.Ibarrier
     context.store.set(str(context.rank), str(everyone.rank))
     ranks = [int(context.store.get(str(rank))) for rank in range(context.size)]
     go_on_freeing()  # In case MPI has no communicator left.

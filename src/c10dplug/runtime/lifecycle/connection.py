@@ -34,6 +34,16 @@ T = TypeVar("T")
 _MARGIN_SECONDS = 2.0  # A library that keeps the timeout itself has the better error, so it comes first.
 
 
+@dataclasses.dataclass
+class _Timeout:
+    """The plugin may keep it, so it refers to nothing of the group."""
+
+    seconds: float
+
+    def __call__(self) -> float:
+        return self.seconds
+
+
 class Connection:
     """Owns what a group has outside the process: its links, its part of the store, and its failure notices."""
 
@@ -42,7 +52,8 @@ class Connection:
         if token is None:  # torch gives no two open groups one name, except when it splits.
             token, _, hosts = meet(context.store, context.rank, context.size, context.timeout, is_exclusive=not parent)
             context = dataclasses.replace(context, hosts=hosts)
-        self.variant, self.context = variant, dataclasses.replace(context, store=None)
+        self.variant, self.timeout = variant, _Timeout(context.timeout.total_seconds())
+        self.context = dataclasses.replace(context, store=None, current_timeout=self.timeout)
         self._base = leftovers.findable(context.store, token, context.rank)
         self.store: Any = dist.PrefixStore(token, self._base)
         self.notices = Notices(context, token)
