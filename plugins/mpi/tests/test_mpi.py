@@ -205,6 +205,37 @@ def test_after_a_failure_a_rank_that_exits_spares_a_busy_peer_but_not_a_hung_one
     assert (tmp_path / "store.log").read_text() == "kept"
 
 
+OWN_ENDINGS = """
+import c10dplug, os, sys, time, torch, torch.distributed as dist
+from datetime import timedelta
+
+rank, case = int(os.environ["PMI_RANK"]), sys.argv[2]
+if case == "others-start" and rank == 0:
+    c10dplug.create_group("plug-mpi", dist.HashStore(), 0, 1).shutdown()
+elif case != "finalizes":
+    from mpi4py import MPI
+dist.init_process_group("plug-mpi", f"file://{sys.argv[1]}", timedelta(seconds=60), 3, rank)
+dist.barrier()
+if case == "finalizes" and rank:
+    sys.modules["mpi4py.MPI"].Finalize()
+if case == "starts-and-fails":
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1))
+    time.sleep(13) if rank == 2 else dist.irecv(torch.ones(1), 2)
+if case == "starts-and-aborts":
+    dist.destroy_process_group()
+    MPI.COMM_WORLD.bcast(None) if rank else sys.exit(3)
+"""
+
+
+@needs_mpich
+@pytest.mark.parametrize("case", ["finalizes", "others-start", "starts-and-fails", "starts-and-aborts"])
+def test_a_program_may_start_or_end_mpi_itself(case, tmp_path):
+    status, runner = (3, ("-m", "mpi4py")) if case == "starts-and-aborts" else (0, ())
+    program = sys.executable, *runner, "-c", OWN_ENDINGS, tmp_path / "store", case
+    output = run(ISOLATED, MPIEXEC, "-localhost", "127.0.0.1", "-n", "3", *program, status=status, timeout=120)
+    assert "not every rank has exited" not in output
+
+
 EXHAUSTED = """
 import contextlib, pytest, torch, torch.distributed as dist
 from datetime import timedelta
@@ -243,7 +274,7 @@ world.begin(None if step < 2 else 1 / 0 for step in range(3))  # An earlier grou
 with pytest.raises(ZeroDivisionError):
     connect()
 connect().shutdown()
-assert world.unsettled == {"a failure"}
+assert world.doubts.keys() == {"a failure"}
 """
 
 

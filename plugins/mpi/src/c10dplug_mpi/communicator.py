@@ -35,8 +35,6 @@ class MpiCommunicator:
     def __init__(self, context: GroupContext) -> None:
         self.context, self.rank, self.cancelled = context, context.rank, set[int]()
         with ExitStack() as undo:
-            world.unsettled.add(id(self))
-            undo.callback(world.unsettled.discard, id(self))
             undo.callback(world.note_end, context, has_failed=True)  # The peers may be waiting for this rank.
             world.doubts[id(self)] = world.patience(context)
             undo.callback(world.doubts.pop, id(self))
@@ -47,6 +45,7 @@ class MpiCommunicator:
             world.go_on_freeing()
             undo.pop_all()
         del world.doubts[id(self)]
+        world.communicators.add(self)
         self.meetings = MEETINGS if context.size == self.mpi.COMM_WORLD.size else ()
 
     def _start(self, name: str, *arguments: Any, receiver: Ledger | None = None) -> Transfer:
@@ -139,4 +138,3 @@ class MpiCommunicator:
         world.note_end(self.context, has_failed=False)
         self.ledger.is_idle = True
         self.ledger.end(has_failed=False)
-        world.unsettled.discard(id(self))

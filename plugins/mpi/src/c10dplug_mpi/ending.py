@@ -52,7 +52,6 @@ class Ledger:
     def _steps(self, has_failed: bool) -> Steps:
         yield self._control.Iallreduce(self.mpi.IN_PLACE, any_failed := array("i", [has_failed]), self.mpi.MAX)
         if any_failed[0]:
-            world.unsettled.add("a failure")
             ledgers = yield from self._exchange([list(self.collectives), self.sent, self.is_spoilt])
             if (missed := self._missed(ledgers)) is None:
                 return

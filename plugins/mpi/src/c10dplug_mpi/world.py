@@ -3,9 +3,11 @@
 import atexit
 import contextlib
 import functools
+import json
 import os
 import sys
 import time
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,12 +18,13 @@ from c10dplug import GroupContext
 
 MAX_TAG = 2**19 - 1
 _GRACE_SECONDS = 5
-_GIVING_UP = b"plug-mpi: a group has failed, and not every rank has exited within %g s. The launcher ends the rest\n"
-unsettled: set[object] = set()  # The communicators that are being made or are open, and a failure.
+_GIVING_UP = b"plug-mpi: a group has failed, and not every rank has exited within %g s; leaving without them\n"
 #: Why a rank may be hung: the constructors that have yet to return, with their patience, and a failure.
 doubts: dict[object, float] = {}
+communicators = weakref.WeakSet[Any]()
 _finalizers: list["_Finalizer"] = []
-_freeing: deque[tuple[Any, Iterator[Any]]] = deque()  # The request that each is waiting for, and its further steps.
+#: Of each communicator that has ended: the request that it is waiting for, its further steps, and its first request.
+_freeing: deque[tuple[Any, Iterator[Any], Any]] = deque()
 
 
 def library() -> Any:
@@ -38,25 +41,22 @@ class _Exit:
     """
 
     def __init__(self) -> None:
-        self.barrier: Callable[[], Any] | None = None  # Only once it is known that every rank has this plugin.
+        self.barrier: Callable[[], Any] | None = None  # Set by a group of all ranks, which so have this plugin.
+        self.is_ours = False  # Whether the plugin has started MPI, on all the ranks that this one has heard from.
         self.seconds = 0.0  # The longest patience of any group.
-        self._globals = unsettled, doubts, _freeing, time.monotonic, os.write, _GIVING_UP
+        self._globals = doubts, _freeing, time.monotonic, os.write, _GIVING_UP
 
-    def meet(self, *_: object) -> bool:
-        unsettled, doubts, freeing, now, write, giving_up = self._globals
-        while freeing and not unsettled:  # MPI_Finalize wants no request pending.
-            freeing.popleft()[0].Wait()
-        barrier, self.barrier = self.barrier, None
-        if barrier is None:
-            return True
-        if not doubts:
-            barrier().Wait()
-            return True
-        request, start, seconds = barrier(), now(), max(self.seconds, *doubts.values())
-        while not request.Test():
-            if now() > start + seconds:
-                write(2, giving_up % seconds)
-                return False
+    def meet(self, may_give_up: bool) -> bool:
+        doubts, freeing, now, write, giving_up = self._globals
+        start, seconds = now(), max(self.seconds, *doubts.values()) if doubts and may_give_up else None
+        # The members' word that they have ended a group moves on only while each of them waits for it.
+        requests = [ended for _, _, ended in freeing.copy()] + ([self.barrier()] if self.barrier else [])
+        self.barrier = None
+        for request in requests:
+            while not request.Test():
+                if seconds is not None and now() - start > seconds:
+                    write(2, giving_up % seconds)
+                    return False
         return True
 
 
@@ -66,11 +66,12 @@ class _Finalizer:
     def __init__(self, mpi: Any, finalizes: bool) -> None:
         self.finalize, self.is_finalized = mpi.Finalize if finalizes else None, mpi.Is_finalized
         self.meet, self.getpid, self.pid, self.has_crashed = _exit.meet, os.getpid, os.getpid(), False
+        self.may_give_up = finalizes or "mpi4py.run" in sys.modules  # `python -m mpi4py` may be about to abort.
 
     def __del__(self) -> None:
         if self.has_crashed or self.is_finalized() or self.getpid() != self.pid:
             return
-        if self.meet() and self.finalize:
+        if self.meet(self.may_give_up) and self.finalize:
             self.finalize()
 
 
@@ -84,22 +85,28 @@ def patience(context: GroupContext) -> float:
 def note_end(context: GroupContext, has_failed: bool) -> None:
     _exit.seconds = max(_exit.seconds, patience(context))
     if has_failed:
-        unsettled.add("a failure")
         doubts["a failure"] = 0
 
 
 def begin(steps: Iterator[Any]) -> None:
-    _freeing.append((next(steps), steps))
+    _freeing.append((first := next(steps), steps, first))
 
 
 def go_on_freeing() -> None:
     for _ in range(len(_freeing)):
         with contextlib.suppress(IndexError, StopIteration):  # Another thread has taken it, or it is over.
-            request, steps = _freeing.popleft()
+            request, steps, first = _freeing.popleft()
             if request is None or request.Test():
                 while (request := next(steps)) is not None and request.Test():
                     pass
-            _freeing.append((request, steps))
+            _freeing.append((request, steps, first))
+
+
+def _before_finalize(*_: object) -> None:
+    """The program's own MPI_Finalize calls it. The exit handler that closes open groups would come too late."""
+    for communicator in list(communicators):
+        communicator.shutdown()
+    _exit.meet(may_give_up=False)
 
 
 def _end_the_job_after_a_crash() -> None:
@@ -110,11 +117,12 @@ def _end_the_job_after_a_crash() -> None:
 
 @functools.cache
 def _start_once() -> Any:
-    if is_ours := not (mpi := library()).Is_initialized():
+    if not (mpi := library()).Is_initialized():
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
-    _finalizers.append(_Finalizer(mpi, is_ours))
+        _exit.is_ours = True
+    _finalizers.append(_Finalizer(mpi, _exit.is_ours))
     atexit.register(_end_the_job_after_a_crash)
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_exit.meet), None)  # For the program's Finalize.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_before_finalize), None)
     return mpi
 
 
@@ -126,10 +134,12 @@ def started() -> Any:
 
 
 def communicator_for(context: GroupContext) -> Any:
-    if context.size == (everyone := started().COMM_WORLD).size:
+    if context.size == (everyone := started().COMM_WORLD).size and _exit.is_ours:
         _exit.barrier = everyone.Ibarrier
-    context.store.set(str(context.rank), str(everyone.rank))
-    ranks = [int(context.store.get(str(rank))) for rank in range(context.size)]
+    context.store.set(str(context.rank), json.dumps([everyone.rank, _exit.is_ours]))
+    ranks, are_ours = zip(*(json.loads(context.store.get(str(rank))) for rank in range(context.size)), strict=True)
+    if not all(are_ours):  # A program that starts MPI also decides how it ends.
+        _exit.is_ours, _exit.barrier = False, None
     go_on_freeing()  # In case MPI has no communicator left.
     with contextlib.ExitStack() as groups:
         groups.callback((whole := everyone.Get_group()).Free)
