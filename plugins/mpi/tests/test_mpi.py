@@ -212,28 +212,73 @@ from datetime import timedelta
 rank, case = int(os.environ["PMI_RANK"]), sys.argv[2]
 if case == "others-start" and rank == 0:
     c10dplug.create_group("plug-mpi", dist.HashStore(), 0, 1).shutdown()
-elif case != "finalizes":
+elif case not in ("finalizes", "aborts"):
     from mpi4py import MPI
 dist.init_process_group("plug-mpi", f"file://{sys.argv[1]}", timedelta(seconds=60), 3, rank)
 dist.barrier()
 if case == "finalizes" and rank:
-    sys.modules["mpi4py.MPI"].Finalize()
+    finalize = sys.modules["mpi4py.MPI"].Finalize
+    finalize() if rank == 1 else finalize.__wrapped__()  # As after `from mpi4py.MPI import Finalize`.
 if case == "starts-and-fails":
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1))
     time.sleep(13) if rank == 2 else dist.irecv(torch.ones(1), 2)
-if case == "starts-and-aborts":
-    dist.destroy_process_group()
-    MPI.COMM_WORLD.bcast(None) if rank else sys.exit(3)
+if case == "aborts":
+    dist.barrier() if rank else sys.exit(3)
+if case == "one-is-late" and rank == 2:
+    time.sleep(7)
 """
 
 
 @needs_mpich
-@pytest.mark.parametrize("case", ["finalizes", "others-start", "starts-and-fails", "starts-and-aborts"])
+@pytest.mark.parametrize("case", ["finalizes", "others-start", "starts-and-fails", "aborts", "one-is-late"])
 def test_a_program_may_start_or_end_mpi_itself(case, tmp_path):
-    status, runner = (3, ("-m", "mpi4py")) if case == "starts-and-aborts" else (0, ())
+    status, runner = 3 * (case == "aborts"), ("-m", "mpi4py") if case in ("aborts", "one-is-late") else ()
     program = sys.executable, *runner, "-c", OWN_ENDINGS, tmp_path / "store", case
     output = run(ISOLATED, MPIEXEC, "-localhost", "127.0.0.1", "-n", "3", *program, status=status, timeout=120)
     assert "not every rank has exited" not in output
+
+
+PENDING_AT_FINALIZE = """
+import pytest, sys, time, torch, torch.distributed as dist
+from datetime import timedelta
+from mpi4py import MPI
+
+rank = MPI.COMM_WORLD.rank
+dist.init_process_group("plug-mpi", f"file://{sys.argv[1]}", timedelta(seconds=60), 2, rank)
+failed, unmatched = dist.new_group(), dist.new_group()
+derived = torch.full((2**18,), rank + 1.0, dtype=torch.bfloat16)
+if rank == 0:
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1), failed)
+    with pytest.raises(dist.DistBackendError):
+        dist.all_reduce(torch.ones(2**18), group=failed)
+    dist.destroy_process_group(failed)
+    dist.all_reduce(derived, async_op=True)
+    dist.isend(derived, 1)
+    receive = dist.irecv(torch.zeros(1), 1, unmatched)
+else:
+    time.sleep(1)
+    dist.all_reduce(derived)
+    dist.recv(forwarded := torch.zeros_like(derived), 0)
+    assert derived.eq(3).all() and forwarded.eq(3).all()
+MPI.Finalize()
+if rank == 0:
+    with pytest.raises(dist.DistBackendError, match="has called MPI.Finalize"):
+        receive.wait()
+time.sleep(0.5)  # c10dplug polls the stuck all-reduce.
+dist.destroy_process_group()
+print(f"rank {rank} lives")
+"""
+
+
+@pytest.mark.parametrize(
+    "library", [pytest.param("mpich", marks=needs_mpich), pytest.param("open", marks=needs_open_mpi)]
+)
+def test_calls_that_are_pending_at_finalize_reach_their_peers_or_raise(library, tmp_path):
+    launcher = (MPIEXEC, "-localhost", "127.0.0.1", "-n", "2") if library == "mpich" else OPEN_MPIEXEC
+    variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
+    program = sys.executable, "-c", PENDING_AT_FINALIZE, tmp_path / "store"
+    output = run(ISOLATED, *launcher, *program, **variables, timeout=120)
+    assert "rank 0 lives" in output and "rank 1 lives" in output
 
 
 EXHAUSTED = """
@@ -287,4 +332,4 @@ def test_a_constructor_that_fails_leaves_nothing():
 def test_it_is_short_and_has_no_threads_of_its_own():
     sources = {path.name: path.read_text() for path in (ROOT / "plugins/mpi/src").rglob("*.py")}
     assert sources["communicator.py"].count("\n") < 150
-    assert not re.search(r"threading|sleep", "".join(sources.values()))
+    assert not re.search(r"Thread|Timer|sleep", "".join(sources.values()))

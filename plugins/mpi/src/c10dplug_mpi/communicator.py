@@ -1,7 +1,8 @@
 """Each data hook starts one non-blocking call of MPI. all_to_all is derived, as MPICH's is very slow when polled."""
 
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, float32, float64, int8, int32, int64, uint8
 
@@ -17,23 +18,20 @@ MEETINGS = "Ibarrier", "Iallreduce", "Iallgather"
 Counts = list[int] | tuple[int, ...]
 
 
-class Transfer(NamedTuple):
+@dataclass(slots=True)
+class Transfer:
+    name: str
     request: Any
-    status: Any
-    receiver: Ledger | None = None
-    meeting: Ledger | None = None  # Of a collective that needs every rank of the job.
+    source: int = -1
+    is_cancelled: bool = False
 
     def wait(self) -> int:
-        if self.meeting and not self.meeting.has_ended:
-            world.doubts.pop("a failure", None)
-        if self.receiver and not self.status.Is_cancelled():
-            self.receiver.received += 1
-        return self.status.source
+        return self.source
 
 
 class MpiCommunicator:
     def __init__(self, context: GroupContext) -> None:
-        self.context, self.rank, self.cancelled = context, context.rank, set[int]()
+        self.context, self.rank = context, context.rank
         with ExitStack() as undo:
             undo.callback(world.note_end, context, has_failed=True)  # The peers may be waiting for this rank.
             world.doubts[id(self)] = world.patience(context)
@@ -45,16 +43,16 @@ class MpiCommunicator:
             world.go_on_freeing()
             undo.pop_all()
         del world.doubts[id(self)]
-        world.communicators.add(self)
         self.meetings = MEETINGS if context.size == self.mpi.COMM_WORLD.size else ()
 
-    def _start(self, name: str, *arguments: Any, receiver: Ledger | None = None) -> Transfer:
+    def _start(self, name: str, *arguments: Any) -> Transfer:
         try:
-            request = getattr(self.comm, name)(*map(self._translate, arguments))
+            with world.lock:
+                world.check_running()
+                return Transfer(name, getattr(self.comm, name)(*map(self._translate, arguments)))
         except BaseException:
             self.ledger.is_spoilt = True
             raise
-        return Transfer(request, self.mpi.Status(), receiver, self.ledger if name in self.meetings else None)
 
     def _translate(self, argument: Any) -> Any:
         tensor, *counts = argument if isinstance(argument, tuple) else (argument,)
@@ -119,14 +117,19 @@ class MpiCommunicator:
 
     @hookimpl
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Transfer:
-        return self._start("Irecv", tensor, self.mpi.ANY_SOURCE if peer is None else peer, tag, receiver=self.ledger)
+        return self._start("Irecv", tensor, self.mpi.ANY_SOURCE if peer is None else peer, tag)
 
     @hookimpl
     def poll(self, handle: Transfer) -> bool:
-        if self.ledger.has_ended and handle.receiver and handle.request and id(handle) not in self.cancelled:
-            self.cancelled.add(id(handle))
-            handle.request.Cancel()
-        return handle.request.Test(handle.status)
+        with world.lock:
+            if world.is_finalizing and not self.mpi.Is_finalized():  # Until then MPI may use the buffers.
+                return False
+            world.check_running()
+            if handle.name == "Irecv":
+                return self.ledger.has_received(handle)
+            if (has_ended := handle.request.Test()) and handle.name in self.meetings and not self.ledger.has_ended:
+                world.doubts.pop("a failure", None)  # No rank of the job is hung.
+            return has_ended
 
     @hookimpl
     def abort(self) -> None:

@@ -32,7 +32,8 @@ class Ledger:
         #: The number, MPI's function, the count or counts, the type, the op and the root.
         self.collectives: deque[tuple[Any, ...]] = deque([(0,)], maxlen=_REMEMBERED)
         self.sent, self.received = [0] * comm.size, 0
-        self.has_ended = self.is_idle = self.is_spoilt = False
+        self.has_ended = self.is_idle = self.is_spoilt = self._is_announced = False
+        world.ledgers.add(self)
 
     def note(self, *collective: Any) -> None:
         if self.has_ended:
@@ -44,10 +45,26 @@ class Ledger:
             raise RuntimeError("the communicator was aborted")
         self.sent[peer] += 1
 
+    def has_received(self, receive: Any) -> bool:
+        if not receive.request:
+            return True
+        if self.has_ended and not receive.is_cancelled:
+            receive.is_cancelled = True
+            receive.request.Cancel()
+        if (is_over := receive.request.Test(status := self.mpi.Status())) and not status.Is_cancelled():
+            receive.source = status.source
+            self.received += 1
+        return is_over
+
     def end(self, has_failed: bool) -> None:
-        if not self.has_ended:
-            self.has_ended = True
-            world.begin(self._steps(has_failed))
+        self.has_ended = True
+        self.announce_end(has_failed)
+
+    def announce_end(self, has_failed: bool) -> None:
+        with world.lock:
+            if not self._is_announced:
+                self._is_announced = True
+                world.begin(self._steps(has_failed))
 
     def _steps(self, has_failed: bool) -> Steps:
         yield self._control.Iallreduce(self.mpi.IN_PLACE, any_failed := array("i", [has_failed]), self.mpi.MAX)

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+import threading
 import time
 import weakref
 import zlib
@@ -21,7 +22,10 @@ _GRACE_SECONDS = 5
 _GIVING_UP = b"plug-mpi: a group has failed, and not every rank has exited within %g s; leaving without them\n"
 #: Why a rank may be hung: the constructors that have yet to return, with their patience, and a failure.
 doubts: dict[object, float] = {}
-communicators = weakref.WeakSet[Any]()
+ledgers = weakref.WeakSet[Any]()
+#: Held in the hooks' calls of MPI, which c10dplug's threads may make while the program calls MPI_Finalize.
+lock = threading.RLock()
+is_finalizing = False
 _finalizers: list["_Finalizer"] = []
 #: Of each communicator that has ended: the request that it is waiting for, its further steps, and its first request.
 _freeing: deque[tuple[Any, Iterator[Any], Any]] = deque()
@@ -29,8 +33,14 @@ _freeing: deque[tuple[Any, Iterator[Any], Any]] = deque()
 
 def library() -> Any:
     os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # Or UCX, as it loads, takes SIGHUP from the program.
-    import_module("mpi4py").rc(initialize=False, finalize=False)
+    if not _exit.has_runner:
+        import_module("mpi4py").rc(initialize=False, finalize=False)
     return import_module("mpi4py.MPI")
+
+
+def check_running() -> None:
+    if is_finalizing:
+        raise RuntimeError("the program has called MPI.Finalize()")
 
 
 class _Exit:
@@ -44,16 +54,19 @@ class _Exit:
         self.barrier: Callable[[], Any] | None = None  # Set by a group of all ranks, which so have this plugin.
         self.is_ours = False  # Whether the plugin has started MPI, on all the ranks that this one has heard from.
         self.seconds = 0.0  # The longest patience of any group.
-        self._globals = doubts, _freeing, time.monotonic, os.write, _GIVING_UP
+        self.has_runner = "mpi4py.run" in sys.modules  # `python -m mpi4py`, which starts and ends MPI.
+        self._globals = doubts, _freeing, time.monotonic, os.write, _GIVING_UP, _GRACE_SECONDS
 
     def meet(self, may_give_up: bool) -> bool:
-        doubts, freeing, now, write, giving_up = self._globals
+        doubts, freeing, now, write, giving_up, grace = self._globals
         start, seconds = now(), max(self.seconds, *doubts.values()) if doubts and may_give_up else None
         # The members' word that they have ended a group moves on only while each of them waits for it.
         requests = [ended for _, _, ended in freeing.copy()] + ([self.barrier()] if self.barrier else [])
         self.barrier = None
         for request in requests:
             while not request.Test():
+                if self.has_runner and now() - start > grace:  # It may be about to abort the job, and does not say.
+                    return True
                 if seconds is not None and now() - start > seconds:
                     write(2, giving_up % seconds)
                     return False
@@ -66,12 +79,11 @@ class _Finalizer:
     def __init__(self, mpi: Any, finalizes: bool) -> None:
         self.finalize, self.is_finalized = mpi.Finalize if finalizes else None, mpi.Is_finalized
         self.meet, self.getpid, self.pid, self.has_crashed = _exit.meet, os.getpid, os.getpid(), False
-        self.may_give_up = finalizes or "mpi4py.run" in sys.modules  # `python -m mpi4py` may be about to abort.
 
     def __del__(self) -> None:
         if self.has_crashed or self.is_finalized() or self.getpid() != self.pid:
             return
-        if self.meet(self.may_give_up) and self.finalize:
+        if self.meet(may_give_up=bool(self.finalize)) and self.finalize:
             self.finalize()
 
 
@@ -102,11 +114,32 @@ def go_on_freeing() -> None:
             _freeing.append((request, steps, first))
 
 
-def _before_finalize(*_: object) -> None:
-    """The program's own MPI_Finalize calls it. The exit handler that closes open groups would come too late."""
-    for communicator in list(communicators):
-        communicator.shutdown()
-    _exit.meet(may_give_up=False)
+def _stop_using_mpi() -> None:
+    """Open groups work until the ranks have met, since a peer may be waiting for a pending call."""
+    global is_finalizing
+    if not is_finalizing:
+        for ledger in list(ledgers):
+            ledger.announce_end(has_failed=False)
+        _exit.meet(may_give_up=False)
+        with lock:
+            is_finalizing = True
+
+
+def _watch_for_finalize(mpi: Any) -> None:
+    """MPICH aborts if another thread is inside it when MPI_Finalize begins, and MPI's own callback comes after that."""
+    stock = mpi.Finalize
+
+    @functools.wraps(stock)
+    def finalize() -> None:
+        _stop_using_mpi()
+        stock()
+
+    def in_finalize(*_: object) -> None:  # For a caller that has its own way to the function.
+        with lock:
+            _stop_using_mpi()
+
+    mpi.Finalize = finalize
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=in_finalize), None)
 
 
 def _end_the_job_after_a_crash() -> None:
@@ -122,11 +155,12 @@ def _start_once() -> Any:
         _exit.is_ours = True
     _finalizers.append(_Finalizer(mpi, _exit.is_ours))
     atexit.register(_end_the_job_after_a_crash)
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_before_finalize), None)
+    _watch_for_finalize(mpi)
     return mpi
 
 
 def started() -> Any:
+    check_running()
     mpi = _start_once()
     if mpi.Query_thread() != mpi.THREAD_MULTIPLE or mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) < MAX_TAG:
         raise RuntimeError(f"plug-mpi needs MPI_THREAD_MULTIPLE, and tags up to {MAX_TAG}")
