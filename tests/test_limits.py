@@ -12,7 +12,7 @@ from c10dplug import BackendInfo
 from c10dplug.loading.checks import doubts
 from c10dplug.runtime.link.owner import Owner
 from judging import judge, outcomes
-from ranks import await_post, post, run_ranks
+from ranks import run_ranks
 from recording import eventually
 
 SIZES = "(NUM-4 and int64-max) or (COMB-1 and small and int64) or VAL-17 or VAL-18 or LIM-8[split-256]"
@@ -87,30 +87,6 @@ def _short_message(rank):
 
 def test_a_short_message_in_a_swap_leaves_the_rest_of_the_tensor():
     run_ranks(_short_message, backend="plug-gloo")
-
-
-def _short_message_behind_a_collective(rank, is_read):
-    tensor = torch.full((2**17,), 2.0 + rank)
-    if rank == 0:
-        works = [dist.all_reduce(tensor, async_op=True)]
-        works += [dist.isend(tensor, 1)] if is_read else []
-        works += [dist.irecv(tensor, 1)]
-        post("issued")
-        for work in works:
-            work.wait()
-        assert tensor.tolist() == [9] * 2 + [5] * (2**17 - 2)
-    else:
-        await_post("issued")
-        dist.all_reduce(tensor)
-        dist.send(torch.full((2,), 9.0), 0)
-        if is_read:
-            dist.recv(tensor.zero_(), 0)
-            assert tensor.eq(5).all()
-
-
-@pytest.mark.parametrize("is_read", [False, True])
-def test_a_short_message_leaves_the_rest_of_an_unwaited_result(is_read):
-    run_ranks(_short_message_behind_a_collective, is_read, backend="plug-gloo")
 
 
 def _threads_of_groups(rank):

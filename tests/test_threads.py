@@ -127,6 +127,24 @@ def test_overlapping_tensors_take_effect_in_the_order_issued(backend):
     run_ranks(_overlapping, backend=backend, timeout=20)
 
 
+def _receive_behind_a_collective(rank):
+    tensor, other = torch.ones(2**17), torch.full((2**17,), float(rank))
+    if rank == 0:
+        works = [dist.all_reduce(tensor, async_op=True)]
+        works += dist.batch_isend_irecv([dist.P2POp(dist.isend, other, 1), dist.P2POp(dist.irecv, tensor, 1)])
+        for work in works:
+            work.wait()
+    else:
+        dist.recv(other, 0)
+        dist.all_reduce(tensor)
+        dist.send(tensor.fill_(5), 0)
+    assert tensor.eq(5).all() and other.eq(0).all()
+
+
+def test_a_receive_behind_a_collective_holds_up_no_other_message():
+    run_ranks(_receive_behind_a_collective, backend="plug-gloo", timeout=20)
+
+
 def _two_receives_into_one_tensor(rank, offset):
     if rank == 0:
         for value in 1.0, 2.0:

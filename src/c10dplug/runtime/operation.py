@@ -61,7 +61,6 @@ class Operation:
     timeout: float | None = None
     device: torch.device | None = None  # The one that the user named for a barrier.
     blocks_host = False  # On a device with streams, only a barrier makes the host wait.
-    before_posting: Step | None = None
     constants: tuple[Any, ...] | None = None  # If one hook call could do it all: that hook's arguments but the tensors.
 
     # Its place in the queue, whose lock guards these.
@@ -167,7 +166,7 @@ class Operation:
     def drop_tensors(self) -> None:
         self.inputs = self.outputs = self.writes = self.collectives = self.messages = ()
         self.given = (), ()
-        self.batched = self.before_posting = self.error = self.loans = self._kept = None
+        self.batched = self.error = self.loans = self._kept = None
         self.steps.clear()
 
     def __str__(self) -> str:

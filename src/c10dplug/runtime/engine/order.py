@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from c10dplug.hookspec import BackendInfo
 from c10dplug.runtime.engine import parts
-from c10dplug.runtime.engine.overlap import Conflicts, Overlaps, regions_of
+from c10dplug.runtime.engine.overlap import Overlaps, regions_of
 from c10dplug.runtime.link.fitting import Fitter
 from c10dplug.runtime.operation import ENDED, FINISHED, POSTED, QUEUED, Operation, State
 
@@ -27,8 +27,8 @@ class Order:
     - fewer collectives are in flight than the plugin allows; and
     - no earlier one uses memory that it writes, or writes memory that it reads.
 
-    A receive waits only for a collective that writes its memory, since a short message has to leave the rest of that
-    result. A peer may need it before the other users, as in a swap. So it goes to a copy, and only its delivery waits.
+    A receive does not wait for the last of these, or two ranks that swap a tensor would deadlock. It goes to scratch
+    memory, and only its delivery waits.
     """
 
     def __init__(self, info: BackendInfo) -> None:
@@ -51,32 +51,30 @@ class Order:
     def add(self, operation: Operation) -> Sequence[Operation]:
         """Give an operation its blockers. Return the parts that it was cut into, which are `due` if they can start."""
         is_in_main = operation.is_collective or not self._concurrent
-        producers, writers, readers = self._conflicts(operation, is_in_main)
+        producers, users = self._conflicts(operation, is_in_main)
         each_message = self._splits_batches and len(operation.messages) + operation.is_collective > 1
-        users = [user for user in writers + readers if is_in_main or not self._repeats(operation, user)]
-        collectives = [writer for writer in writers if writer.is_collective]
-        into_scratch = not is_in_main and len(users) > len(collectives)
+        into_scratch = bool(users) and not is_in_main
         if not each_message and not into_scratch:
             self._link(operation, producers + users)
             return ()
         pieces = parts.cut(operation, each_message=each_message, into_scratch=into_scratch)
         for part in pieces:
-            own = (producers if part.inputs else []) + (collectives if part.outputs else [])
-            self._link(part, producers + users if operation.is_collective else own)
+            self._link(part, producers + users if operation.is_collective else producers if part.inputs else [])
             if not part.blockers:
                 self.due.append(part)
         self._block(operation, dict.fromkeys((*pieces, *users), ENDED))
         return pieces
 
-    def _conflicts(self, operation: Operation, is_in_main: bool) -> Conflicts:
+    def _conflicts(self, operation: Operation, is_in_main: bool) -> tuple[list[Operation], list[Operation]]:
         takes_turns = is_in_main and self._in_flight == 1 and not (self._concurrent and operation.messages)
         if not self._size or (takes_turns and self._size == len(self._main)):
             self._unindexed[operation] = None
-            return Conflicts([], [], [])
+            return [], []
         for earlier in self._unindexed:
             self._overlaps.add(earlier)
         self._unindexed.clear()
-        return self._overlaps.add(operation)
+        producers, users = self._overlaps.add(operation)
+        return producers, users if is_in_main else [user for user in users if not self._repeats(operation, user)]
 
     def _repeats(self, operation: Operation, earlier: Operation) -> bool:
         """Say whether both receive from the same ranks straight into the same memory. The library orders those."""

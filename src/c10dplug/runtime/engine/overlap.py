@@ -21,14 +21,6 @@ class Region(NamedTuple):
     layout: tuple[Any, ...] = ()  # Element size, shape and strides in bytes, unless it is contiguous.
 
 
-class Conflicts(NamedTuple):
-    """The earlier operations that one has to follow."""
-
-    producers: list[Operation]  # They write what it reads.
-    writers: list[Operation]  # They write what it writes.
-    readers: list[Operation]  # They read what it writes.
-
-
 class _Users:
     """The last writer of a region, and its readers since. Earlier users are ordered before these."""
 
@@ -45,21 +37,26 @@ class Overlaps:
         self._shelves: dict[int, list[Region]] = {}  # Sorted regions, by the bit length of their extent.
         self._regions: dict[Operation, list[Region]] = {}
 
-    def add(self, operation: Operation) -> Conflicts:
+    def add(self, operation: Operation) -> tuple[list[Operation], list[Operation]]:
+        """Return the operations that write what it reads, and those that use what it writes."""
         writes = regions_of(operation.writes)
         # A collective in place waits for every user of its tensor anyway.
         reads = [] if operation.inputs is operation.writes and operation.is_collective else regions_of(operation.inputs)
         producers = [users.writer for region in reads for users in self._across(region) if users.writer]
-        overwritten = [users for region in writes for users in self._across(region)]
-        writers = [users.writer for users in overwritten if users.writer]
-        readers = [reader for users in overwritten for reader in users.readers]
+        users_of_outputs = [
+            each
+            for region in writes
+            for users in self._across(region)
+            for each in (users.writer, *users.readers)
+            if each
+        ]
         for region in reads:
             self._enter(region).readers[operation] = None
         for region in writes:
             users = self._enter(region)
             users.writer, users.readers = operation, {}
         self._regions[operation] = reads + writes
-        return Conflicts(producers, writers, readers)
+        return producers, users_of_outputs
 
     def remove(self, operation: Operation) -> None:
         for region in self._regions.pop(operation, ()):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
@@ -22,14 +21,12 @@ def cut(whole: Operation, *, each_message: bool, into_scratch: bool) -> list[Ope
     copies = [(user.tensor, own.tensor) for user, own in zip(whole.messages, messages, strict=True) if user is not own]
     parts = [_part(whole, [message]) for message in messages] if each_message else [_part(whole, messages)]
     receivers = [part for part in parts if part.outputs]
-    if into_scratch:
-        for part, own in zip(receivers, [[pair] for pair in copies] if each_message else [copies], strict=True):
-            part.before_posting = partial(_copy, [(scratch, target) for target, scratch in own])  # For a short message.
     if whole.collectives:
         parts.append(_part(whole, (), whole.collectives))
 
     def deliver() -> None:
-        _copy(copies)
+        for target, scratch in copies:
+            copyable(target).copy_(copyable(scratch))
         whole.source = receivers[-1].source if receivers else None
 
     whole.collectives, whole.messages, whole.coalesced = (), (), False
@@ -40,13 +37,9 @@ def cut(whole: Operation, *, each_message: bool, into_scratch: bool) -> list[Ope
 def _into_scratch(message: Message) -> Message:
     if message.outgoing:
         return message
-    scratch = torch.empty_like(copyable(message.tensor), memory_format=torch.contiguous_format)
+    # A copy, since the message may be shorter than the tensor.
+    scratch = copyable(message.tensor).clone(memory_format=torch.contiguous_format)
     return message._replace(tensor=scratch.view(message.tensor.dtype))
-
-
-def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    for target, source in pairs:
-        copyable(target).copy_(copyable(source))
 
 
 def _part(whole: Operation, messages: Sequence[Message], collectives: Sequence[Step] = ()) -> Operation:

@@ -162,8 +162,6 @@ class Runner:
                 call()
 
     def _post(self, operation: Operation) -> None:
-        if operation.before_posting:
-            operation.before_posting()
         messages = [self._staged(message, operation) for message in operation.messages]
         messages, operation.steps[:0] = self._link.fitter.messages(operation, messages)
         self._link.post(operation, messages)
