@@ -224,15 +224,16 @@ if case == "starts-and-fails":
     time.sleep(13) if rank == 2 else dist.irecv(torch.ones(1), 2)
 if case == "aborts":
     dist.barrier() if rank else sys.exit(3)
-if case == "one-is-late" and rank == 2:
+if case == "one-is-late" and rank:
     time.sleep(7)
+    rank == 1 and MPI.Finalize()
 """
 
 
 @needs_mpich
 @pytest.mark.parametrize("case", ["finalizes", "others-start", "starts-and-fails", "aborts", "one-is-late"])
 def test_a_program_may_start_or_end_mpi_itself(case, tmp_path):
-    status, runner = 3 * (case == "aborts"), ("-m", "mpi4py") if case in ("aborts", "one-is-late") else ()
+    status, runner = 3 * (case == "aborts"), ("-m", "mpi4py.run") if case in ("aborts", "one-is-late") else ()
     program = sys.executable, *runner, "-c", OWN_ENDINGS, tmp_path / "store", case
     output = run(ISOLATED, MPIEXEC, "-localhost", "127.0.0.1", "-n", "3", *program, status=status, timeout=120)
     assert "not every rank has exited" not in output
@@ -256,7 +257,7 @@ if rank == 0:
     dist.isend(derived, 1)
     receive = dist.irecv(torch.zeros(1), 1, unmatched)
 else:
-    time.sleep(1)
+    time.sleep(6)
     dist.all_reduce(derived)
     dist.recv(forwarded := torch.zeros_like(derived), 0)
     assert derived.eq(3).all() and forwarded.eq(3).all()
@@ -276,7 +277,7 @@ print(f"rank {rank} lives")
 def test_calls_that_are_pending_at_finalize_reach_their_peers_or_raise(library, tmp_path):
     launcher = (MPIEXEC, "-localhost", "127.0.0.1", "-n", "2") if library == "mpich" else OPEN_MPIEXEC
     variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
-    program = sys.executable, "-c", PENDING_AT_FINALIZE, tmp_path / "store"
+    program = sys.executable, "-m", "mpi4py", "-c", PENDING_AT_FINALIZE, tmp_path / "store"
     output = run(ISOLATED, *launcher, *program, **variables, timeout=120)
     assert "rank 0 lives" in output and "rank 1 lives" in output
 

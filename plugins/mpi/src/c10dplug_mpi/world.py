@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import json
+import math
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ from c10dplug import GroupContext
 
 MAX_TAG = 2**19 - 1
 _GRACE_SECONDS = 5
+_HAS_RUNNER = "mpi4py.run" in (*sys.modules, *sys.orig_argv)  # `python -m mpi4py`, which starts and ends MPI.
 _GIVING_UP = b"plug-mpi: a group has failed, and not every rank has exited within %g s; leaving without them\n"
 #: Why a rank may be hung: the constructors that have yet to return, with their patience, and a failure.
 doubts: dict[object, float] = {}
@@ -33,7 +35,7 @@ _freeing: deque[tuple[Any, Iterator[Any], Any]] = deque()
 
 def library() -> Any:
     os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # Or UCX, as it loads, takes SIGHUP from the program.
-    if not _exit.has_runner:
+    if not _HAS_RUNNER:
         import_module("mpi4py").rc(initialize=False, finalize=False)
     return import_module("mpi4py.MPI")
 
@@ -54,19 +56,18 @@ class _Exit:
         self.barrier: Callable[[], Any] | None = None  # Set by a group of all ranks, which so have this plugin.
         self.is_ours = False  # Whether the plugin has started MPI, on all the ranks that this one has heard from.
         self.seconds = 0.0  # The longest patience of any group.
-        self.has_runner = "mpi4py.run" in sys.modules  # `python -m mpi4py`, which starts and ends MPI.
-        self._globals = doubts, _freeing, time.monotonic, os.write, _GIVING_UP, _GRACE_SECONDS
+        self._globals = doubts, _freeing, time.monotonic, os.write, _GIVING_UP
 
-    def meet(self, may_give_up: bool) -> bool:
-        doubts, freeing, now, write, giving_up, grace = self._globals
+    def meet(self, may_give_up: bool, longest: float = math.inf) -> bool:
+        doubts, freeing, now, write, giving_up = self._globals
         start, seconds = now(), max(self.seconds, *doubts.values()) if doubts and may_give_up else None
         # The members' word that they have ended a group moves on only while each of them waits for it.
         requests = [ended for _, _, ended in freeing.copy()] + ([self.barrier()] if self.barrier else [])
         self.barrier = None
         for request in requests:
             while not request.Test():
-                if self.has_runner and now() - start > grace:  # It may be about to abort the job, and does not say.
-                    return True
+                if now() - start > longest:
+                    return False
                 if seconds is not None and now() - start > seconds:
                     write(2, giving_up % seconds)
                     return False
@@ -79,11 +80,12 @@ class _Finalizer:
     def __init__(self, mpi: Any, finalizes: bool) -> None:
         self.finalize, self.is_finalized = mpi.Finalize if finalizes else None, mpi.Is_finalized
         self.meet, self.getpid, self.pid, self.has_crashed = _exit.meet, os.getpid, os.getpid(), False
+        self.longest = _GRACE_SECONDS if _HAS_RUNNER else math.inf  # It may be about to abort, and does not say.
 
     def __del__(self) -> None:
         if self.has_crashed or self.is_finalized() or self.getpid() != self.pid:
             return
-        if self.meet(may_give_up=bool(self.finalize)) and self.finalize:
+        if self.meet(bool(self.finalize), self.longest) and self.finalize:
             self.finalize()
 
 
