@@ -15,10 +15,19 @@ ISOLATED = ROOT / "plugins/mpi/isolated"
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 OPEN_MPI = Path(sys.prefix).with_name("openmpi")  # Where `tox -e conformance-openmpi` puts it.
 needs_mpich = pytest.mark.skipif(not (MPIEXEC.exists() and importlib.util.find_spec("mpi4py")), reason="needs MPICH")
-OPEN_MPIEXEC = OPEN_MPI / "bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", "2"
 needs_open_mpi = pytest.mark.skipif(
     not (OPEN_MPI.exists() and importlib.util.find_spec("mpi4py")), reason="needs Open MPI"
 )
+on_both_libraries = pytest.mark.parametrize(
+    "library", [pytest.param("mpich", marks=needs_mpich), pytest.param("open", marks=needs_open_mpi)]
+)
+TWO_RANKS = {  # Each library's launcher, and its variables.
+    "mpich": ((MPIEXEC, "-localhost", "127.0.0.1", "-n", "2"), {}),
+    "open": (
+        (OPEN_MPI / "bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", "2"),
+        {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")},
+    ),
+}
 
 
 @needs_mpich
@@ -74,7 +83,8 @@ for dtype in torch.int8, torch.uint8, torch.int16, torch.bool:
 @needs_open_mpi
 def test_narrow_integers_wrap_round_on_open_mpi(tmp_path):
     program = sys.executable, "-c", NARROW_INTEGERS, tmp_path / "store"
-    run(ISOLATED, *OPEN_MPIEXEC, *program, MPI4PY_LIBMPI=str(OPEN_MPI / "lib/libmpi.so.40"), timeout=120)
+    launcher, variables = TWO_RANKS["open"]
+    run(ISOLATED, *launcher, *program, **variables, timeout=120)
 
 
 FAILED_LIVES = """
@@ -155,12 +165,9 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize(
-    "library", [pytest.param("mpich", marks=needs_mpich), pytest.param("open", marks=needs_open_mpi)]
-)
+@on_both_libraries
 def test_failed_groups_are_freed_and_leave_no_messages(library, tmp_path):
-    launcher = (MPIEXEC, "-localhost", "127.0.0.1", "-n", "2") if library == "mpich" else OPEN_MPIEXEC
-    variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
+    launcher, variables = TWO_RANKS[library]
     program = sys.executable, "-m", "mpi4py", "-c", FAILED_LIVES, tmp_path / "store"
     run(ISOLATED, *launcher, *program, **variables, timeout=60)
 
@@ -196,8 +203,7 @@ if rank == (peer != "recovered"):
     ],
 )
 def test_after_a_failure_a_rank_that_exits_spares_a_busy_peer_but_not_a_hung_one(library, peer, tmp_path):
-    launcher = (MPIEXEC, "-localhost", "127.0.0.1", "-n", "2") if library == "mpich" else OPEN_MPIEXEC
-    variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
+    launcher, variables = TWO_RANKS[library]
     command = shlex.join(map(str, [*launcher, sys.executable, "-c", AFTER_A_FAILURE, tmp_path / "store", peer]))
     command += " || true" * (peer == "hung")  # The status for a rank that it kills is the launcher's choice.
     output = run(ISOLATED, "sh", "-c", command, **variables, timeout=120)
@@ -271,12 +277,9 @@ print(f"rank {rank} lives")
 """
 
 
-@pytest.mark.parametrize(
-    "library", [pytest.param("mpich", marks=needs_mpich), pytest.param("open", marks=needs_open_mpi)]
-)
+@on_both_libraries
 def test_calls_that_are_pending_at_finalize_reach_their_peers_or_raise(library, tmp_path):
-    launcher = (MPIEXEC, "-localhost", "127.0.0.1", "-n", "2") if library == "mpich" else OPEN_MPIEXEC
-    variables = {} if library == "mpich" else {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib/libmpi.so.40")}
+    launcher, variables = TWO_RANKS[library]
     program = sys.executable, "-m", "mpi4py", "-c", PENDING_AT_FINALIZE, tmp_path / "store"
     output = run(ISOLATED, *launcher, *program, **variables, timeout=120)
     assert "rank 0 lives" in output and "rank 1 lives" in output
