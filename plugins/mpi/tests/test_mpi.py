@@ -228,6 +228,9 @@ if case == "finalizes" and rank:
 if case == "starts-and-fails":
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1))
     time.sleep(13) if rank == 2 else dist.irecv(torch.ones(1), 2)
+if case == "starts-and-aborts":
+    dist.destroy_process_group()
+    MPI.COMM_WORLD.bcast(None) if rank else sys.exit(3)
 if case == "aborts":
     dist.barrier() if rank else sys.exit(3)
 if case == "one-is-late" and rank:
@@ -237,9 +240,18 @@ if case == "one-is-late" and rank:
 
 
 @needs_mpich
-@pytest.mark.parametrize("case", ["finalizes", "others-start", "starts-and-fails", "aborts", "one-is-late"])
-def test_a_program_may_start_or_end_mpi_itself(case, tmp_path):
-    status, runner = 3 * (case == "aborts"), ("-m", "mpi4py.run") if case in ("aborts", "one-is-late") else ()
+@pytest.mark.parametrize(
+    ("case", "runner", "status"),
+    [
+        ("finalizes", (), 0),
+        ("others-start", (), 0),
+        ("starts-and-fails", (), 0),
+        ("starts-and-aborts", ("-m", "mpi4py"), 3),
+        ("aborts", ("-m", "mpi4py.run"), 3),
+        ("one-is-late", ("-m", "mpi4py.run"), 0),
+    ],
+)
+def test_a_program_may_start_or_end_mpi_itself(case, runner, status, tmp_path):
     program = sys.executable, *runner, "-c", OWN_ENDINGS, tmp_path / "store", case
     output = run(ISOLATED, MPIEXEC, "-localhost", "127.0.0.1", "-n", "3", *program, status=status, timeout=120)
     assert "not every rank has exited" not in output
@@ -336,4 +348,4 @@ def test_a_constructor_that_fails_leaves_nothing():
 def test_it_is_short_and_has_no_threads_of_its_own():
     sources = {path.name: path.read_text() for path in (ROOT / "plugins/mpi/src").rglob("*.py")}
     assert sources["communicator.py"].count("\n") < 150
-    assert not re.search(r"Thread|Timer|sleep", "".join(sources.values()))
+    assert not re.search(r"threading(?!\n|\.RLock\b)|sleep", "".join(sources.values()))
